@@ -1,0 +1,73 @@
+// Argument checks. _checks.py gives the fake kernels the same ones, in the same words.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "dtypes.h"
+
+namespace extension_cpp {
+
+using torch::stable::Tensor;
+
+inline std::string shape_of(const Tensor& t) {
+  std::string text;
+  for (const int64_t size : t.sizes()) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+inline std::string dtype_of(const Tensor& t) {
+  // clang-format off
+  switch (t.scalar_type()) {
+    case ScalarType::Double: return "torch.float64";
+    case ScalarType::Float: return "torch.float32";
+    case ScalarType::Half: return "torch.float16";
+    case ScalarType::BFloat16: return "torch.bfloat16";
+    case ScalarType::Long: return "torch.int64";
+    case ScalarType::Int: return "torch.int32";
+    case ScalarType::Byte: return "torch.uint8";
+    case ScalarType::Bool: return "torch.bool";
+    case ScalarType::ComplexFloat: return "torch.complex64";
+    default: return torch::headeronly::toString(t.scalar_type());
+  }
+  // clang-format on
+}
+
+inline std::string device_of(const Tensor& t) {
+  if (t.is_cuda()) return "cuda:" + std::to_string(t.get_device_index());
+  return t.is_cpu() ? "cpu" : "another device";
+}
+
+// Python sees a RuntimeError.
+[[noreturn]] inline void fail(const char* op, const char* argument, const std::string& expected,
+                              const std::string& actual) {
+  throw std::runtime_error(std::string(op) + ": expected " + argument + " to have " + expected +
+                           ", but got " + actual);
+}
+
+inline void check_floating(const char* op, const char* argument, const Tensor& t) {
+  const ScalarType dtype = t.scalar_type();
+  if (dtype != ScalarType::Float && dtype != ScalarType::Double && dtype != ScalarType::Half &&
+      dtype != ScalarType::BFloat16) {
+    fail(op, argument, "dtype float32, float64, float16 or bfloat16", dtype_of(t));
+  }
+}
+
+inline void check_device(const char* op, const char* argument, const Tensor& t,
+                         const Tensor& like) {
+  if (t.is_cuda() != like.is_cuda() || t.get_device_index() != like.get_device_index()) {
+    fail(op, argument, "device " + device_of(like), device_of(t));
+  }
+}
+
+inline void check_like(const char* op, const char* argument, const Tensor& t, const Tensor& like) {
+  check_device(op, argument, t, like);
+  if (t.scalar_type() != like.scalar_type()) {
+    fail(op, argument, "dtype " + dtype_of(like), dtype_of(t));
+  }
+  if (!t.sizes().equals(like.sizes())) fail(op, argument, "shape " + shape_of(like), shape_of(t));
+}
+
+}  // namespace extension_cpp

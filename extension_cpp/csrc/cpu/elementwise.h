@@ -1,0 +1,35 @@
+// The loop that every elementwise CPU operator shares.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+
+#include "cpu/simd.h"
+#include "layout.h"
+
+namespace extension_cpp {
+
+// [loop]
+// out = f(a, b), element by element. The three have one shape and dtype, and `out` is dense.
+template <typename T, typename F>
+void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
+  // When all three are laid out alike, their memory can be walked as flat arrays.
+  const Tensor a_flat = laid_out_like(a, out), b_flat = laid_out_like(b, out);
+  const T *a_data = a_flat.const_data_ptr<T>(), *b_data = b_flat.const_data_ptr<T>();
+  T* out_data = out.mutable_data_ptr<T>();
+
+  // PyTorch's own threads, so torch.set_num_threads applies. Small inputs stay on this thread.
+  constexpr int64_t grain = 32768;
+  torch::stable::parallel_for(0, out.numel(), grain, [&](int64_t begin, int64_t end) {
+    const T *x = a_data + begin, *y = b_data + begin;
+    T* z = out_data + begin;
+    vectorized([=](auto simd) {
+      // `lanes` is a whole vector for most of the range, and one element for its tail.
+      for_each<T>(simd, end - begin, [=](auto lanes, int64_t i) {
+        lanes.store(z + i, f(lanes.load(x + i), lanes.load(y + i)));
+      });
+    });
+  });
+}
+// [/loop]
+
+}  // namespace extension_cpp

@@ -1,0 +1,172 @@
+#include "rms_norm.h"
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <cmath>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "cpu/simd.h"
+#include "layout.h"
+
+namespace extension_cpp {
+namespace {
+
+// Less work than this, in elements, is not worth waking a thread for.
+constexpr int64_t kGrain = 16384;
+
+// [forward_row]
+template <typename T, typename S>
+double inverse_rms(S simd, const T* x, int64_t n, double eps) {
+  const double squares = sum<T>(simd, n, [=](auto lanes, int64_t i) {
+    const auto value = lanes.load(x + i);
+    return value * value;
+  });
+  return 1 / std::sqrt(squares / n + eps);
+}
+
+// Two passes over the row, but one trip to memory: the second finds the row in the cache.
+template <typename T, typename S>
+void forward_row(S simd, const T* x, const Acc<T>* weight, T* y, int64_t n, double eps) {
+  const Acc<T> r = inverse_rms(simd, x, n, eps);
+  for_each<T>(simd, n, [=](auto lanes, int64_t i) {
+    lanes.store(y + i, lanes.load(x + i) * r * lanes.load(weight + i));
+  });
+}
+// [/forward_row]
+
+// [forward]
+template <typename T>
+void forward(const T* x, const Acc<T>* weight, T* y, int64_t rows, int64_t n, double eps) {
+  torch::stable::parallel_for(0, rows, 1 + kGrain / n, [&](int64_t begin, int64_t end) {
+    vectorized([=](auto simd) {
+      for (int64_t row = begin; row < end; ++row) {
+        forward_row(simd, x + row * n, weight, y + row * n, n, eps);
+      }
+    });
+  });
+}
+// [/forward]
+
+// [backward_row]
+// With r = 1 / rms(x), z = x * r and h = grad * weight:
+//   grad_x = (h - z * mean(h * z)) * r,  and the row adds grad * z to grad_weight.
+// r is computed again here, so the forward has nothing to save but its inputs.
+template <typename T, typename S>
+void backward_row(S simd, const T* grad, const T* x, const Acc<T>* weight, T* grad_x,
+                  Acc<T>* grad_weight, int64_t n, double eps) {
+  const double exact_r = inverse_rms(simd, x, n, eps);
+  const double dot = sum<T>(simd, n, [=](auto lanes, int64_t i) {
+    return lanes.load(grad + i) * lanes.load(weight + i) * lanes.load(x + i);
+  });
+  const Acc<T> r = exact_r, mean = dot * exact_r / n;
+  for_each<T>(simd, n, [=](auto lanes, int64_t i) {
+    const auto g = lanes.load(grad + i);
+    const auto z = lanes.load(x + i) * r;
+    lanes.store(grad_x + i, (g * lanes.load(weight + i) - z * mean) * r);
+    lanes.store(grad_weight + i, lanes.load(grad_weight + i) + g * z);
+  });
+}
+// [/backward_row]
+
+// [backward]
+// grad_weight is a sum over all rows. The rows are cut into chunks, each with its own partial
+// sum, and the partial sums are added in order. The cut depends on the shape alone, so every run
+// and every thread count gives the same bits; and the scratch is at most kMaxChunks rows.
+constexpr int64_t kMaxChunks = 64;
+// A chunk adds this many rows in Acc<T>, which is fast, then moves them to its sum in double.
+constexpr int64_t kRowsPerFlush = 32;
+
+int64_t count_chunks(int64_t rows, int64_t n) {
+  int64_t chunks = rows > 1 && rows * n > kGrain ? 2 : 1;
+  const int64_t rows_per_chunk = std::max(kRowsPerFlush, kGrain / n);
+  while (chunks < kMaxChunks && 2 * chunks * rows_per_chunk <= rows) chunks *= 2;
+  return chunks;
+}
+
+template <typename T>
+void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>* grad_weight,
+              int64_t rows, int64_t n, double eps) {
+  const int64_t chunks = count_chunks(rows, n);
+  const std::unique_ptr<double[]> partials(new double[chunks * n]);
+  torch::stable::parallel_for(0, chunks, 1, [&](int64_t begin, int64_t end) {
+    const std::unique_ptr<Acc<T>[]> buffer(new Acc<T>[n]());
+    vectorized([=, recent = buffer.get(), partials = partials.get()](auto simd) {
+      for (int64_t chunk = begin; chunk < end; ++chunk) {
+        double* partial = partials + chunk * n;
+        std::fill_n(partial, n, 0.0);
+        const int64_t first = rows * chunk / chunks, last = rows * (chunk + 1) / chunks - 1;
+        for (int64_t row = first; row <= last; ++row) {
+          backward_row(simd, grad + row * n, x + row * n, weight, grad_x + row * n, recent, n, eps);
+          if ((last - row) % kRowsPerFlush != 0) continue;
+          for (int64_t i = 0; i < n; ++i) partial[i] += std::exchange(recent[i], 0);
+        }
+      }
+    });
+  });
+  torch::stable::parallel_for(0, n, 1 + kGrain / chunks, [&](int64_t begin, int64_t end) {
+    double* total = partials.get();
+    for (int64_t chunk = 1; chunk < chunks; ++chunk) {
+      for (int64_t i = begin; i < end; ++i) total[i] += total[chunk * n + i];
+    }
+    std::copy(total + begin, total + end, grad_weight + begin);
+  });
+}
+// [/backward]
+
+// [adapter]
+Tensor rms_norm_cpu(const Tensor& x, const Tensor& weight, double eps) {
+  check_rms_norm(kRmsNorm, x, weight);
+  Tensor y = torch::stable::new_empty(x, x.sizes());
+  if (y.numel() == 0) return y;
+
+  // The weight is widened once, not once a row. That also serves a weight of any dtype.
+  const Tensor input = contiguous_as(x, x.scalar_type());
+  const Tensor wide = contiguous_as(weight, acc_dtype(x.scalar_type()));
+  const int64_t n = weight.numel();
+  EXTENSION_CPP_DISPATCH(x.scalar_type(), kRmsNorm, [&] {
+    forward(input.const_data_ptr<scalar_t>(), wide.const_data_ptr<Acc<scalar_t>>(),
+            y.mutable_data_ptr<scalar_t>(), x.numel() / n, n, eps);
+  });
+  return y;
+}
+// [/adapter]
+
+std::tuple<Tensor, Tensor> rms_norm_backward_cpu(const Tensor& grad, const Tensor& x,
+                                                 const Tensor& weight, double eps) {
+  check_rms_norm(kRmsNormBackward, x, weight);
+  check_like(kRmsNormBackward, "grad", grad, x);
+  Tensor grad_x = torch::stable::new_empty(x, x.sizes());
+  if (x.numel() == 0) return {grad_x, torch::stable::new_zeros(weight, weight.sizes())};
+
+  // Autograd hands over any strides: the gradient of sum() is one element, expanded.
+  const Tensor grad_y = contiguous_as(grad, x.scalar_type());
+  const Tensor input = contiguous_as(x, x.scalar_type());
+  const Tensor wide = contiguous_as(weight, acc_dtype(x.scalar_type()));
+  const Tensor grad_weight = torch::stable::new_empty(wide, wide.sizes());
+  const int64_t n = weight.numel();
+  EXTENSION_CPP_DISPATCH(x.scalar_type(), kRmsNormBackward, [&] {
+    backward(grad_y.const_data_ptr<scalar_t>(), input.const_data_ptr<scalar_t>(),
+             wide.const_data_ptr<Acc<scalar_t>>(), grad_x.mutable_data_ptr<scalar_t>(),
+             grad_weight.mutable_data_ptr<Acc<scalar_t>>(), x.numel() / n, n, eps);
+  });
+  return {grad_x, contiguous_as(grad_weight, weight.scalar_type())};
+}
+
+}  // namespace
+
+// [register]
+STABLE_TORCH_LIBRARY_FRAGMENT(extension_cpp, m) {
+  m.def("rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor");
+  m.def("rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(extension_cpp, CPU, m) {
+  m.impl("rms_norm", TORCH_BOX(&rms_norm_cpu));
+  m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_cpu));
+}
+// [/register]
+
+}  // namespace extension_cpp

@@ -1,0 +1,114 @@
+// Vector instructions, chosen at run time.
+//
+// A kernel is written once, as a lambda that takes a `simd` argument. `vectorized` compiles it for
+// the baseline instruction set and for AVX2, and runs the best that the CPU has. So the library is
+// built without -march=native, and one wheel runs everywhere.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "cpu/convert.h"
+#include "dtypes.h"
+
+namespace extension_cpp {
+
+// [lanes]
+// Loads and stores one element, for what is left after the last whole vector.
+struct Scalar {
+  template <typename T>
+  Acc<T> load(const T* p) const {
+    return static_cast<Acc<T>>(*p);
+  }
+  template <typename T>
+  void store(T* p, Acc<T> value) const {
+    *p = static_cast<T>(value);
+  }
+};
+
+// Loads and stores a vector of Acc<T>. On these compiler types + - * work, also with a scalar.
+template <int Bytes>
+struct Simd {
+  template <typename T>
+  static constexpr int kWidth = Bytes / sizeof(Acc<T>);
+  template <typename T>
+  using Vec = typename Vector<Acc<T>, Bytes>::Type;
+
+  template <typename T>
+  Vec<T> load(const T* p) const {
+    Vec<T> v;
+    widen(p, v);
+    return v;
+  }
+  template <typename T>
+  void store(T* p, Vec<T> v) const {
+    narrow(v, p);
+  }
+};
+// [/lanes]
+
+// Calls `body(lanes, i)` over [0, n): with whole vectors, then with single elements.
+template <typename T, typename S, typename Body>
+void for_each(S simd, int64_t n, Body body) {
+  constexpr int width = S::template kWidth<T>;
+  int64_t i = 0;
+  for (; i + width <= n; i += width) body(simd, i);
+  for (; i < n; ++i) body(Scalar{}, i);
+}
+
+// [sum]
+// The sum of `term(lanes, i)` over [0, n). Four accumulators hide the latency of an addition.
+// They are emptied into a double every 2048 elements, so the error does not grow with n.
+template <typename T, typename S, typename Term>
+double sum(S simd, int64_t n, Term term) {
+  constexpr int width = S::template kWidth<T>;
+  double total = 0;
+  int64_t i = 0;
+  while (i + width <= n) {
+    const int64_t end = std::min(n, i + 2048);
+    typename S::template Vec<T> s0{}, s1{}, s2{}, s3{};
+    for (; i + 4 * width <= end; i += 4 * width) {
+      s0 += term(simd, i);
+      s1 += term(simd, i + width);
+      s2 += term(simd, i + 2 * width);
+      s3 += term(simd, i + 3 * width);
+    }
+    for (; i + width <= end; i += width) s0 += term(simd, i);
+    total += add_lanes((s0 + s1) + (s2 + s3));
+  }
+  for (; i < n; ++i) total += term(Scalar{}, i);
+  return total;
+}
+// [/sum]
+
+// [vectorized]
+#ifdef EXTENSION_CPP_AVX2
+// `flatten` inlines the kernel and all that it calls here, where AVX2 is allowed.
+template <typename Kernel>
+EXTENSION_CPP_AVX2 __attribute__((flatten)) void run_avx2(Kernel kernel) {
+  kernel(Simd<32>{});
+}
+
+// ATEN_CPU_CAPABILITY=default selects the baseline, as it does for PyTorch's own kernels.
+inline bool use_avx2() {
+  static const bool use = [] {
+    const char* wanted = std::getenv("ATEN_CPU_CAPABILITY");
+    if (wanted != nullptr && std::strcmp(wanted, "default") == 0) return false;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+  }();
+  return use;
+}
+#endif
+
+template <typename Kernel>
+void vectorized(Kernel kernel) {
+#ifdef EXTENSION_CPP_AVX2
+  if (use_avx2()) return run_avx2(kernel);
+#endif
+  kernel(Simd<16>{});  // SSE2 on x86-64, NEON on Arm
+}
+// [/vectorized]
+
+}  // namespace extension_cpp

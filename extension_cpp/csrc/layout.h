@@ -1,0 +1,53 @@
+// Questions about strides, and the copy that a kernel needs when the answer is no.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+namespace extension_cpp {
+
+using torch::stable::Tensor;
+
+// How many elements in a row, from its first, the tensor covers without a gap.
+inline int64_t gapless_run(const Tensor& t) {
+  const auto sizes = t.sizes(), strides = t.strides();
+  int64_t run = 1;
+  for (size_t pass = 0; pass < sizes.size(); ++pass) {
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      if (strides[d] == run && sizes[d] > 1) run *= sizes[d];
+    }
+  }
+  return run;
+}
+
+// Dense: the elements fill one block of memory, in any order. Transposed and channels_last
+// tensors are dense; `x[::2]` and expanded ones are not.
+inline bool is_dense(const Tensor& t) {
+  return gapless_run(t) == t.numel();
+}
+
+// For tensors of one shape. The stride of a dimension of size 1 means nothing.
+inline bool same_layout(const Tensor& a, const Tensor& b) {
+  const auto sizes = a.sizes(), a_strides = a.strides(), b_strides = b.strides();
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] > 1 && a_strides[d] != b_strides[d]) return false;
+  }
+  return true;
+}
+
+// [laid_out_like]
+// `t` itself if its elements are in the same order as those of `dense`, or else such a copy.
+inline Tensor laid_out_like(const Tensor& t, const Tensor& dense) {
+  if (same_layout(t, dense)) return t;
+  Tensor copy = torch::stable::empty_like(dense);
+  return torch::stable::copy_(copy, t);
+}
+// [/laid_out_like]
+
+inline Tensor contiguous_as(const Tensor& t, torch::headeronly::ScalarType dtype) {
+  if (t.is_contiguous() && t.scalar_type() == dtype) return t;
+  Tensor copy = torch::stable::new_empty(t, t.sizes(), dtype);
+  return torch::stable::copy_(copy, t);
+}
+
+}  // namespace extension_cpp

@@ -1,0 +1,74 @@
+"""Loads the compiled libraries, and explains a kernel that is not there."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch  # first: the libraries need the ones that torch loads
+
+_FOLDER = Path(__file__).resolve().parent
+
+
+def build_info() -> dict[str, Any]:
+    """Return what built the libraries: `torch`, `compiler` and `debug`, then either `nvcc` and
+    `architectures`, or `no_cuda` with the reason."""
+    try:
+        return json.loads((_FOLDER / "_build_info.json").read_text())
+    except FileNotFoundError:
+        raise ImportError(
+            "extension_cpp is not built. Run `pip install .` in the folder that holds its setup.py."
+        ) from None
+
+
+def cuda_status() -> str:
+    """Return "loaded" if the CUDA kernels are registered, or else the reason why they are not."""
+    return _CUDA_STATUS
+
+
+# [load]
+def _load(name: str) -> None:
+    # Loading runs the library's registration blocks. It is not a Python module.
+    torch.ops.load_library(str(_FOLDER / f"{name}.abi3.so"))
+    # [/load]
+
+
+def _load_cuda(info: dict[str, Any]) -> str:
+    if "no_cuda" in info:
+        return f"not built, because {info['no_cuda']}"
+    if torch.version.cuda is None:
+        return f"not loaded, because torch {torch.__version__} has no CUDA support"
+    try:
+        _load("_cuda")
+    except OSError as error:
+        status = (
+            f"not loaded, because the library (built with CUDA {info['nvcc']}; torch has "
+            f"{torch.version.cuda}) failed: {error.__cause__ or error}"
+        )
+        warnings.warn(f"extension_cpp: the CUDA kernels are {status}", RuntimeWarning, stacklevel=2)
+        return status
+    return "loaded"
+
+
+def explain_missing_kernels(op: Any) -> None:
+    """Replace the dispatcher's list of backends with the cause, for tensors without a kernel."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+        if any(t.is_cuda for t in tensors) and _CUDA_STATUS != "loaded":
+            raise NotImplementedError(
+                f"{op.name()}: got a CUDA tensor, but the CUDA kernels were {_CUDA_STATUS}. "
+                "Reinstall with USE_CUDA=1 and --no-build-isolation, or move it to the CPU."
+            )
+        found = ", ".join(f"{t.layout} on {t.device}" for t in tensors)
+        raise NotImplementedError(
+            f"{op.name()}: expected dense tensors on a device that has a kernel, but got {found}"
+        )
+
+    # This key stands for every backend that has no kernel of its own.
+    torch.library.impl(op.name(), "CompositeExplicitAutograd", refuse)
+
+
+_INFO = build_info()
+_load("_cpu")
+_CUDA_STATUS = _load_cuda(_INFO)

@@ -1,0 +1,48 @@
+import torch
+from torch import Tensor
+
+from .._checks import check_floating, check_like, fail
+from .._derivatives import register_out_rules
+from .._elementwise import alike, broadcast_and_promote
+from .._native import explain_missing_kernels
+
+_NAME = "extension_cpp::myadd_out"
+_op = torch.ops.extension_cpp.myadd_out.default
+
+
+def myadd_out(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """Write `a + b` to `out`, as `torch.add(a, b, out=out)` does, but never resize `out`."""
+    if alike(a, b) and alike(a, out):
+        _op(a, b, out)
+        return
+    a, b, dtype = broadcast_and_promote(_NAME, a, b)
+    check_floating(_NAME, "out", out)
+    if a.dim() == 0 and a.is_cpu:
+        a, b = a.to(out.device), b.to(out.device)
+    if out.dtype == dtype == a.dtype:
+        _op(a, b, out)
+        return
+    # Another dtype: add into a temporary, and cast. The second call is the write to `out`, with
+    # all of the operator's checks; x + -0.0 is x for every x.
+    result = torch.empty_like(a)
+    _op(a, b, result)
+    result = result.to(dtype).to(out.dtype)
+    _op(result, torch.full_like(result, -0.0), out)
+
+
+@torch.library.register_fake(_op)
+def _fake(a: Tensor, b: Tensor, out: Tensor) -> None:
+    check_floating(_NAME, "a", a)
+    check_like(_NAME, "b", b, a)
+    check_like(_NAME, "out", out, a)
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        fail(
+            _NAME,
+            "out",
+            "a memory location for each element",
+            "an expanded tensor, whose elements overlap",
+        )
+
+
+register_out_rules(_op)
+explain_missing_kernels(_op)
