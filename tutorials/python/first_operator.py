@@ -250,8 +250,8 @@ arrow = {"arrowstyle": "->", "color": "0.3", "shrinkA": 0, "shrinkB": 0}
 
 def box(x: float, y: float, title: str, api: str, color: str, ink: str) -> None:
     ax.add_patch(plt.Rectangle((x - 0.42, y - 0.3), 0.84, 0.6, color=color))
-    ax.text(x, y + 0.1, title, ha="center", va="center", color=ink, fontsize=12)
-    ax.text(x, y - 0.14, api, ha="center", va="center", color=ink, fontsize=8.5)
+    ax.text(x, y + 0.1, title, ha="center", va="center", color=ink, fontsize=11)
+    ax.text(x, y - 0.14, api, ha="center", va="center", color=ink, fontsize=8)
 
 
 ax.annotate("a call", (0, 0.3), (0, 0.8), ha="center", fontsize=12, arrowprops=arrow)

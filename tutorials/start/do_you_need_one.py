@@ -182,6 +182,7 @@ def _(x: Tensor) -> Tensor:
 # Try all three
 # -------------
 # Each check uses one feature of PyTorch and compares the result with the expected one.
+# "Meta" is the device whose tensors have no data, used to build a model without allocating it.
 
 
 class Model(torch.nn.Module):
@@ -205,7 +206,7 @@ def works(feature: str, model: Model) -> bool:
             case "export":
                 program = torch.export.export(model, (torch.zeros_like(x),))
                 assert_close(program.module()(x), values)
-            case "meta device":
+            case "meta":
                 assert model(x.to("meta")).shape == x.shape
             case "func.grad":
                 assert_close(torch.func.grad(lambda x: model(x).sum())(x), slope)
@@ -214,7 +215,7 @@ def works(feature: str, model: Model) -> bool:
     return True
 
 
-features = ["eager", "backward", "compile", "export", "meta device", "func.grad"]
+features = ["eager", "backward", "compile", "export", "meta", "func.grad"]
 routes = {
     "plain function": Model(dawson_function),
     "autograd.Function": Model(Dawson.apply),
@@ -226,7 +227,7 @@ for name, names in passed.items():
 
 assert passed["plain function"] == ["eager"]
 assert passed["autograd.Function"] == ["eager", "backward", "func.grad"]
-assert passed["custom operator"] == ["eager", "backward", "compile", "export", "meta device"]
+assert passed["custom operator"] == ["eager", "backward", "compile", "export", "meta"]
 
 fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
 fig.set_label("A grid of which PyTorch features work with each of three ways to wrap SciPy")
