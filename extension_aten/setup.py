@@ -96,8 +96,10 @@ def build_options() -> dict:
             *(["-O0", "-g"] if debug else ["-O2", "-g0"]),
             "-ftree-vectorize",
             "-ffp-contract=off",  # round a * b before adding c, as eager PyTorch does
+            "-fno-trapping-math",  # lets float16 conversions vectorise, and changes no result
             "-fvisibility=hidden",
-            "-Wno-attributes",
+            "-Wno-attributes",  # this and the next: false alarms in torch's headers
+            "-Wno-maybe-uninitialized",
             # Error messages quote __FILE__: keep this machine's folders out of them.
             f"-fmacro-prefix-map={ROOT}=extension_aten",
             f"-fmacro-prefix-map={Path(torch.__file__).parent}=torch",

@@ -58,6 +58,7 @@ struct MyMulAdd : torch::autograd::Function<MyMulAdd> {
 };
 
 at::Tensor mymuladd_autograd(const at::Tensor& a, const at::Tensor& b, double c) {
+  TORCH_CHECK(a.defined() && b.defined(), kName, ": expected a tensor, but got None");
   if (needs_derivative(a) || needs_derivative(b)) return MyMulAdd::apply(a, b, c);
   return below_autograd(a, b, c);
 }

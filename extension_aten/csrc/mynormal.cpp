@@ -65,11 +65,11 @@ const auto& mynormal_out_op() {
 }
 
 // [backend_select]
-// The dispatcher reads the backend from the tensor arguments. There are none, so we tell it.
+// The dispatcher reads the backend from the tensor arguments. There are none, so we name it:
+// the one that holds dense floating-point tensors on `device`.
 at::Tensor select_backend(double mean, double stddev, Sizes size, MaybeGenerator generator,
                           MaybeDtype dtype, MaybeDevice device) {
-  check_floating(kName, c10::dtype_or_default(dtype));  // a quantised dtype is another backend
-  const c10::DispatchKeySet backend(c10::computeDispatchKey(dtype, at::kStrided, device));
+  const c10::DispatchKeySet backend(c10::computeDispatchKey(at::kFloat, at::kStrided, device));
   return mynormal_op().redispatch(backend, mean, stddev, size, generator, dtype, device);
 }
 // [/backend_select]
@@ -110,6 +110,7 @@ at::Tensor& mynormal_out_autograd(double mean, double stddev, Sizes size, MaybeG
 // The version counter is how a backward that saved `out` earlier learns that it has changed.
 at::Tensor& mynormal_out_version(double mean, double stddev, Sizes size, MaybeGenerator generator,
                                  at::Tensor& out) {
+  TORCH_CHECK(out.defined(), kName, ": expected a tensor for out, but got None");
   at::AutoDispatchBelowADInplaceOrView guard;
   mynormal_out_op().call(mean, stddev, size, generator, out);
   out.unsafeGetTensorImpl()->bump_version();

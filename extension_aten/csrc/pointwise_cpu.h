@@ -1,5 +1,4 @@
-// The CPU loop of a pointwise operator. TensorIterator deals with broadcasting, strides and
-// threads.
+// The CPU loop of a pointwise operator. TensorIterator handles broadcasting, strides and threads.
 
 #pragma once
 
@@ -11,12 +10,19 @@
 
 #include <utility>
 
+// Compiles a function twice, and picks one when the library loads: no need for -march=native.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define EXTENSION_ATEN_VECTORISED [[gnu::flatten, gnu::target_clones("avx2", "default")]]
+#else
+#define EXTENSION_ATEN_VECTORISED
+#endif
+
 namespace extension_aten {
 
 // One run of n elements. Operand 0 is the output, operand I + 1 is input I; strides are in bytes.
 template <typename T, typename Formula, size_t... I>
-void pointwise_run(char** data, const int64_t* strides, int64_t n, Formula formula,
-                   std::index_sequence<I...>) {
+EXTENSION_ATEN_VECTORISED void pointwise_run(char** data, const int64_t* strides, int64_t n,
+                                             Formula formula, std::index_sequence<I...>) {
   using Wide = at::opmath_type<T>;  // float for the half-precision dtypes, else T
   T* const out = reinterpret_cast<T*>(data[0]);
   const T* const in[] = {reinterpret_cast<const T*>(data[I + 1])...};

@@ -91,7 +91,7 @@ def test_errors_name_the_operator(device):
         with pytest.raises(RuntimeError, match="mymuladd: expected dtype float32"):
             mymuladd(x, x.to(wrong), 1.0)
     with pytest.raises(RuntimeError, match="mymuladd: expected a tensor, but got None"):
-        mymuladd(x, None, 1.0)
+        mymuladd(x.requires_grad_(), None, 1.0)
 
 
 def test_devices():

@@ -87,6 +87,11 @@ def test_out_is_resized_and_returned(before):
     assert out.shape == (3, 4)
 
 
+def test_out_must_be_a_tensor():
+    with pytest.raises(RuntimeError, match="mynormal: expected a tensor for out, but got None"):
+        mynormal(0, 1, (3,), out=None)
+
+
 def test_out_keeps_its_layout_and_its_neighbours():
     ours, builtin = torch.zeros(2, 9, 8)
     seeded(mynormal, 0, 1, (4, 9), out=ours[:, ::2].T)

@@ -17,7 +17,7 @@ def library_path() -> Path:
 
 
 def load() -> None:
-    """Load the library, which registers the operators, or raise an ImportError that says why not."""
+    """Load the library, which registers the operators. An ImportError says why that failed."""
     path = library_path()
     if not path.is_file():
         raise ImportError(f"extension_aten is not built: {path} is missing. {HOW_TO_REBUILD}")

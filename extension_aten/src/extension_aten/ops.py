@@ -11,7 +11,7 @@ _library.load()
 _Operator = Callable[..., torch.Tensor]
 _ops = torch.ops.extension_aten
 
-# One line an operator. `.default` saves choosing an overload on every call, where there is one only.
+# One line an operator. Where it has only one overload, `.default` saves choosing on every call.
 mymuladd: _Operator = _ops.mymuladd.default
 mynormal: _Operator = _ops.mynormal
 mysquare: _Operator = _ops.mysquare.default
