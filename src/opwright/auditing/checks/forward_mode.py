@@ -1,0 +1,152 @@
+"""Are the forward-mode derivatives right, or at least refused?"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad as dual
+
+from opwright.auditing.calls import Call, Function, Outputs
+from opwright.auditing.differentiation import (
+    functional,
+    generic_point,
+    inexact,
+    pullback,
+    with_grad,
+)
+from opwright.auditing.slopes import SlopeTest, random_direction, weigh, weights_for
+from opwright.auditing.subject import Subject
+from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict, refusal
+
+Push = Callable[[Function, Call, int, Tensor], Outputs]
+"""Returns the tangent of each output, given the tangent of the argument at an index."""
+
+
+def _with_duals(function: Function, call: Call, index: int, tangent: Tensor) -> Outputs:
+    with dual.dual_level():
+        outputs = function(call.swap({index: dual.make_dual(call.values[index], tangent)}))
+        tangents = {name: dual.unpack_dual(t).tangent for name, t in inexact(outputs).items()}
+        return {name: t.clone() for name, t in tangents.items() if t is not None}
+
+
+def _with_jvp(function: Function, call: Call, index: int, tangent: Tensor) -> Outputs:
+    def of_one(x: Tensor) -> Outputs:
+        return inexact(function(call.swap({index: x})))
+
+    return torch.func.jvp(of_one, (call.values[index],), (tangent,))[1]
+
+
+def _with_vmap(function: Function, call: Call, index: int, tangent: Tensor) -> Outputs:
+    batched = torch.vmap(lambda t: _with_jvp(function, call, index, t), randomness="same")
+    return {name: t[1] for name, t in batched(torch.stack([-tangent, tangent])).items()}
+
+
+_MODES: dict[str, Push] = {
+    "a dual tensor": _with_duals,
+    "torch.func.jvp": _with_jvp,
+    "vmap over jvp, as in jacfwd,": _with_vmap,
+}
+
+
+def forward_ad(subject: Subject) -> str:
+    subject.need_repeatable()
+    function = functional(subject.invoke)
+
+    def probe(base: Call) -> None:
+        if not base.floats:
+            raise NotRun("no argument is a floating-point tensor")
+        call = generic_point(subject, base)
+        weights = weights_for(_differentiable_outputs(subject, call), subject.seed)
+        if not weights:
+            raise NotRun("no output is differentiable")
+
+        refusals: list[Verdict] = []
+        working = []
+        for index in call.floats:
+            try:
+                for mode, push in _MODES.items():
+                    _test(subject, function, call, index, weights, mode, push)
+                working.append(index)
+            except (Unsupported, NotRun) as verdict:
+                refusals.append(verdict)
+        if not working:
+            raise refusals[0]
+        # Several built-in operators have no right second derivative in forward mode.
+        if not subject.builtin:
+            _second_order(subject, function, call, working, weights)
+
+    subject.search(subject.samples, probe)
+    return "right with dual tensors, jvp and jacfwd" + ", also nested" * (not subject.builtin)
+
+
+def _differentiable_outputs(subject: Subject, call: Call) -> Outputs:
+    """Leave out the outputs that are marked as not differentiable."""
+    function = functional(subject.invoke)
+    outputs = inexact(function(call.copy()))
+    for inputs in (list(call.floats), list(call.floats)[:1]):
+        with suppress(Exception):
+            tracked = function(with_grad(call, inputs))
+            return {name: t for name, t in outputs.items() if tracked[name].requires_grad}
+    return outputs
+
+
+def _test(
+    subject: Subject,
+    function: Function,
+    call: Call,
+    index: int,
+    weights: Outputs,
+    mode: str,
+    push: Push,
+) -> None:
+    def claim(direction: Tensor, function: Function = function) -> float:
+        with refusal(mode, call):
+            tangent = direction.to(call.values[index].dtype)
+            return weigh(push(function, call.copy(), index, tangent), weights)
+
+    mismatch = SlopeTest(lambda c: function(c.copy()), call, index, weights).refute(
+        claim, subject.seed
+    )
+    if mismatch is None:
+        return
+    direction = random_direction(call.values[index], subject.seed)
+    ours = claim(direction)
+    if subject.reference is not None and "nested" not in mode:  # A surrogate on purpose?
+        with suppress(Verdict):
+            theirs = claim(direction, functional(subject.invoke_reference))
+            if theirs and abs(ours - theirs) <= 1e-3 * abs(theirs):
+                return
+    what = "wrong" if ours else "zero"
+    raise Failed(f"{mode} silently gives a {what} derivative", call, mismatch)
+
+
+def _second_order(
+    subject: Subject, function: Function, call: Call, indices: list[int], weights: Outputs
+) -> None:
+    """Push tangents through the first derivatives, as jacfwd(jacfwd) and hessian do."""
+    inner = indices[0]
+    tangent = random_direction(call.values[inner], subject.seed + 1).to(call.values[inner].dtype)
+
+    def slope(live: Call) -> Outputs:
+        return _with_jvp(function, live, inner, tangent)
+
+    def gradient(live: Call) -> Outputs:
+        def outputs_of(x: Tensor) -> Outputs:
+            outputs = function(live.swap({inner: x}))
+            return {name: outputs[name] for name in weights}
+
+        return {"gradient": torch.func.vjp(outputs_of, live.values[inner])[1](weights)[0]}
+
+    nested: dict[str, Function] = {"jvp nested in jvp, as in jacfwd(jacfwd),": slope}
+    with suppress(Verdict):
+        pullback(subject, call)
+        nested["vjp nested in jvp, as in hessian,"] = gradient
+    for mode, derivative in nested.items():
+        with refusal(mode, call):
+            first = derivative(call.copy())
+        first = {name: t for name, t in first.items() if name in (*weights, "gradient")}
+        for index in indices:
+            with suppress(NotRun):
+                outer = weights_for(first, subject.seed + 1)
+                _test(subject, derivative, call, index, outer, mode, _with_jvp)

@@ -1,0 +1,154 @@
+"""Decide whether two results differ by more than rounding explains."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from opwright.auditing.calls import Call, Function, Outputs, dtype_name
+from opwright.auditing.values import generator, magnitude, uniform
+from opwright.auditing.verdicts import Mismatch
+
+# For each dtype: the relative tolerance, and the absolute one for inputs of size 1 or more.
+_TOLERANCES = {
+    torch.float64: (1e-6, 1e-7),
+    torch.float32: (1e-4, 1e-5),
+    torch.float16: (8e-3, 1e-3),
+    torch.bfloat16: (3e-2, 4e-3),
+}
+_EIGHT_BITS = (0.13, 0.02)
+
+
+def coarsest(tensors: Iterable[Tensor], default: torch.dtype = torch.float64) -> torch.dtype:
+    """Return the floating dtype with the fewest digits."""
+    dtypes = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
+    return max([default, *dtypes], key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def widen(t: Tensor) -> Tensor:
+    t = t.detach()
+    return (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t).double()
+
+
+def metadata_mismatch(got: Outputs, expected: Outputs, dtypes: bool = True) -> Mismatch | None:
+    if len(got) != len(expected):
+        return Mismatch(f"{len(expected)} results", f"{len(got)} results")
+    for (name, a), b in zip(got.items(), expected.values(), strict=True):
+        if a.shape != b.shape:
+            return Mismatch(f"{name} of shape {list(b.shape)}", f"shape {list(a.shape)}")
+        if dtypes and a.dtype != b.dtype:
+            return Mismatch(f"{name} of dtype {dtype_name(b.dtype)}", dtype_name(a.dtype))
+    return None
+
+
+@dataclass(frozen=True)
+class Comparer:
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __call__(
+        self,
+        got: Outputs,
+        oracle: Function,
+        call: Call,
+        dtypes: bool = True,
+        precision: torch.dtype = torch.float64,
+    ) -> Mismatch | None:
+        """Compare with `oracle(call)`, allowing for ties, jumps and ill conditioning."""
+        expected = oracle(call)
+        if not self.plainly(got, expected, call, dtypes, precision):
+            return None
+        precision = coarsest(call.floats.values(), precision)
+        noise = _sensitivity(oracle, call, expected, precision)
+        if noise is None:
+            return None
+        return self.plainly(got, expected, call, dtypes, precision, noise)
+
+    def plainly(
+        self,
+        got: Outputs,
+        expected: Outputs,
+        call: Call,
+        dtypes: bool = True,
+        precision: torch.dtype = torch.float64,
+        noise: Outputs | None = None,
+    ) -> Mismatch | None:
+        """Compare within the tolerance of the coarsest dtype involved."""
+        if mismatch := metadata_mismatch(got, expected, dtypes):
+            return mismatch
+        for (name, a), (key, b) in zip(got.items(), expected.items(), strict=True):
+            b = b.to(a.device)
+            if a.dtype == b.dtype and a.element_size() > 1 and a.equal(b):
+                continue
+            inexact = a.is_floating_point() or a.is_complex()
+            actual, wanted = widen(a), widen(b)
+            allowed = torch.zeros_like(wanted)
+            if inexact:
+                dtype = coarsest([a, b, *call.floats.values()], precision)
+                allowed = self._allowance(wanted, dtype, call)
+            wrong = ~((actual - wanted).abs() <= allowed) if inexact else a != b
+            if inexact:
+                overflows = ~(wanted.abs() < 0.99 * torch.finfo(a.dtype).max)
+                wrong &= ~(overflows & ~actual.isfinite())
+            if noise is not None and wrong.any():
+                moves = noise[key].to(a.device)
+                wrong &= ~((actual - wanted).abs() <= allowed + 4 * (moves + moves.median()))
+                wrong &= moves.isfinite()
+                # A few nudges do not find every element that a tie or a jump can reach.
+                if wrong.sum() <= (moves > 10 * allowed).sum():
+                    continue
+            if wrong.any():
+                return _describe(name, actual, wanted, wrong)
+        return None
+
+    def _allowance(self, wanted: Tensor, dtype: torch.dtype, call: Call) -> Tensor:
+        rtol, atol = _TOLERANCES.get(dtype, _EIGHT_BITS)
+        if dtype == torch.float32:  # Rounding errors add up in a long sum.
+            rtol *= max(1.0, math.sqrt(call.numel) / 64)
+        scale = max((magnitude(t) for t in call.floats.values()), default=1.0)
+        size = wanted.abs().nan_to_num(0.0, 0.0)
+        # A few huge elements must not excuse errors in all the others.
+        typical = min(magnitude(wanted), 4 * size[size > 0].median().nan_to_num().item())
+        atol = atol * min(1.0, scale) + rtol * typical
+        return max(atol, self.atol or 0.0) + max(rtol, self.rtol or 0.0) * size
+
+
+def _sensitivity(
+    oracle: Function, call: Call, expected: Outputs, precision: torch.dtype
+) -> Outputs | None:
+    """Return how far each element moves when the inputs move by a rounding error.
+
+    Return None if even the shapes move.
+    """
+    step = torch.finfo(precision).eps * (4 if precision.itemsize >= 4 else 1)
+    centre = {name: widen(t).clone() for name, t in expected.items()}
+    noise = {name: torch.zeros_like(t) for name, t in centre.items()}
+    rng = generator(0)
+    for _ in range(4):
+        nudges = {i: step * (2 * uniform(t, rng) - 1) for i, t in call.floats.items()}
+        for sign in (1, -1):
+            moved = {i: (t * (1 + sign * nudges[i])).to(t.dtype) for i, t in call.floats.items()}
+            try:
+                result = oracle(call.swap(moved))
+            except Exception:
+                continue
+            if metadata_mismatch(result, expected):
+                return None
+            for name, t in result.items():
+                now, then = widen(t), centre[name]
+                move = (now - then).abs().nan_to_num(math.inf, math.inf)
+                move = move.masked_fill(~now.isfinite() & ~then.isfinite(), 0)
+                noise[name] = torch.maximum(noise[name], move)
+    return noise
+
+
+def _describe(name: str, actual: Tensor, wanted: Tensor, wrong: Tensor) -> Mismatch:
+    errors = (actual - wanted).abs().nan_to_num(math.inf).masked_fill(~wrong, -1)
+    where = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))
+    place = f"{name}{list(where)}" if where else name
+    return Mismatch(
+        f"{place} = {wanted[where].item():.6g}",
+        f"{actual[where].item():.6g} ({int(wrong.sum())} of {wrong.numel()} elements differ)",
+    )

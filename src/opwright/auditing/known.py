@@ -1,0 +1,51 @@
+"""Where PyTorch's own operators depart from the rules, by design or as a known limit.
+
+Such a finding is still shown, as ignored, with the reason. No other namespace gets this.
+"""
+
+import re
+
+from torch._ops import OpOverload
+
+_DERIVATIVES = "backward|double_backward|forward_ad|mutation_grad"
+
+# The checks, the operators' names, and the reason.
+_DEPARTURES = [
+    ("dynamic_shapes", ".*", "many built-in operators specialise a size"),
+    (
+        _DERIVATIVES,
+        "_?embedding.*|_?fake_quantize.*|_?ctc_loss|normal|_standard_gamma|_sample_dirichlet",
+        "its gradient is by design not the derivative of its result",
+    ),
+    (
+        "mutation|mutation_grad|version_counter|opcheck",
+        ".*(batch|instance)_norm.*|rrelu_with_noise",
+        "it updates its buffers behind autograd's back",
+    ),
+    ("aliasing|opcheck", "_?unsafe_.*|lift.*|set", "it returns a view that its schema omits"),
+    (
+        "layouts|backward_layouts|vmap|sizes|dtype_.*",
+        "as_strided.*|_reshape_alias.*|resize.*|set|is_contiguous|is_set_to|(sym_)?st(ride|orage).*",
+        "its result depends on the memory layout by design",
+    ),
+    (
+        "dtype_.*",
+        "view|view_copy|nextafter|nan_to_num|linalg_(matrix_rank|pinv|lstsq)",
+        "its result depends on the dtype by design",
+    ),
+    (
+        "layouts|backward_layouts|vmap|sizes|dtype_.*",
+        "_?(linalg_)?(svd|eig|eigh|eigvals|qr)",
+        "the signs and order of its results are not unique",
+    ),
+]
+
+
+def known_departure(op: OpOverload, check: str) -> str | None:
+    if op.namespace != "aten":
+        return None
+    name = op._opname.removesuffix("_")
+    for checks, names, reason in _DEPARTURES:
+        if re.fullmatch(checks, check) and re.fullmatch(names, name):
+            return reason
+    return None

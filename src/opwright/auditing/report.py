@@ -1,0 +1,131 @@
+"""What an audit found, as objects, text, HTML and JSON."""
+
+import html
+import json
+import textwrap
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+Outcome = Literal["passed", "failed", "unsupported", "not run"]
+
+_WIDTH = 100
+_COLOURS = {"passed": "#2e8b57", "FAILED": "#d9363e", "unsupported": "#b8860b"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check."""
+
+    check: str
+    """The check's name, as `require=` and `ignore=` take it."""
+    outcome: Outcome
+    """`"passed"`, `"failed"`, `"unsupported"` or `"not run"`."""
+    message: str
+    """What was checked, what went wrong, or why the check did not run."""
+    hint: str = ""
+    """The usual fix."""
+    input: str = ""
+    """The smallest input tried that shows the finding."""
+    expected: str = ""
+    """What should have come."""
+    actual: str = ""
+    """What came."""
+    ignored: bool = False
+    """Whether this failure is accepted, so that it does not count against `Report.ok`."""
+
+    def __str__(self) -> str:
+        lines = _wrap(f"{self.check}: ", self.message, indent=2)
+        for label, text in _details(self):
+            lines += _wrap(f"  {label + ':':<10}", text, indent=12)
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `audit`. `report["vmap"]` is the `Finding` of the check with that name."""
+
+    operator: str
+    """The operator's qualified name."""
+    findings: list[Finding]
+    """One finding for each check, whatever its outcome."""
+    torch_version: str
+    """The release of torch that ran the audit."""
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The findings that failed and are not ignored."""
+        return [f for f in self.findings if f.outcome == "failed" and not f.ignored]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no failures."""
+        return not self.failures
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """The outcome of each check, by name."""
+        return {f.check: f.outcome for f in self.findings}
+
+    def to_json(self) -> str:
+        """Return the whole report as a JSON object."""
+        return json.dumps({"ok": self.ok, **asdict(self)}, indent=2)
+
+    def __getitem__(self, check: str) -> Finding:
+        for finding in self.findings:
+            if finding.check == check:
+                return finding
+        raise KeyError(f"no check named {check!r}: the report has {', '.join(self.outcomes)}")
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [self._headline(), ""]
+        for f in self.findings:
+            summary = "see below" if f.outcome == "failed" else f.message
+            lines += _wrap(f"  {_status(f):<12}{f.check:<18}", summary, indent=32)
+        for f in self.findings:
+            if f.outcome == "failed":
+                lines += ["", str(f)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for f in self.findings:
+            text = html.escape(f.message)
+            if f.outcome == "failed":
+                text += "".join(f"<br><b>{k}:</b> {html.escape(v)}" for k, v in _details(f))
+            status = f'<b style="color:{_COLOURS.get(_status(f), "gray")}">{_status(f)}</b>'
+            cells = (status, f"<code>{f.check}</code>", text)
+            style = "text-align:left;vertical-align:top"
+            rows.append("<tr>" + "".join(f'<td style="{style}">{c}</td>' for c in cells) + "</tr>")
+        return f"<p><b>{html.escape(self._headline())}</b></p><table>{''.join(rows)}</table>"
+
+    def _headline(self) -> str:
+        counts = Counter(_status(f).lower() for f in self.findings)
+        order = ("failed", "ignored", "passed", "unsupported", "not run")
+        tally = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
+        return f"{self.operator}: {'ok' if self.ok else 'NOT OK'} ({tally})"
+
+
+def _status(finding: Finding) -> str:
+    if finding.outcome == "failed":
+        return "ignored" if finding.ignored else "FAILED"
+    return finding.outcome
+
+
+def _details(finding: Finding) -> list[tuple[str, str]]:
+    labels = ("input", "expected", "actual", "hint")
+    return [(label, getattr(finding, label)) for label in labels if getattr(finding, label)]
+
+
+def _wrap(prefix: str, text: str, indent: int) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=prefix,
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

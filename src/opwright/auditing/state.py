@@ -1,0 +1,78 @@
+"""Global state: what the audit sets while it runs, and puts back afterwards."""
+
+import logging
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+
+def seed_everything(seed: int) -> None:
+    """Seed each global generator that a kernel is likely to draw from."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed % 2**32)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Run under known settings, quietly, and leave the caller's as they were."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count())))
+        stack.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            stack.callback(numpy_random.set_state, numpy_random.get_state())
+
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        for device in ("cpu", "cuda"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        # TF32, cuDNN's default, rounds far more than the float32 tolerance allows.
+        cudnn = torch.backends.cudnn
+        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):  # type: ignore
+            if torch.cuda.is_available():
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        stack.enter_context(poisoned_memory(True))
+        yield
+
+
+@contextmanager
+def poisoned_memory(enabled: bool) -> Iterator[None]:
+    """Have `torch.empty` and its kin, in C++ too, fill new memory with NaN, or not."""
+    mode = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fill = torch._C._get_deterministic_fill_uninitialized_memory()
+    # The public switch would also change Inductor's settings.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_fill_uninitialized_memory(enabled)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+        torch._C._set_deterministic_fill_uninitialized_memory(fill)
+
+
+@contextmanager
+def several_threads() -> Iterator[None]:
+    """Make sure that a kernel's parallel loop is really split."""
+    if torch.get_num_threads() > 1:
+        yield
+        return
+    torch.set_num_threads(2)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)

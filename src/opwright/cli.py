@@ -1,0 +1,19 @@
+"""The `opwright` command. Each subcommand adds its own parser, and sets `run` on it."""
+
+import argparse
+from collections.abc import Sequence
+
+from opwright.auditing import command as audit_command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="opwright", description="Tools for PyTorch custom operators."
+    )
+    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    audit_command.add_parser(subcommands)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130
