@@ -1,0 +1,373 @@
+"""
+Everything in C++
+=================
+
+Register shape inference, autograd and vmap in C++, so that an operator needs nothing but its shared
+library. Then run it from a program that has no Python in it.
+
+A rule written in Python exists only once its module is imported. A server written in C++ imports
+nothing, and a tool that loads your library may never have heard of your package. The
+``extension_aten`` template puts every rule in the library, and pays by being tied to one torch
+release. At the end of this page you will have used each rule, and can choose between this design
+and that of :doc:`/course/cpp/first_cpp_operator`.
+"""
+
+import importlib.util
+import logging
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+try:
+    import cmake
+    import matplotlib.pyplot as plt
+    import ninja
+
+    import extension_cpp
+    import opwright
+except ModuleNotFoundError as error:
+    what = {"extension_cpp": "./extension_cpp", "opwright": "."}.get(error.name, error.name)
+    raise SystemExit(
+        f"This page needs {error.name}: run `pip install {what}` in the Opwright checkout."
+    ) from error
+
+os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, cmake.CMAKE_BIN_DIR, os.environ["PATH"]])
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+scratch = tempfile.TemporaryDirectory()
+torch.manual_seed(0)
+
+# %%
+# The reference, and the bare library
+# -----------------------------------
+# To prove that no Python is involved, this page never imports the ``extension_aten`` package. It
+# finds the library's file and loads that. The template has no GPU kernels, so all runs on the CPU.
+
+
+def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return a * b + c
+
+
+package = importlib.util.find_spec("extension_aten")
+if package is None or package.origin is None:
+    raise SystemExit(
+        "This page needs extension_aten: run "
+        "`pip install --no-build-isolation ./extension_aten` in the Opwright checkout."
+    )
+torch.ops.load_library(Path(package.origin).with_name("libextension_aten.so"))
+mymuladd = torch.ops.extension_aten.mymuladd.default
+mysquare = torch.ops.extension_aten.mysquare.default
+
+a, b = torch.randn(4, 3), torch.randn(3)
+assert_close(mymuladd(a, b, 0.5), reference(a, b, 0.5))
+
+# %%
+# One kernel for each dispatch key
+# --------------------------------
+# A call passes through the dispatcher's keys in a fixed order, and each rule is a kernel for one
+# key. There is none for autocast: like ``a * b + c``, the operator simply promotes.
+#
+# .. native:: extension_aten/csrc/mymuladd.cpp registration
+#
+# The dispatcher remembers where each kernel was registered. Ask it about both templates.
+
+keys = {"FuncTorchBatched": "vmap", "Autograd": "gradients", "Meta": "shapes", "CPU": "numbers"}
+fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
+fig.set_label("extension_cpp has only its CPU kernel in C++, and extension_aten has all four")
+for row, name in enumerate(["extension_aten", "extension_cpp"]):
+    table = torch._C._dispatch_dump(f"{name}::mymuladd")
+    for column, (key, job) in enumerate(keys.items()):
+        line = re.search(rf"^{key}(\[alias\])?: .*", table, re.MULTILINE)[0]
+        native = ".cpp:" in line
+        assert native == (name == "extension_aten" or key == "CPU")
+        ax.barh(row, 0.92, 0.8, left=column - 0.46, color="#a6cee3" if native else "#fdd49e")
+        label = f"{job}\n{'C++' if native else 'Python'}"
+        ax.text(column, row, label, ha="center", va="center", fontsize=14)
+    ax.text(-0.52, row, name, ha="right", va="center", fontsize=11)
+for column, key in enumerate(keys):
+    ax.text(column, 1.48, key, ha="center", fontsize=11)
+ax.set(xlim=(-0.5, 3.5), ylim=(-0.45, 1.7))
+ax.axis("off")
+plt.show()
+
+# %%
+# Shapes: the Meta kernel
+# -----------------------
+# A Meta kernel does the job of a fake kernel: it checks the inputs and returns an empty output.
+# The CPU kernel starts by calling it, so the two agree on every error and every stride.
+#
+# .. native:: extension_aten/csrc/mymuladd.cpp kernels
+#
+# While the compiler traces, a size is a ``SymInt``: a symbol that stands for any length. Read
+# sizes with ``sym_sizes()``, and allocate with the ``_symint`` factories.
+#
+# .. native:: extension_aten/csrc/pointwise_meta.h empty
+#
+# .. native:: extension_aten/csrc/pointwise_meta.h broadcast
+
+
+def count_graphs(function: Callable[[Tensor], Tensor], sizes: list[int]) -> int:
+    graphs = []
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable:
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for size in sizes:
+        x = torch.randn(size)
+        assert_close(compiled(x), x * x)
+    return len(graphs)
+
+
+assert mymuladd(a.to("meta"), b.to("meta"), 0.5).shape == (4, 3)
+sizes = [3, 8, 21, 100]
+graphs = count_graphs(lambda x: mymuladd(x, x, 0.0), sizes)
+print(f"sym_sizes(): {graphs} graph for {len(sizes)} sizes")
+assert graphs == 1
+
+# %%
+# Two mistakes that eager mode hides
+# ----------------------------------
+# Here is one kernel, registered in two wrong ways. Both give the right numbers.
+
+from torch.utils.cpp_extension import load_inline
+
+source = """
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+at::Tensor square(const at::Tensor& input) {
+  const at::Tensor x = input.contiguous();
+  at::Tensor out = at::empty_symint(x.sym_sizes(), x.options());
+  const float* from = x.const_data_ptr<float>();
+  float* to = out.mutable_data_ptr<float>();
+  for (int64_t i = 0; i < x.numel(); ++i) to[i] = from[i] * from[i];
+  return out;
+}
+
+at::Tensor square_meta(const at::Tensor& x) {
+  return at::empty(x.sizes(), x.options());  // First mistake: sizes().
+}
+
+TORCH_LIBRARY(mistakes, m) {
+  m.def("fixed_size(Tensor x) -> Tensor");
+  m.impl("fixed_size", c10::DispatchKey::CPU, square);
+  m.impl("fixed_size", c10::DispatchKey::Meta, square_meta);
+
+  m.def("catch_all(Tensor x) -> Tensor");
+  m.impl("catch_all", square);  // Second mistake: no dispatch key.
+}
+"""
+load_inline(
+    "mistakes", source, is_python_module=False, no_implicit_headers=True,
+    build_directory=scratch.name,
+)  # fmt: skip
+mistakes = torch.ops.mistakes
+assert_close(mistakes.fixed_size(a), a * a)
+assert_close(mistakes.catch_all(a), a * a)
+
+# %%
+# ``sizes()`` demands numbers, so the tracer pins each symbol to its present value. Nothing fails
+# under ``torch.compile``: it just compiles again for every size. ``torch.export`` does complain.
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+graphs = count_graphs(lambda x: mistakes.fixed_size(x), sizes)
+print(f"sizes(): {graphs} graphs for {len(sizes)} sizes")
+assert graphs == len(sizes)
+
+n = torch.export.Dim("n")
+try:
+    torch.export.export(Call(mistakes.fixed_size), (b,), dynamic_shapes=[(n,)])
+except RuntimeError as error:
+    print(str(error).partition("!")[0])
+    assert "Constraints violated" in str(error)
+else:
+    raise AssertionError("sizes() no longer pins the size")
+
+# %%
+# A kernel with no key is a catch-all. It is registered as ``CompositeImplicitAutograd``, which
+# promises that it only calls other PyTorch operators. So export runs it on tensors that have no
+# data. Name the key, as the template does, and the operator stays one node of the graph.
+
+try:
+    torch.export.export(Call(mistakes.catch_all), (b,))
+except RuntimeError as error:
+    print(str(error).splitlines()[0].split(". ")[0])
+    assert "data pointer" in str(error) or "data is not allocated" in str(error)
+else:
+    raise AssertionError("a catch-all kernel is no longer traced into")
+
+program = torch.export.export(Call(mysquare), (b,), dynamic_shapes=[(n,)]).run_decompositions()
+targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
+print("with keys:", *targets)
+assert targets == [mysquare]
+
+# %%
+# Gradients: the Autograd kernel
+# ------------------------------
+# ``torch::autograd::Function`` is the C++ twin of ``torch.autograd.Function``. Its forward must go
+# back through the dispatcher. If it called the CPU kernel itself, so would every trace.
+#
+# .. native:: extension_aten/csrc/mymuladd.cpp autograd
+#
+# .. native:: extension_aten/csrc/dispatch.h needs_derivative
+
+inputs = (a.double().requires_grad_(), b.double().requires_grad_(), 0.5)
+assert torch.autograd.gradcheck(mymuladd, inputs)
+assert torch.autograd.gradgradcheck(mymuladd, inputs)
+
+# %%
+# This design has one gap. PyTorch refuses ``torch.func`` derivatives for a C++ autograd function.
+# It does say so, whereas with only a Python backward, ``jvp`` gives
+# :doc:`silent zeros </course/python/forward_mode>`.
+
+try:
+    torch.func.grad(lambda x: mymuladd(x, b, 0.5).sum())(a)
+except RuntimeError as error:
+    print(error)
+    assert "cannot use C++ torch::autograd::Function" in str(error)
+else:
+    raise AssertionError("torch.func now accepts a C++ autograd function")
+
+# %%
+# vmap: the batching rule
+# -----------------------
+# Every unary pointwise operator needs the same rule, so write it once. A *boxed* kernel takes its
+# arguments from a stack, and so fits any signature.
+#
+# .. native:: extension_aten/csrc/batching.h unary
+#
+# Each further operator then costs one line. The same header has the rule for ``mymuladd``, which
+# also lines up shapes for broadcasting.
+#
+# .. native:: extension_aten/csrc/mysquare.cpp batching
+#
+# A private switch turns off vmap's fallback loop, so that only a real rule can pass.
+
+torch._C._functorch._set_vmap_fallback_enabled(False)
+x = torch.randn(2, 4, 3)
+for dim in range(x.dim()):
+    assert_close(torch.vmap(torch.vmap(mysquare, 1, 1), dim, dim)(x), x * x)
+assert_close(torch.vmap(mymuladd, (1, None, None), 1)(x, b, 0.5), reference(x, b, 0.5))
+torch._C._functorch._set_vmap_fallback_enabled(True)
+
+# %%
+# A program with no Python
+# ------------------------
+# First compile a model ahead of time, as in :doc:`/course/ship/export_and_aotinductor`. The
+# options only make this page build faster.
+
+
+class Model(torch.nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return mysquare(mymuladd(a, b, 0.5))
+
+
+example = (torch.randn(8), torch.randn(8))
+model_file = torch._inductor.aoti_compile_and_package(
+    torch.export.export(Model(), example, dynamic_shapes=[(n,), (n,)]),
+    package_path=str(Path(scratch.name, "model.pt2")),
+    inductor_configs={
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.precompile_headers": False,
+        "cpp.vec_isa_ok": False,
+    },
+)
+assert "extension_aten" not in sys.modules
+
+# %%
+# The template's program calls the operator and its backward, and then runs such a package.
+#
+# .. native:: extension_aten/app/mymuladd.cpp program
+#
+# Mind the last line of the link step. Without it, a linker that drops unused libraries drops this
+# one, and the program stops with "Could not find schema for extension_aten::mymuladd".
+#
+# .. native:: extension_aten/app/CMakeLists.txt link
+
+
+def run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+app, build = opwright.template_path("aten") / "app", Path(scratch.name, "app")
+run("cmake", "-S", app, "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}")
+run("cmake", "--build", build)
+output = run(build / "mymuladd", model_file)
+print(output, end="")
+
+a, b = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0, 6.0])  # the program's inputs
+printed = [torch.tensor([float(v) for v in line.split()[1:]]) for line in output.splitlines()]
+assert_close(printed, [reference(a, b, 0.5), b, reference(a, b, 0.5).square()])
+scratch.cleanup()
+
+# %%
+# The price: one torch release
+# ----------------------------
+# ATen's C++ interface changes between releases. Under another torch the library would fail on an
+# undefined symbol, or load and misbehave. So the build stamps it, and the package looks first.
+#
+# .. native:: extension_aten/src/extension_aten/_library.py version
+#
+# Which design to choose
+# ----------------------
+# Time one call on one element, where only the overhead shows. The rivals take turns, so that a
+# busy moment slows them all.
+
+rivals = {"eager": reference, "cpp": extension_cpp.ops.mymuladd, "aten": mymuladd}
+
+
+def overheads(requires_grad: bool) -> list[str]:
+    x, y = torch.randn(1, requires_grad=requires_grad), torch.randn(1)
+    ratios: dict[str, list[float]] = {"cpp": [], "aten": []}
+    for _ in range(25):
+        times = {k: timeit.timeit(lambda f=f: f(x, y, 0.5), number=200) for k, f in rivals.items()}
+        for name in ratios:
+            ratios[name].append(times[name] / times["eager"])
+    return [f"{statistics.median(values):.2f} x eager a * b + c" for values in ratios.values()]
+
+
+rows = [
+    ("", "extension_cpp", "extension_aten"),
+    ("Rules", "in Python", "in C++"),
+    ("Call, no grad", *overheads(False)),
+    ("Call, with grad", *overheads(True)),
+    ("Build time", "short: small headers", "long: ATen and autograd headers"),
+    ("Editing a rule", "restart Python", "recompile its file"),
+    ("ABI", "stable: one binary", "one binary for each release"),
+    ("Debugging", "pdb for rules, gdb for kernels", "gdb for everything"),
+    ("torch.func.grad", "works", "raises"),
+    ("Deployment", "rules need the package imported", "the library alone"),
+    ("Choose it when", "you publish a wheel", "you pin torch, or have no Python"),
+]
+for row in rows:
+    print(f"{row[0]:<17}{row[1]:<33}{row[2]}")
+
+# %%
+# Running an AOTInductor package needs only an operator's kernels, not its rules. It is training,
+# tracing and shape inference without the package that call for this design.
+#
+# Next, :doc:`/course/cpp/factory_and_out` adds an operator with no tensor argument. To start from
+# this template, run ``opwright new my_ops --template aten``.
