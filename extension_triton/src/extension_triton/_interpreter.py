@@ -1,0 +1,81 @@
+"""Lets PyTorch trace kernels that Triton interprets. Imported only under TRITON_INTERPRET=1.
+
+Neither library has a public way to do this, so this file replaces a few of their private functions.
+"""
+
+import threading
+from typing import Any
+
+import numpy
+import torch
+import torch._higher_order_ops.triton_kernel_wrap as kernel_wrap
+import torch.export._trace as export_trace
+import triton
+import triton.language as tl
+from torch._inductor.virtualized import NullHandler, V
+from triton.runtime import Autotuner, interpreter
+
+_lock = threading.Lock()  # the interpreter keeps the running program's state in globals
+
+
+class _Traceable(triton.JITFunction):
+    """The class that PyTorch traces, around the function that the interpreter runs."""
+
+    def __init__(self, interpreted: Any) -> None:
+        super().__init__(interpreted.fn)
+        self.interpreted = interpreted
+
+    def __hash__(self) -> int:
+        return id(self)  # Triton's own hash cannot follow a call to an interpreted function
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        with _lock, numpy.errstate(all="ignore"):  # a GPU does not warn about NaN either
+            self.interpreted.run(*args, **kwargs)
+
+
+def adapt(kernel: Any) -> Any:
+    """Take the result of `triton.jit` or `triton.autotune`, and make it fit for `wrap_triton`."""
+    if not isinstance(kernel, Autotuner):
+        return _Traceable(kernel)
+    kernel.fn = _Traceable(kernel.fn)
+    kernel.do_bench = lambda launch, quantiles: [0.0] * 3  # nothing to time: the first config wins
+    return kernel
+
+
+def _written(kernel_idx: int, constant_args_idx: int, kwargs: dict[str, Any], *rest: Any) -> Any:
+    """PyTorch compiles a kernel to learn what it writes. Take every pointer not marked const."""
+    kernel = kernel_wrap.kernel_side_table.get_kernel(kernel_idx)
+    kernel = kernel.fn if isinstance(kernel, Autotuner) else kernel
+    if not isinstance(kernel, _Traceable):
+        return _analyse(kernel_idx, constant_args_idx, kwargs, *rest)
+    names = [p.name for p in kernel.params if not p.is_const]
+    return [name for name in names if isinstance(kwargs.get(name), torch.Tensor)]
+
+
+def _stays_whole() -> bool:
+    """Inductor cannot build an interpreted kernel, so it calls the operator as it would any."""
+    return not isinstance(V.fake_mode, NullHandler) or _export_keeps_it()
+
+
+def _convert(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+    if (source, target, rounding) != (tl.float32, tl.bfloat16, None):
+        return _truncate(data, source, target, rounding)
+    return torch.tensor(data).view(torch.float32).bfloat16().view(torch.uint16).numpy()
+
+
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 cannot loop over `range(n)` with NumPy 2.4 and later."""
+    _patch_tensor_first(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+_analyse = kernel_wrap.get_mutated_tensors
+_export_keeps_it = export_trace.custom_triton_ops_decomposition_disabled
+_truncate = interpreter._convert_float
+_patch_tensor_first = interpreter._patch_lang_tensor
+
+kernel_wrap.get_mutated_tensors = _written  # type: ignore[assignment]
+export_trace.custom_triton_ops_decomposition_disabled = _stays_whole
+interpreter._convert_float = _convert
+interpreter._patch_lang_tensor = _patch_tensor

@@ -1,0 +1,84 @@
+"""What every launch needs: a device that can run it, the right layout, and exact scalars."""
+
+import contextlib
+from typing import Any, Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from ._checks import fail
+
+# triton_op has its own kernel for the Autograd key. Kernels for these keys go before that one.
+AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
+
+_INTERPRETED = bool(triton.knobs.runtime.interpret)
+if _INTERPRETED == isinstance(tl.sum, triton.JITFunction):
+    raise ImportError(
+        "extension_triton: TRITON_INTERPRET changed after Triton was imported, which leaves half "
+        "of Triton in the other mode. Set it before Python starts, or before the first import."
+    )
+
+
+def kernel_mode() -> Literal["native", "interpreted"]:
+    """Return "native" if the kernels are compiled for a GPU, or "interpreted" if Triton's
+    interpreter runs them on the CPU because `TRITON_INTERPRET=1` was set before the import."""
+    return "interpreted" if _INTERPRETED else "native"
+
+
+def interpretable(kernel: Any) -> Any:
+    """The outermost decorator of every kernel. It does nothing unless kernels are interpreted."""
+    if not _INTERPRETED:
+        return kernel
+    from ._interpreter import adapt
+
+    return adapt(kernel)
+
+
+def check_runnable(op: str, **tensors: Tensor) -> None:
+    for name, t in tensors.items():
+        if t.layout is not torch.strided or t.is_nested:
+            fail(op, name, "a dense layout", "a nested tensor" if t.is_nested else t.layout)
+        if not (t.is_cuda or t.is_meta or (t.is_cpu and _INTERPRETED)):
+            raise NotImplementedError(
+                f"{op}: Triton kernels run on a GPU, but {name} is on {t.device}. Move it to "
+                "'cuda', or set TRITON_INTERPRET=1 before Python starts to run the kernels "
+                "slowly on the CPU."
+            )
+
+
+def on_device_of(t: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current GPU and its current stream, wherever the tensors are."""
+    # A fake CUDA tensor can exist without a GPU to switch to.
+    if t.is_cuda and torch.cuda.is_initialized():
+        return torch.cuda.device(t.device)
+    return contextlib.nullcontext()
+
+
+def is_empty(t: Tensor) -> bool:
+    """Whether to skip the launch. A size that depends on data has no answer, so it launches."""
+    return guard_or_false(t.numel() == 0)
+
+
+def laid_out_as(t: Tensor, like: Tensor) -> Tensor:
+    """Return `t` in the memory order of the dense tensor `like`, copying only if it differs."""
+    dims = zip(t.shape, t.stride(), like.stride(), strict=True)
+    if all(statically_known_true(x == y) or statically_known_true(n == 1) for n, x, y in dims):
+        return t
+    return torch.empty_like(like).copy_(t)
+
+
+# [scalar]
+def scalar_for(t: Tensor, value: float) -> Tensor | float:
+    """Prepare a number for `read_scalar`. Triton passes a Python float as float32, and Inductor
+    ignores a `tl.float64` annotation, so a float64 kernel gets the number through memory."""
+    return t.new_full((1,), value) if t.dtype == torch.float64 else value
+
+
+@triton.jit
+def read_scalar(value: tl.const, t: tl.const) -> tl.tensor:
+    # The result has the dtype to compute in: float64 for a float64 `t`, and otherwise float32.
+    return tl.load(value) if t.dtype.element_ty == tl.float64 else tl.cast(value, tl.float32)
+    # [/scalar]

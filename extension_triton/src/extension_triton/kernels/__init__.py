@@ -1,0 +1,1 @@
+"""The Triton kernels. The module of the same name in `ops` launches them."""
