@@ -26,7 +26,7 @@ def add_parser(subcommands: Any) -> None:
     parser = subcommands.add_parser(
         "audit",
         help="find the faults in an operator that opcheck passes",
-        description="Audit operators. Exit status: 0 if all is well, 1 for failures, 2 for bad use.",
+        description="Audit operators. Exit status: 0 if ok, 1 for failures, 2 for bad use.",
     )
     parser.add_argument(
         "target",

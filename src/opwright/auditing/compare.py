@@ -61,10 +61,18 @@ class Comparer:
         if not self.plainly(got, expected, call, dtypes, precision):
             return None
         precision = coarsest(call.floats.values(), precision)
-        noise = _sensitivity(oracle, call, expected, precision)
+        noise = _sensitivity(oracle, call, expected, precision, wide=False)
         if noise is None:
             return None
-        return self.plainly(got, expected, call, dtypes, precision, noise)
+        mismatch = self.plainly(got, expected, call, dtypes, precision, noise)
+        if mismatch and precision.itemsize < 4:
+            # A rounded intermediate can carry a few elements over a threshold that is farther off.
+            wide = _sensitivity(oracle, call, expected, precision, wide=True)
+            if wide is None or not self.plainly(
+                got, expected, call, dtypes, precision, noise, wide
+            ):
+                return None
+        return mismatch
 
     def plainly(
         self,
@@ -74,6 +82,7 @@ class Comparer:
         dtypes: bool = True,
         precision: torch.dtype = torch.float64,
         noise: Outputs | None = None,
+        wide_noise: Outputs | None = None,
     ) -> Mismatch | None:
         """Compare within the tolerance of the coarsest dtype involved."""
         if mismatch := metadata_mismatch(got, expected, dtypes):
@@ -99,6 +108,9 @@ class Comparer:
                 # A few nudges do not find every element that a tie or a jump can reach.
                 if wrong.sum() <= (moves > 10 * allowed).sum():
                     continue
+                few = min(wrong.numel() // 2, max(2, wrong.numel() // 20))
+                if wide_noise is not None and wrong.sum() <= few:
+                    wrong &= ~((actual - wanted).abs() <= 2 * wide_noise[key].to(a.device))
             if wrong.any():
                 return _describe(name, actual, wanted, wrong)
         return None
@@ -116,7 +128,7 @@ class Comparer:
 
 
 def _sensitivity(
-    oracle: Function, call: Call, expected: Outputs, precision: torch.dtype
+    oracle: Function, call: Call, expected: Outputs, precision: torch.dtype, wide: bool
 ) -> Outputs | None:
     """Return how far each element moves when the inputs move by a rounding error.
 
@@ -125,11 +137,14 @@ def _sensitivity(
     step = torch.finfo(precision).eps * (4 if precision.itemsize >= 4 else 1)
     centre = {name: widen(t).clone() for name, t in expected.items()}
     noise = {name: torch.zeros_like(t) for name, t in centre.items()}
+    reach = {i: t.double().abs().nan_to_num(0.0, 0.0) for i, t in call.floats.items()}
+    if wide:
+        reach = {i: 4 * (size + magnitude(size)) * (size > 0) for i, size in reach.items()}
     rng = generator(0)
     for _ in range(4):
-        nudges = {i: step * (2 * uniform(t, rng) - 1) for i, t in call.floats.items()}
+        nudges = {i: step * reach[i] * (2 * uniform(t, rng) - 1) for i, t in call.floats.items()}
         for sign in (1, -1):
-            moved = {i: (t * (1 + sign * nudges[i])).to(t.dtype) for i, t in call.floats.items()}
+            moved = {i: (t + sign * nudges[i]).to(t.dtype) for i, t in call.floats.items()}
             try:
                 result = oracle(call.swap(moved))
             except Exception:

@@ -22,6 +22,13 @@ _DEPARTURES = [
         ".*(batch|instance)_norm.*|rrelu_with_noise",
         "it updates its buffers behind autograd's back",
     ),
+    ("vmap", "grid_sampler.*|.*(batch|instance)_norm.*", "its rule needs the batch at dimension 0"),
+    (
+        "layouts|fake|dtype_.*|inference_mode",
+        "_?embedding_bag.*",
+        "its further outputs are scratch",
+    ),
+    ("dtype_b?float16", "histc|histogram", "it counts in the input's dtype"),
     ("aliasing|opcheck", "_?unsafe_.*|lift.*|set", "it returns a view that its schema omits"),
     (
         "layouts|backward_layouts|vmap|sizes|dtype_.*",

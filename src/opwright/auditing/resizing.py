@@ -14,7 +14,7 @@ Sizes = Mapping[int, int]
 """Maps each size in the sample to the size that replaces it."""
 
 _NEVER_A_SIZE = re.compile(
-    r"(\w+_)?(dim|dims|dimension|axis|axes)\d?|stride|padding|dilation|reduction|mode|seed"
+    r"(\w+_)?(dim|dims|dimension|axis|axes)\d?|kernel_size|stride|(output_)?padding|dilation|reduction|mode|seed"
 )
 
 

@@ -11,7 +11,7 @@ from opwright.auditing.checks import CHECKS
 from opwright.auditing.compare import Comparer
 from opwright.auditing.known import known_departure
 from opwright.auditing.report import Finding, Report
-from opwright.auditing.state import isolated
+from opwright.auditing.state import isolated, quietly
 from opwright.auditing.subject import Subject, Watcher
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Verdict, brief
 
@@ -162,8 +162,7 @@ class Session:
                     raise self._aliasing if name == "aliasing" else NotRun("every call raises")
                 if check.needs and self._run(check.needs).outcome != "passed":
                     raise NotRun(f"it needs the {check.needs} check to pass")
-                with isolated():
-                    finding = Finding(name, "passed", check.run(self.subject))
+                finding = Finding(name, "passed", quietly(lambda: check.run(self.subject)))
             except Verdict as verdict:
                 hint = "" if isinstance(verdict, NotRun) else verdict.hint or check.hint
                 call = "" if verdict.call is None else str(verdict.call)

@@ -20,6 +20,7 @@ from opwright.auditing.verdicts import Mismatch, NotRun
 
 # Relative steps, by the size of the dtype. The best for smooth functions comes first.
 _STEPS = {8: (1e-5, 1e-6, 1e-4, 1e-3, 1e-2), 4: (4e-3, 1e-3, 1.6e-2, 6.4e-2), 2: (0.1, 0.05, 0.2)}
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
 
 
 class _Estimate(NamedTuple):
@@ -150,9 +151,21 @@ class SlopeTest:
             return None
         if len(estimates) < len(self.steps) - 1:
             return None
-        for fine, coarse in pairwise(sorted(estimates)):
+        estimates = sorted(estimates)
+        floor = self.floor * direction.norm().item()
+        for position, (fine, coarse) in enumerate(pairwise(estimates)):
             gap = abs(fine.slope - claimed) if math.isfinite(claimed) else abs(fine.slope)
-            doubt = 10 * abs(fine.slope - coarse.slope) + 4 * fine.kink + 4 * fine.rounding
-            if gap > doubt + 2e-3 * abs(fine.slope) + self.floor * direction.norm().item():
+            spread = abs(fine.slope - coarse.slope)
+            if spread + fine.kink > 0.1 * abs(fine.slope) + 4 * fine.rounding + floor:
+                continue
+            if (
+                gap
+                <= 10 * spread + 4 * (fine.kink + fine.rounding) + 2e-3 * abs(fine.slope) + floor
+            ):
+                continue
+            # A finer step outranks these two, unless float32 arithmetic inside explains it.
+            noise = 4 * fine.rounding * fine.step * max(1.0, _FLOAT32_EPS / self.eps)
+            finer = estimates[:position]
+            if all(abs(e.slope - fine.slope) <= gap / 2 + noise / e.step for e in finer):
                 return fine.slope
         return None

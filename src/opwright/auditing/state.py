@@ -4,10 +4,13 @@ import logging
 import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 def seed_everything(seed: int) -> None:
@@ -18,6 +21,23 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(seed % 2**32)
+
+
+def quietly(work: Callable[[], T]) -> T:
+    """Return `work()`, run in isolation and with warnings from C++ silenced too.
+
+    Under `torch.ops` those go straight to stderr. A tensor method turns them into Python warnings
+    for as long as it runs, so the work is done inside a callback of one.
+    """
+    results = []
+
+    def callback(element: float) -> float:
+        results.append(work())
+        return element
+
+    with isolated():
+        torch.zeros(1, device="cpu").apply_(callback)
+    return results[0]
 
 
 @contextmanager

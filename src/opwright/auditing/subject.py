@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from opwright.auditing.calls import Call, Outputs
@@ -73,7 +75,7 @@ class Subject:
 
     def collect(self, result: Any, live: Call) -> Outputs:
         outputs = _named(result)
-        if self._returns_what_it_writes:
+        if self.returns_what_it_writes:
             return outputs
         return outputs | {live.slots[i].name: t for i, t in live.written.items()}
 
@@ -82,10 +84,10 @@ class Subject:
         assert self.reference is not None
         args, kwargs = self.prepare(live).arguments()
         result = self.reference(*args, **kwargs)
-        if self._returns_what_it_writes and result is None:
+        if self.returns_what_it_writes and result is None:
             result = list(live.written.values())
         outputs = _named(result)
-        if not live.written or self._returns_what_it_writes:
+        if not live.written or self.returns_what_it_writes:
             return outputs
         written = {live.slots[i].name: t for i, t in live.written.items()}
         own = len(self.op._schema.returns)
@@ -106,8 +108,37 @@ class Subject:
                 return False
         return True
 
+    def valid_size(self, call: Call) -> bool:
+        """Ask the reference, or else the fake kernel, before a kernel gets a size it may not take."""
+        if self.reference is not None:
+            return self.in_domain(call)
+        return not self.has_fake or self.traces(call)
+
+    def trace(self, call: Call) -> list[Any]:
+        """Return what the fake kernel returns, flattened."""
+        mode = self._fake_mode
+        fakes = {i: mode.from_tensor(t, static_shapes=True) for i, t in call.copy().tensors.items()}
+        args, kwargs = self.prepare(call).swap(fakes).arguments()
+        with mode:
+            return pytree.tree_leaves(self.op(*args, **kwargs))
+
+    def traces(self, call: Call) -> bool:
+        try:
+            self.trace(call)
+        except Exception:
+            return False
+        return True
+
     @cached_property
-    def _returns_what_it_writes(self) -> bool:
+    def has_fake(self) -> bool:
+        return all(self.traces(sample) for sample in self.samples)
+
+    @cached_property
+    def _fake_mode(self) -> FakeTensorMode:
+        return FakeTensorMode(shape_env=ShapeEnv())
+
+    @cached_property
+    def returns_what_it_writes(self) -> bool:
         return any(r.alias_info and r.alias_info.is_write for r in self.op._schema.returns)
 
     @cached_property

@@ -87,7 +87,7 @@ class Survey:
         refused = None
         for follow in (True, False) if integers(self.sample) else (False,):
             call = resize(self.sample, sizes, generator(self.subject.seed), follow)
-            if call is None or not self.subject.in_domain(call):
+            if call is None or not self.subject.valid_size(call):
                 continue
             start = time.process_time()
             try:

@@ -21,7 +21,7 @@ from opwright.auditing.differentiation import (
 from opwright.auditing.layouts import contiguous, relayouts
 from opwright.auditing.slopes import SlopeTest, weights_for
 from opwright.auditing.subject import Subject
-from opwright.auditing.values import draw, generator
+from opwright.auditing.values import draw, generator, vary
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Unsupported, Verdict, refusal
 
 _MAX_GRADCHECK_ELEMENTS = 40
@@ -175,12 +175,13 @@ def mutation_grad(subject: Subject) -> str:
     if not subject.mutates:
         raise NotRun("the operator writes to no argument")
     subject.need_repeatable()
-    returned = any(r.alias_info and r.alias_info.is_write for r in subject.op._schema.returns)
 
     def probe(call: Call) -> None:
         if not call.floats.keys() & call.written.keys():
             raise NotRun("it writes no floating-point tensor")
-        gradients = _precise_pullback(subject, call, through_writes=not returned)
+        gradients = _precise_pullback(
+            subject, call, through_writes=not subject.returns_what_it_writes
+        )
         message = "it writes to a tensor that requires grad, and the gradient is then wrong"
         _judge(subject, gradients, None, False, message)
 
@@ -289,6 +290,17 @@ def saved_tensors(subject: Subject) -> str:
                     base,
                     Mismatch(f"autograd's error, or {mismatch.expected}", mismatch.actual),
                 )
+
+        live = with_grad(call, gradients.inputs)
+        outputs = gradients.function(live)
+        with suppress(Exception):
+            gradients.function(with_grad(vary(call, generator(subject.seed)), gradients.inputs))
+        inputs = [live.values[i] for i in gradients.inputs]
+        with refusal("a backward after a second forward", base):
+            got = gradients.name(backpropagate(outputs, inputs, gradients.weights(live)))
+        if not subject.random and (mismatch := subject.compare.plainly(got, expected, call)):
+            hint = "Keep what the backward needs on ctx, not in memory that calls share."
+            raise Failed("a second forward changes the first one's gradient", base, mismatch, hint)
 
     subject.search(subject.bases, probe)
     return "an edit after the forward is noticed, or harmless"

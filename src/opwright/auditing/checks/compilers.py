@@ -194,16 +194,17 @@ def autocast(subject: Subject) -> str:
             subject.random or not subject.compare.plainly(eager, plain, call)
         ):
             return
-        with _compiler_settings("aot_eager"), refusal("compiling under autocast", call):
-            with torch.autocast(device):
-                got = _compile(subject, call, "aot_eager")(call.copy())
+        settings = _compiler_settings("aot_eager")
+        with settings, refusal("compiling under autocast", call), torch.autocast(device):
+            got = _compile(subject, call, "aot_eager")(call.copy())
         if mismatch := metadata_mismatch(got, eager):
             expected = f"{mismatch.expected}, as in eager mode"
             message = "under autocast, compiled code and eager mode give different dtypes"
             raise Failed(message, call, Mismatch(expected, mismatch.actual))
-        if not subject.random and subject.compare(got, lambda _: eager, call, precision=dtype):
-            if mismatch := subject.compare(eager, subject.run, call, False, dtype):
-                raise Failed("the result is wrong under autocast", call, mismatch)
+        if subject.random or not subject.compare.plainly(got, eager, call, precision=dtype):
+            return
+        if mismatch := subject.compare(eager, subject.run, call, dtypes=False, precision=dtype):
+            raise Failed("the result is wrong under autocast", call, mismatch)
 
     subject.search(subject.samples, probe)
     return "eager mode and compiled code agree under autocast"
@@ -260,7 +261,9 @@ def opcheck(subject: Subject) -> str:
                 continue
             if isinstance(error, ImportError):
                 raise NotRun(f"opcheck needs a missing package: {brief(error)}")
-            if subject.builtin or _NO_FAKE.search(brief(error, 2000)):
+            needs_fake = test in ("test_faketensor", "test_aot_dispatch_dynamic")
+            untraceable = not subject.has_fake or _NO_FAKE.search(brief(error, 2000))
+            if subject.builtin or (needs_fake and untraceable):
                 refused = refused or Unsupported(f"{test} raises {brief(error)}", call)
             else:
                 mismatch = Mismatch("SUCCESS", brief(error, 400))

@@ -1,11 +1,14 @@
 """Is the result, and its gradient, right in each dtype that the operator accepts?"""
 
+from contextlib import suppress
+
 import torch
 
 from opwright.auditing.calls import FLOATS, Call, Function, Outputs, dtype_name
-from opwright.auditing.compare import coarsest, metadata_mismatch
+from opwright.auditing.compare import coarsest, metadata_mismatch, widen
 from opwright.auditing.differentiation import pullback
 from opwright.auditing.subject import Subject
+from opwright.auditing.survey import Survey
 from opwright.auditing.values import cast, generator, magnitude, vary
 from opwright.auditing.verdicts import (
     Failed,
@@ -49,6 +52,9 @@ def one_dtype(subject: Subject, dtype: torch.dtype) -> str:
         _check_gradients(subject, call, own, dtype)
 
     subject.search(subject.bases, probe)
+    if subject.reference is not None and dtype.itemsize == 2 and not subject.random:
+        for survey in subject.surveys:
+            _check_long_sums(subject, survey, dtype)
     if all(main_dtype(sample) == dtype for sample in subject.samples):
         return "the samples' own dtype, which the other checks use"
     if not compared:
@@ -71,6 +77,8 @@ def _check_values(subject: Subject, call: Call, got: Outputs, usual: Call, where
             usual = call
         if not metadata_mismatch(got, expected, dtypes=False):
             _check_output_dtypes(call, got, expected, where)
+            if _no_worse(got, expected, oracle(usual)):
+                return
     try:
         expected = oracle(usual)
     except Exception as error:
@@ -79,6 +87,31 @@ def _check_values(subject: Subject, call: Call, got: Outputs, usual: Call, where
         raise NotRun("the output's shape depends on the dtype")
     if mismatch := subject.compare(got, oracle, usual, dtypes=False, precision=precision):
         raise Failed(f"the result is wrong {where}", call, mismatch)
+
+
+def _check_long_sums(subject: Subject, survey: Survey, dtype: torch.dtype) -> None:
+    """Accumulating in half precision shows only along a long dimension."""
+    for variant in survey.grow():
+        own = main_dtype(variant.call)
+        if own is None or own == dtype or variant.slow or max(variant.sizes.values()) < 1024:
+            continue
+        call = cast(variant.call, dtype, only=own)
+        try:
+            got = subject.run(call)
+        except Exception:
+            continue
+        if subject.in_domain(call):
+            with suppress(NotRun):
+                _check_values(subject, call, got, call, f"in {dtype_name(dtype)}")
+
+
+def _no_worse(got: Outputs, rival: Outputs, exact: Outputs) -> bool:
+    """Return whether `got` is about as close to `exact` as `rival` is."""
+    for a, b, c in zip(got.values(), rival.values(), exact.values(), strict=True):
+        a, b, c = widen(a), widen(b).to(a.device), widen(c).to(a.device)
+        if (b.isfinite() & ~a.isfinite()).any() or magnitude(a - c) > 4 * magnitude(b - c):
+            return False
+    return True
 
 
 def _check_output_dtypes(call: Call, got: Outputs, expected: Outputs, where: str) -> None:
@@ -110,15 +143,24 @@ def _check_gradients(subject: Subject, call: Call, own: torch.dtype, dtype: torc
             i: gradients.call.values[i].to(usual.call.values[i]) for i in usual.weight_indices
         }
         point = usual.call.swap(weights)
-        mismatch = subject.compare(got, usual, point, dtypes=False, precision=dtype)
+        expected = usual(point)
     except (Verdict, RuntimeError, IndexError):
         return  # The backward check reports a gradient that cannot be had.
+    if metadata_mismatch(got, expected, dtypes=False):
+        return
     # A backward in half precision chains several roundings, so only a gross error counts.
-    if mismatch and not metadata_mismatch(got, expected := usual(point), dtypes=False):
-        limit = 0.1 if min(own.itemsize, dtype.itemsize) == 2 else 0.01
-        error = max(magnitude(got[name].double() - t) for name, t in expected.items())
-        if error > limit * max(0.01, *map(magnitude, expected.values())):
-            raise Failed(f"the gradient is wrong in {dtype_name(dtype)}", call, mismatch)
+    limit = 0.1 if min(own.itemsize, dtype.itemsize) == 2 else 0.01
+    scale = max(0.01, *map(magnitude, expected.values()))
+    gross = [k for k, t in expected.items() if magnitude(got[k].double() - t) > limit * scale]
+    gross += [k for k, t in expected.items() if t.isfinite().any() and got[k].isnan().all()]
+
+    def pick(grads: Outputs) -> Outputs:
+        return {name: grads[name] for name in gross}
+
+    if gross and (
+        mismatch := subject.compare(pick(got), lambda c: pick(usual(c)), point, False, dtype)
+    ):
+        raise Failed(f"the gradient is wrong in {dtype_name(dtype)}", call, mismatch)
 
 
 def mixed(subject: Subject) -> str:

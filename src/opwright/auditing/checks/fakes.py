@@ -1,11 +1,11 @@
 """Does the fake kernel describe the real one, and keep sizes symbolic?"""
 
 import re
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils import _pytree as pytree
@@ -30,7 +30,6 @@ def _results(subject: Subject, live: Call) -> list[Any]:
 
 def fake(subject: Subject) -> str:
     compared = 0
-    mode = FakeTensorMode(shape_env=ShapeEnv())
 
     def compare(call: Call) -> None:
         nonlocal compared
@@ -39,9 +38,8 @@ def fake(subject: Subject) -> str:
             real = _results(subject, call.copy())
         except Exception:
             return
-        fakes = {i: mode.from_tensor(t, static_shapes=True) for i, t in call.copy().tensors.items()}
-        with refusal("the fake kernel", call), mode:
-            traced = _results(subject, call.swap(fakes))
+        with refusal("the fake kernel", call):
+            traced = subject.trace(call)
         # PyTorch does not hold its own operators to their fake strides.
         if mismatch := _difference(real, traced, not (subject.builtin or subject.composite)):
             raise Failed("the fake kernel's output is not like the real one's", call, mismatch)
@@ -58,13 +56,11 @@ def fake(subject: Subject) -> str:
         if refused:
             raise refused
 
-    try:
-        subject.search(subject.samples, probe)
-    finally:
-        # A failure at another size outranks a refusal of some layout.
-        others = [variant.call for survey in subject.surveys for variant in survey.grow()]
-        if compared and others and not isinstance(sys.exception(), Failed):
-            subject.search(others, compare)
+    others = [variant.call for survey in subject.surveys for variant in survey.grow()]
+    subject.search(
+        subject.samples + others * subject.has_fake,
+        lambda call: compare(call) if call in others else probe(call),
+    )
     return f"describes the real output for {compared} inputs"
 
 
@@ -121,11 +117,12 @@ def _stays_symbolic(subject: Subject, survey: Survey) -> None:
                 Mismatch(f"SymInt for {name}", str(subject.op._schema)),
             )
 
-    # Only a size that the real kernel lets vary can be wrongly fixed.
+    # Only a size that both kernels let vary can be wrongly fixed.
+    variants = [v for v in survey.variants if not subject.has_fake or subject.traces(v.call)]
     variable = {
         size
         for size in survey.sizes
-        if any(variant.sizes.get(size, size) not in (size, 1) for variant in survey.variants)
+        if any(variant.sizes.get(size, size) not in (size, 1) for variant in variants)
     }
     if not variable and not size_arguments:
         raise NotRun("the operator takes the samples at no other size")
@@ -144,7 +141,7 @@ def _stays_symbolic(subject: Subject, survey: Survey) -> None:
         if not _takes_symint(subject, call.slots[i].name):
             continue
         if i in size_arguments and value not in symbols and value not in numels:
-            source = torch._dynamo.source.ConstantSource(f"argument{i}")
+            source = ConstantSource(f"argument{i}")
             symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
             symbols[value] = env.create_symintnode(symbol, hint=value)
         if i in size_arguments:
@@ -152,14 +149,23 @@ def _stays_symbolic(subject: Subject, survey: Survey) -> None:
     with refusal("tracing with symbolic sizes", call), mode:
         _results(subject, call.swap(changes))
 
-    for size, symbol in symbols.items():
-        if not isinstance(symbol, int) and env.simplify(symbol.node.expr).is_number:
-            raise Failed(
-                f"the fake kernel specialises the size {size}, so torch.compile makes a graph for "
-                "each size, and torch.export cannot keep it dynamic",
-                call,
-                Mismatch("a size that stays symbolic", f"the guard size == {size}"),
-            )
+    # A guard such as size % 8 == 0, or size <= 1024, still lets one graph serve many sizes.
+    hints = {s.node._expr: size for size, s in symbols.items() if not isinstance(s, int)}
+    fixed = [size for symbol, size in hints.items() if env.simplify(symbol).is_number]
+    for guard in env.guards:
+        equation = guard.expr
+        if equation.is_Equality and equation.free_symbols <= hints.keys():
+            scaled = ({symbol: k * size for symbol, size in hints.items()} for k in (2, 3, 16))
+            if not any(equation.subs(values) for values in scaled):
+                fixed += [hints[symbol] for symbol in equation.free_symbols]
+    if fixed:
+        sizes = " and ".join(map(str, sorted(set(fixed))))
+        raise Failed(
+            "the fake kernel specialises a size, so torch.compile makes a graph for each size, "
+            "and torch.export cannot keep it dynamic",
+            call,
+            Mismatch("sizes that stay symbolic", f"a guard that fixes {sizes}"),
+        )
 
 
 def _takes_symint(subject: Subject, name: str) -> bool:

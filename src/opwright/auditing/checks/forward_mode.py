@@ -63,7 +63,10 @@ def forward_ad(subject: Subject) -> str:
 
         refusals: list[Verdict] = []
         working = []
-        for index in call.floats:
+        indices = list(call.floats)
+        with suppress(Verdict):  # An argument that refuses a gradient is a constant.
+            indices = pullback(subject, call).inputs
+        for index in indices:
             try:
                 for mode, push in _MODES.items():
                     _test(subject, function, call, index, weights, mode, push)

@@ -75,9 +75,9 @@ def _same_as_contiguous(subject: Subject, call: Call) -> None:
     with refusal("another layout", call):
         got = subject.run(call)
     if mismatch := subject.compare(got, subject.run, dense):
-        if subject.reference and subject.in_domain(call):
-            if not subject.compare(got, subject.run_reference, call):
-                return  # The reference depends on the layout in the same way.
+        usable = subject.reference is not None and subject.in_domain(call)
+        if usable and not subject.compare(got, subject.run_reference, call):
+            return  # The reference depends on the layout in the same way.
         raise Failed("the result changes with the memory layout of the input", call, mismatch)
 
 
@@ -108,9 +108,10 @@ def inference_mode(subject: Subject) -> str:
             return  # The backward check reports this.
         # Some operators return what their backward needs only when there will be one.
         expected = subject.run(call)
-        if not subject.random and not metadata_mismatch(got, expected):
-            if mismatch := subject.compare(got, subject.run, call):
-                raise Failed("the result changes when an input requires grad", call, mismatch)
+        if subject.random or metadata_mismatch(got, expected):
+            return
+        if mismatch := subject.compare(got, subject.run, call):
+            raise Failed("the result changes when an input requires grad", call, mismatch)
 
     subject.search(subject.samples, probe)
     return "the same result with and without autograd"

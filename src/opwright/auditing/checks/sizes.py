@@ -113,6 +113,8 @@ def _order_free(survey: Survey, variant: Variant, ordered: set[tuple[int, int]])
             if witness is None or _shuffle_mismatch(survey.subject, witness.call, power):
                 ordered.add((id(survey), old))
                 break
+            if _axes(survey.subject, witness.call, power) != _axes(survey.subject, call, size):
+                break  # Some other dimension happens to have this size.
         else:
             raise Failed(
                 f"the result depends on an element's position along the dimension of size {size}, "
@@ -121,6 +123,11 @@ def _order_free(survey: Survey, variant: Variant, ordered: set[tuple[int, int]])
                 mismatch,
             )
     return tested
+
+
+def _axes(subject: Subject, call: Call, size: int) -> list[list[bool]]:
+    tensors = (*call.tensors.values(), *subject.run(call).values())
+    return [[n == size for n in t.shape] for t in tensors]
 
 
 def _shuffle_mismatch(subject: Subject, call: Call, size: int) -> Mismatch | None:
@@ -155,7 +162,7 @@ def empty(subject: Subject) -> str:
     for survey in subject.surveys:
         for size in survey.free:
             call = resize(survey.sample, {size: 0}, generator(subject.seed), follow=True)
-            if call is not None and subject.in_domain(call):
+            if call is not None and subject.valid_size(call):
                 calls.append(call)
     if not calls:
         raise NotRun("no valid empty input follows from the samples")
