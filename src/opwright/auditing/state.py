@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -59,10 +59,10 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         for device in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device, enabled=False))
-        # TF32, cuDNN's default, rounds far more than the float32 tolerance allows.
-        cudnn = torch.backends.cudnn
-        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):  # type: ignore
-            if torch.cuda.is_available():
+        if torch.cuda.is_available():
+            # TF32, cuDNN's default, rounds far more than the float32 tolerance allows.
+            backends: Any = torch.backends
+            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
         stack.enter_context(poisoned_memory(True))

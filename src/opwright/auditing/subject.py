@@ -109,7 +109,7 @@ class Subject:
         return True
 
     def valid_size(self, call: Call) -> bool:
-        """Ask the reference, or else the fake kernel, before a kernel gets a size it may not take."""
+        """Ask the reference, or else the fake, before a kernel gets a size it may not take."""
         if self.reference is not None:
             return self.in_domain(call)
         return not self.has_fake or self.traces(call)

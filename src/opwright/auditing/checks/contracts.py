@@ -37,7 +37,11 @@ def _in_every_form(subject: Subject, inspect: Callable[[Call, Call, Outputs], No
             return
         inspect(call, live, outputs)
 
-    subject.search(subject.samples, lambda base: [probe_one(call) for call in forms(base)])
+    def probe(base: Call) -> None:
+        for call in forms(base):
+            probe_one(call)
+
+    subject.search(subject.samples, probe)
     for survey in subject.surveys:
         for call in survey.small:
             probe_one(call)

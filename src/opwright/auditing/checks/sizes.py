@@ -69,7 +69,7 @@ def _all_written(subject: Subject, call: Call) -> None:
                     )
                     raise Failed("the result comes from uninitialised memory", call, mismatch)
                 # The next call is likely to be given this memory again.
-                t.untyped_storage().fill_(0)
+                t.zero_()
 
 
 def _poisoned(t: Tensor) -> Tensor:
