@@ -77,7 +77,7 @@ void backward_row(S simd, const T* grad, const T* x, const Acc<T>* weight, T* gr
 // and every thread count gives the same bits; and the scratch is at most kMaxChunks rows.
 constexpr int64_t kMaxChunks = 64;
 // A chunk adds this many rows in Acc<T>, which is fast, then moves them to its sum in double.
-constexpr int64_t kRowsPerFlush = 32;
+constexpr int64_t kRowsPerFlush = 16;
 
 int64_t count_chunks(int64_t rows, int64_t n) {
   int64_t chunks = rows > 1 && rows * n > kGrain ? 2 : 1;

@@ -26,7 +26,13 @@ try:
     # Forward mode's counterparts of set_grad_enabled and is_grad_enabled.
     _set_forward_enabled = forward_ad._set_fwd_grad_enabled
     _is_forward_enabled = torch._C._is_fwd_grad_enabled
+    # Quick answers to "is anything being differentiated?"
     _any_requires_grad = torch._C._any_requires_grad
+    _in_transform = torch._C._are_functorch_transforms_active
+    _unpack_dual = torch._unpack_dual
+    _untraced = torch._C._DisableTorchDispatch
+    from torch.autograd.forward_ad import _current_level  # noqa: F401  (it changes: see `call`)
+
     _MISSING = None
 except (ImportError, AttributeError) as error:
     _MISSING = str(error)
@@ -34,10 +40,33 @@ except (ImportError, AttributeError) as error:
 _caller = threading.local()
 
 
-def _has_tangent(args: tuple[Any, ...]) -> bool:
-    for arg in args:
-        if isinstance(arg, Tensor) and forward_ad.unpack_dual(arg, level=0).tangent is not None:
-            return True
+def call(op: Any, *args: Any) -> Any:
+    """Return `op(*args)`, but have the dispatcher skip the Autograd kernel when plain eager code
+    has nothing to differentiate. That kernel is Python, and costs more than a small C++ one."""
+    if (
+        torch.compiler.is_compiling()
+        or _MISSING
+        or (_any_requires_grad(*args) and torch.is_grad_enabled())
+        or forward_ad._current_level >= 0
+        or _in_transform()
+        or torch.overrides.has_torch_function(args)
+    ):
+        return op(*args)
+    with _below_autograd():
+        return op(*args)
+
+
+def _differentiated(args: tuple[Any, ...]) -> bool:
+    if torch.is_grad_enabled() and _any_requires_grad(*args):
+        return True
+    # Look for the tangents themselves, since a compiled graph does not set `_current_level`.
+    # Looking makes a view, which must not end up in a trace.
+    with _untraced():
+        for x in args:
+            if isinstance(x, Tensor) and x.layout is torch.strided:
+                _, tangent = _unpack_dual(x, 0)
+                if tangent is not None:
+                    return True
     return False
 
 
@@ -66,9 +95,12 @@ def register_derivatives(
     # [function]
     def forward(*args: Any) -> Any:
         # `apply` has turned both modes off, but the transforms below this one need them.
-        with torch.set_grad_enabled(_caller.reverse), _set_forward_enabled(_caller.forward):
-            with _below_autograd():
-                return op(*args)
+        with (
+            torch.set_grad_enabled(_caller.reverse),
+            _set_forward_enabled(_caller.forward),
+            _below_autograd(),
+        ):
+            return op(*args)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)  # a made-up zero times an infinite input would be NaN
@@ -84,7 +116,7 @@ def register_derivatives(
     def push(ctx: Any, *tangents: Tensor | None) -> Any:
         # Drop this level's tangents but keep the outer ones, or jacfwd(jacfwd(f)) would be zero.
         inputs = tuple(
-            constant if t is None else forward_ad.unpack_dual(t, level=0).primal
+            constant if t is None else _unpack_dual(t, 0)[0]
             for t, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
         )
         with _set_forward_enabled(True):
@@ -98,7 +130,7 @@ def register_derivatives(
     )
 
     def kernel(*args: Any) -> Any:
-        if not (torch.is_grad_enabled() and _any_requires_grad(*args) or _has_tangent(args)):
+        if not _differentiated(args):
             with _below_autograd():
                 return op(*args)
         _caller.reverse, _caller.forward = torch.is_grad_enabled(), _is_forward_enabled()
@@ -119,7 +151,7 @@ def register_out_rules(op: Any) -> None:
     written = [i for i, a in enumerate(op._schema.arguments) if a.is_write]
 
     def refuse_derivatives(*args: Any) -> Any:
-        if torch.is_grad_enabled() and _any_requires_grad(*args) or _has_tangent(args):
+        if _differentiated(args):
             raise RuntimeError(
                 f"{op.name()}: functions with out= arguments don't support automatic "
                 "differentiation, but one of the arguments requires grad or has a tangent"

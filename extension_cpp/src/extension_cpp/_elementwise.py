@@ -48,11 +48,23 @@ def broadcast_and_promote(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor
     return a, b, dtype
 
 
-def call(op: Any, name: str, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+def broadcasting_call(op: Any, name: str, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     """Call a binary operator with the broadcasting and type promotion of `a * b`."""
     a, b, dtype = broadcast_and_promote(name, a, b)
     result = op(a, b, *rest)
     return result if result.dtype == dtype else result.to(dtype)
+
+
+def fake_result(a: Tensor) -> Tensor:
+    """`torch.empty_like(a)`, with the very strides that it has for a real tensor. Those of a dense
+    `a` are kept even where they mean nothing (size 0 or 1); a fake `empty_like` tidies them."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true as known  # slow import
+
+    out = torch.empty_like(a)
+    dims = zip(a.shape, a.stride(), out.stride(), strict=True)
+    if known(a.numel() == 0) or all(known(n == 1) or known(x == y) for n, x, y in dims):
+        return a.new_empty_strided(a.shape, a.stride())
+    return out
 
 
 # [autocast]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import _elementwise
 from .._checks import check_floating, check_like
-from .._derivatives import register_derivatives
+from .._derivatives import call, register_derivatives
 from .._native import explain_missing_kernels
 
 _NAME = "extension_cpp::mymul"
@@ -15,15 +15,15 @@ _op = torch.ops.extension_cpp.mymul.default
 def mymul(a: Tensor, b: Tensor) -> Tensor:
     """Return `a * b`, with its broadcasting and type promotion."""
     if _elementwise.alike(a, b):
-        return _op(a, b)
-    return _elementwise.call(_op, _NAME, a, b)
+        return call(_op, a, b)
+    return _elementwise.broadcasting_call(_op, _NAME, a, b)
 
 
 @torch.library.register_fake(_op)
 def _fake(a: Tensor, b: Tensor) -> Tensor:
     check_floating(_NAME, "a", a)
     check_like(_NAME, "b", b, a)
-    return torch.empty_like(a)
+    return _elementwise.fake_result(a)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import _elementwise
 from .._checks import check_floating, check_like
-from .._derivatives import register_derivatives
+from .._derivatives import call, register_derivatives
 from .._native import explain_missing_kernels
 
 # [wrapper]
@@ -16,8 +16,8 @@ _op = torch.ops.extension_cpp.mymuladd.default
 def mymuladd(a: Tensor, b: Tensor, c: float) -> Tensor:
     """Return `a * b + c` in one pass over memory, with its broadcasting and type promotion."""
     if _elementwise.alike(a, b):
-        return _op(a, b, c)
-    return _elementwise.call(_op, _NAME, a, b, c)
+        return call(_op, a, b, c)
+    return _elementwise.broadcasting_call(_op, _NAME, a, b, c)
     # [/wrapper]
 
 
@@ -27,7 +27,7 @@ def _fake(a: Tensor, b: Tensor, c: float) -> Tensor:
     # The kernel's checks and the kernel's allocation, so the same errors and the same strides.
     check_floating(_NAME, "a", a)
     check_like(_NAME, "b", b, a)
-    return torch.empty_like(a)
+    return _elementwise.fake_result(a)  # torch.empty_like(a)
     # [/fake]
 
 

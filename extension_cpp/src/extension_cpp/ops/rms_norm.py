@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_like
+from .._derivatives import call
 from .._native import explain_missing_kernels
 from .rms_norm_rules import check_arguments, register_rules
 
@@ -14,7 +15,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
     The result is contiguous and has the dtype of `x`, under autocast too.
     """
-    return _op(x, weight, eps)
+    return call(_op, x, weight, eps)
 
 
 # [fake]

@@ -1,0 +1,41 @@
+"""The kernel tests again, on builds that a plain run does not reach."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import emulator
+import pytest
+import torch
+
+import extension_cpp
+
+TESTS = Path(__file__).parent
+SOURCES = sorted(emulator.CSRC.glob("cuda/*.cu"))
+
+
+def run_kernel_tests(selection, **environment):
+    command = [sys.executable, "-m", "pytest", "-qxs", "-m", "kernel", "-k", selection, str(TESTS)]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if result.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
+        pytest.skip("there are no kernel tests")
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def test_baseline_instruction_set():
+    run_kernel_tests("cpu and not emulated", ATEN_CPU_CAPABILITY="default")
+
+
+def test_cuda_sources_under_asan_and_ubsan():
+    if not (environment := emulator.sanitizer_environment()):
+        pytest.skip("the compiler has no libasan")
+    run_kernel_tests("emulated and not reverse", **environment)
+
+
+def test_cuda_kernels_are_registered_if_they_were_built():
+    built = "no_cuda" not in extension_cpp.build_info() and torch.version.cuda is not None
+    assert (extension_cpp.cuda_status() == "loaded") == built
+    for name in (name for source in SOURCES for name in emulator.operators(source)):
+        op = getattr(torch.ops.extension_cpp, name).default
+        assert op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) == built

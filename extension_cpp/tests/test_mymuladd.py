@@ -1,0 +1,32 @@
+import pytest
+import torch
+from elementwise import Binary
+from helpers import large
+
+from extension_cpp import ops
+
+
+class TestMymuladd(Binary):
+    op = torch.ops.extension_cpp.mymuladd.default
+    constants = (0.75,)
+
+    def function(self, a, b):
+        return ops.mymuladd(a, b, 0.75)
+
+    def reference(self, a, b):
+        return a * b + 0.75
+
+
+@pytest.mark.kernel
+def test_c_keeps_double_precision(backend):
+    zeros = torch.zeros(9, dtype=torch.float64, device=backend)
+    assert ops.mymuladd(zeros, zeros, 0.1).tolist() == [0.1] * 9
+
+
+@large
+def test_beyond_2_31_elements(device):
+    a = torch.ones(2**31 + 77, dtype=torch.bfloat16, device=device)
+    a[-50:] = 3
+    result = ops.mymuladd(a, a, 1.0)
+    assert [t.item() for t in result[:-50].aminmax()] == [2, 2]
+    assert result[-50:].tolist() == [10] * 50
