@@ -1,0 +1,356 @@
+"""
+A first Triton operator
+=======================
+
+Write ``a * b + c`` as a Triton kernel, give it to PyTorch in three ways, and see what the compiler
+gets from each.
+
+A Triton kernel is a Python function that is compiled for a GPU. At the end of this page you will
+have one as ``torch.ops.course.muladd``, with a gradient and a CPU implementation, and will know
+when a bare kernel is enough. You need no GPU: without one, Triton's interpreter runs the same
+kernel on CPU tensors.
+"""
+
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+# Triton reads this when it is imported, and parts of torch import it. So set it first.
+os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+
+try:
+    import matplotlib.pyplot as plt
+    import triton
+    import triton.language as tl
+except ModuleNotFoundError as error:
+    raise SystemExit("This page needs more: run `pip install triton matplotlib`.") from error
+
+from functorch.compile import aot_function, make_boxed_func
+from torch import Tensor
+from torch.library import custom_op, triton_op, wrap_triton
+from torch.testing import assert_close
+from triton.backends.compiler import GPUTarget
+
+torch.manual_seed(0)
+
+# %%
+# The reference
+# -------------
+# Eager PyTorch runs this as two kernels, with a temporary between them. One kernel needs no
+# temporary. ``torch.compile`` would fuse so small a case by itself
+# (:doc:`/course/start/do_you_need_one`); it is here because it leaves the plumbing in view.
+
+
+def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return a * b + c
+
+
+# An odd size, so that the last block is not full.
+a, b = torch.randn(2, 37, 61, device=device).unbind()
+
+# %%
+# The kernel
+# ----------
+# A launch starts a *grid* of *programs*. All run the same code, each on its own block of elements.
+
+
+@triton.jit
+def muladd_kernel(
+    a: tl.tensor,  # a tensor arrives as a pointer to its first element, and nothing else
+    b: tl.tensor,
+    c: tl.tensor,  # a number: float32 in eager mode, but float64 from some releases of Inductor
+    out: tl.tensor,
+    numel: tl.tensor,
+    BLOCK: tl.constexpr,  # known when compiling: each value makes a new kernel
+) -> None:
+    # Which program is this? The id has 32 bits. Widen it, or offsets wrap at 2**31 elements.
+    program = tl.program_id(0).to(tl.int64)
+    # The BLOCK elements that belong to this program.
+    offsets = program * BLOCK + tl.arange(0, BLOCK)
+    # The last block hangs over the end. Loads and stores skip the places where this is false.
+    mask = offsets < numel
+    # Compute in float32, also for half-precision tensors.
+    x = tl.load(a + offsets, mask).to(tl.float32)
+    y = tl.load(b + offsets, mask).to(tl.float32)
+    # The store rounds to the dtype of `out`.
+    tl.store(out + offsets, x * y + tl.cast(c, tl.float32), mask)
+
+
+BLOCK = 1024
+
+fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
+fig.set_label("A tensor's elements split into blocks, one for each program; the last is masked")
+for program in range(triton.cdiv(a.numel(), BLOCK)):
+    start = program * BLOCK
+    used = min(BLOCK, a.numel() - start)
+    ax.barh(program, used, left=start, color="tab:blue")
+    ax.barh(program, BLOCK - used, left=start + used, color="white", edgecolor="gray", hatch="//")
+ax.axvline(a.numel(), color="tab:red")
+ax.text(a.numel(), 0, " numel", color="tab:red", va="center", fontsize=13)
+ax.text(start + (used + BLOCK) / 2, program, "masked", ha="center", backgroundcolor="white")
+ax.set_yticks(range(program + 1), [f"program {i}" for i in range(program + 1)], fontsize=13)
+ax.set(xlabel="offset in memory", xlim=(0, start + BLOCK), title="One block for each program")
+ax.invert_yaxis()
+plt.show()
+
+# %%
+# Without a GPU, PyTorch needs two things before it can trace this kernel: an object of Triton's
+# compiled kind, and the name of a GPU to analyse the kernel for. With a GPU, skip this cell.
+
+if device == "cpu":
+    interpreted = muladd_kernel
+    muladd_kernel = triton.JITFunction(interpreted.fn)  # what PyTorch traces ...
+    muladd_kernel.run = interpreted.run  # ... while the interpreter still does the running
+    sm_90 = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: sm_90))
+
+# %%
+# A bare kernel
+# -------------
+# The shortest launcher allocates the result and starts enough programs to cover it.
+
+
+def bare(a: Tensor, b: Tensor, c: float) -> Tensor:
+    out = a.new_empty(a.shape)
+    muladd_kernel[(triton.cdiv(a.numel(), BLOCK),)](a, b, c, out, a.numel(), BLOCK)
+    return out
+
+
+assert_close(bare(a, b, 0.5), reference(a, b, 0.5))
+
+if device == "cuda":
+    print(f"The kernel ran on a GPU ({torch.cuda.get_device_name()}).")
+else:
+    print("The kernel ran on the CPU (interpreted).")
+
+# %%
+# It looks finished, and is silently wrong in two ways. The kernel sees pointers and no strides, so
+# it reads a transposed tensor in the wrong order. And autograd does not know that anything
+# happened, so this part of a loss gives no gradient.
+
+wrong = ~torch.isclose(bare(a.T, b.T, 0.5), reference(a.T, b.T, 0.5), atol=1e-5)
+print(f"transposed input: {wrong.float().mean():.0%} of the elements are wrong")
+assert wrong.any()
+
+leaf = a.clone().requires_grad_()
+(bare(leaf, b, 0.5).sum() + leaf.sum()).backward()
+print(f"gradient: {leaf.grad[0, 0]:.3f}, where it should be {b[0, 0] + 1:.3f}")
+assert not torch.allclose(leaf.grad, b + 1)
+
+# %%
+# The first fault is the launcher's to fix. It must refuse what the kernel cannot do, lay out the
+# memory as the kernel expects, and choose the GPU: Triton launches on the current one, wherever
+# the tensors are. ``wrap_triton`` changes nothing in an ordinary call. It lets a tracer record the
+# launch.
+
+
+def launch(a: Tensor, b: Tensor, c: float) -> Tensor:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        raise ValueError("muladd: a and b must have one shape, dtype and device")
+    if a.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(f"muladd: expected float32, float16 or bfloat16, got {a.dtype}")
+    out = a.new_empty(a.shape)
+    grid = (triton.cdiv(a.numel(), BLOCK),)
+    with torch.cuda.device_of(a):
+        wrap_triton(muladd_kernel)[grid](a.contiguous(), b.contiguous(), c, out, a.numel(), BLOCK)
+    return out
+
+
+assert_close(launch(a.T, b.T, 0.5), reference(a.T, b.T, 0.5))
+
+# %%
+# Two kinds of operator
+# ---------------------
+# For the second fault, make the launcher an operator, to which you can attach rules. With
+# ``custom_op`` the body is hidden from PyTorch, so it needs a fake kernel to describe the result.
+
+
+@custom_op("course::muladd_opaque", mutates_args=())
+def muladd_opaque(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return launch(a, b, c)
+
+
+@muladd_opaque.register_fake
+def _(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return a.new_empty(a.shape)
+
+
+# %%
+# With ``triton_op`` PyTorch traces the body, which therefore serves as the fake kernel too. It may
+# hold only PyTorch operators and kernels in ``wrap_triton``, and cannot read a tensor's values.
+
+
+@triton_op("course::muladd", mutates_args=())
+def muladd(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return launch(a, b, c)
+
+
+# %%
+# Both take a gradient formula in the same way.
+
+
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    a, b = ctx.saved_tensors
+    return grad * b, grad * a, None
+
+
+inputs = a.T.clone().requires_grad_(), b.T.clone().requires_grad_()
+grad = torch.randn_like(a.T)
+for op in (muladd_opaque, muladd):
+    op.register_autograd(backward, setup_context=setup_context)
+    result, expected = op(*inputs, 0.5), reference(*inputs, 0.5)
+    assert_close(result, expected)
+    assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (result, expected)))
+    torch.library.opcheck(op, (*inputs, 0.5))
+
+# %%
+# What the compiler sees
+# ----------------------
+# ``aot_function`` is the stage of ``torch.compile`` that makes the graph for Inductor. Here its
+# compiler only notes the calls in that graph. The second argument is transposed, so the launcher
+# has to copy it.
+
+
+def calls_in(graph: torch.fx.Graph) -> list[str]:
+    names = (str(node.target) for node in graph.nodes if node.op == "call_function")
+    return [name.removesuffix(".default") for name in names if "getitem" not in name]
+
+
+def traced(function: Callable[..., Tensor], a: Tensor, b: Tensor) -> list[str]:
+    calls = []
+
+    def note(module: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
+        calls.extend(calls_in(module.graph))
+        return make_boxed_func(lambda a, b: [torch.empty_like(a)])  # nothing is run
+
+    aot_function(lambda a, b: function(a, b, 0.5), note)(a, b)
+    return calls
+
+
+KERNEL = "triton_kernel_wrapper_functional"
+strided = b.T.contiguous().T
+routes = {"launcher": launch, "custom_op": muladd_opaque, "triton_op": muladd}
+seen = {name: traced(function, a, strided) for name, function in routes.items()}
+for name, calls in seen.items():
+    print(f"{name:10} {', '.join(calls)}")
+
+assert seen["custom_op"] == ["course.muladd_opaque"]
+assert KERNEL in seen["triton_op"] and seen["triton_op"] == seen["launcher"]
+
+# %%
+# The ``custom_op`` is one closed box, which compiled code calls through the dispatcher and your
+# Python. The ``triton_op`` has dissolved into the same graph as the plain launcher. So Inductor
+# plans the allocation, can fuse the copy into whatever produced ``b``, and launches the kernel
+# itself. It does not rewrite the kernel.
+#
+# ``torch.export`` keeps even a ``triton_op`` whole, so a saved program holds its name and no
+# Triton source.
+
+
+class Model(torch.nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return muladd(a, b, 0.5)
+
+
+exported = torch.export.export(Model(), (a, b))
+print("exported  ", *calls_in(exported.graph))
+assert calls_in(exported.graph) == ["course.muladd"]
+assert_close(exported.module()(a, b), reference(a, b, 0.5))
+
+# Inductor builds Triton kernels for a GPU only. "aot_eager" runs the same graph as it stands.
+backend = "inductor" if device == "cuda" else "aot_eager"
+compiled = torch.compile(Model(), backend=backend, fullgraph=True)
+assert_close(compiled(a, strided), reference(a, b, 0.5))
+
+# %%
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - Use
+#      - When
+#    * - A bare kernel
+#      - You need no rule for autograd, vmap or a tensor subclass. On a machine with a GPU,
+#        ``torch.compile`` recognises the launch even without ``wrap_triton``.
+#    * - ``triton_op``
+#      - You need such rules, or want to save an exported program. This is the usual choice.
+#    * - ``custom_op``
+#      - The launcher cannot be traced: it reads values, or calls another library.
+#
+# Add a CPU kernel
+# ----------------
+# Your users' CPU tensors have no interpreter behind them. The obvious way to serve them is
+# ``register_kernel``, and in eager mode it works.
+
+cpu_calls = []
+
+
+@muladd.register_kernel("cpu")
+def muladd_cpu(a: Tensor, b: Tensor, c: float) -> Tensor:
+    cpu_calls.append(a.shape)
+    return reference(a, b, c).contiguous()
+
+
+a, b = a.cpu(), b.cpu()
+assert_close(muladd(a, b, 0.5), reference(a, b, 0.5))
+assert len(cpu_calls) == 1
+
+# %%
+# But the compiler opens a ``triton_op`` before any device is looked at. For the same CPU tensors
+# its graph still launches the Triton kernel, which fails once nothing interprets it.
+
+calls = traced(muladd, a, b)
+print("with register_kernel:", ", ".join(calls))
+assert KERNEL in calls and len(cpu_calls) == 1
+
+# %%
+# So choose in the body, which both eager mode and the compiler go through. Return the same strides
+# from both branches. A CPU kernel that cannot be traced goes in a ``custom_op`` of its own, called
+# from that branch.
+
+
+@triton_op("course::muladd_anywhere", mutates_args=())
+def muladd_anywhere(a: Tensor, b: Tensor, c: float) -> Tensor:
+    if a.is_cpu:
+        return reference(a, b, c).contiguous()
+    return launch(a, b, c)
+
+
+calls = traced(muladd_anywhere, a, b)
+print("with a branch:       ", ", ".join(calls))
+assert KERNEL not in calls
+
+muladd_anywhere.register_autograd(backward, setup_context=setup_context)
+for where in {"cpu", device}:
+    x, y = (t.detach().to(where).requires_grad_() for t in inputs)
+    result = muladd_anywhere(x, y, 0.5)
+    assert_close(result, reference(x, y, 0.5))
+    assert_close(torch.autograd.grad(result.sum(), (x, y)), (y, x))
+    torch.library.opcheck(muladd_anywhere, (x, y, 0.5))
+
+# %%
+# Limits
+# ------
+# * The interpreter checks your arithmetic and indexing. It shows no race and no speed, does not
+#   report a store beyond the end of a tensor, and accepts some code that the compiler refuses.
+# * The cell that makes an interpreted kernel traceable is enough only for a kernel that calls no
+#   other ``triton.jit`` function, and ``tl.sum`` is one.
+# * This operator has no float64, broadcasting, forward mode or vmap rule.
+#
+# The ``extension_triton`` template closes these gaps, as far as a CPU can. This is its launcher
+# for the same operator:
+#
+# .. native:: extension_triton/src/extension_triton/ops/mymuladd.py launcher
+#
+# What to read next
+# -----------------
+# :doc:`/course/triton/triton_rms_norm` writes a kernel that is worth having, with its backward and
+# autotuning. To start your own project from the template, run
+# ``opwright new my_ops --template triton``.
