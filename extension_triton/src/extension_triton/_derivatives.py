@@ -30,6 +30,7 @@ try:
     _any_requires_grad = torch._C._any_requires_grad
     _in_transform = torch._C._are_functorch_transforms_active
     _unpack_dual = torch._unpack_dual
+    _untraced = torch._C._DisableTorchDispatch
     from torch.autograd.forward_ad import _current_level  # noqa: F401  (it changes: see `call`)
 
     _MISSING = None
@@ -56,11 +57,17 @@ def call(op: Any, *args: Any) -> Any:
 
 
 def _differentiated(args: tuple[Any, ...]) -> bool:
-    # Look for the tangents themselves: a compiled graph does not set `_current_level`.
-    return (torch.is_grad_enabled() and _any_requires_grad(*args)) or any(
-        isinstance(x, Tensor) and x.layout is torch.strided and _unpack_dual(x, 0)[1] is not None
-        for x in args
-    )
+    if torch.is_grad_enabled() and _any_requires_grad(*args):
+        return True
+    # Look for the tangents themselves, since a compiled graph does not set `_current_level`.
+    # Looking makes a view, which must not end up in a trace.
+    with _untraced():
+        for x in args:
+            if isinstance(x, Tensor) and x.layout is torch.strided:
+                _, tangent = _unpack_dual(x, 0)
+                if tangent is not None:
+                    return True
+    return False
 
 
 def register_derivatives(

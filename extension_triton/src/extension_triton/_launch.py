@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ._checks import fail
+from ._checks import message
 
 # triton_op has its own kernel for the Autograd key. Kernels for these keys go before that one.
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
 
 _INTERPRETED = bool(triton.knobs.runtime.interpret)
-if _INTERPRETED == isinstance(tl.sum, triton.JITFunction):
+if isinstance(tl.sum, triton.JITFunction) == _INTERPRETED:
     raise ImportError(
         "extension_triton: TRITON_INTERPRET changed after Triton was imported, which leaves half "
         "of Triton in the other mode. Set it before Python starts, or before the first import."
@@ -40,7 +40,8 @@ def interpretable(kernel: Any) -> Any:
 def check_runnable(op: str, **tensors: Tensor) -> None:
     for name, t in tensors.items():
         if t.layout is not torch.strided or t.is_nested:
-            fail(op, name, "a dense layout", "a nested tensor" if t.is_nested else t.layout)
+            found = "a nested tensor" if t.is_nested else t.layout
+            raise NotImplementedError(message(op, name, "a dense layout", found))
         if not (t.is_cuda or t.is_meta or (t.is_cpu and _INTERPRETED)):
             raise NotImplementedError(
                 f"{op}: Triton kernels run on a GPU, but {name} is on {t.device}. Move it to "

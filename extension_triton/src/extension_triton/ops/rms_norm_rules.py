@@ -74,6 +74,20 @@ def _hessian_product(
     return for_x.to(x.dtype), for_weight.to(weight.dtype)
 
 
+def _sample(t: Tensor, dim: int | None) -> Tensor:
+    """A stand-in, without memory of its own, for one sample of a batch."""
+    return t if dim is None else t.new_empty(()).expand(t.shape[:dim] + t.shape[dim + 1 :])
+
+
+def _batch_first(t: Tensor, dim: int | None, batch_size: int) -> Tensor:
+    return t.expand(batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
+
+
+def _across_rows(weights: Tensor, x: Tensor) -> Tensor:
+    """View a batch of weights so that it broadcasts against the batch `x`."""
+    return weights[(slice(None), *[None] * (x.dim() - 2))]
+
+
 def register_rules(op: Any, backward_op: Any, keys: tuple[str, ...] = ("Autograd",)) -> None:
     """Register derivatives and vmap rules for rms_norm and for its fused backward."""
 
@@ -112,19 +126,23 @@ def register_rules(op: Any, backward_op: Any, keys: tuple[str, ...] = ("Autograd
         info: Any, in_dims: tuple[Any, ...], x: Tensor, weight: Tensor, eps: float = 1e-6
     ) -> tuple[Tensor, int]:
         x_dim, weight_dim = in_dims[:2]
-        if weight_dim is None and x.dim() > 1:
-            return op(x.movedim(x_dim, 0), weight, eps), 0  # a batch is just more rows
+        check_arguments(op.name(), _sample(x, x_dim), _sample(weight, weight_dim))
+        x = _batch_first(x, x_dim, info.batch_size)
+        if weight_dim is None:
+            return op(x, weight, eps), 0  # a batch is just more rows
 
-        def with_own_weight(x: Tensor, weight: Tensor) -> Tensor:
-            check_arguments(op.name(), x, weight)
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            ones = torch.ones(weight.shape, dtype=wide.dtype, device=x.device)
-            return (op(wide, ones, eps) * weight).to(x.dtype)
-
-        return torch.vmap(with_own_weight, (x_dim, weight_dim))(x, weight), 0
+        # A weight for each sample: normalise with the kernel, scale outside it, and round once.
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        ones = torch.ones(x.shape[-1], dtype=wide.dtype, device=x.device)
+        return (op(wide, ones, eps) * _across_rows(weight.movedim(weight_dim, 0), x)).to(x.dtype), 0
 
     @torch.library.register_vmap(backward_op)
     def batched_backward(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
         # Each sample needs its own weight gradient, and the kernel would add them all up.
-        return torch.vmap(_gradients, in_dims)(*args), (0, 0)
+        grad, x, weight = (
+            _batch_first(t, dim, info.batch_size)
+            for t, dim in zip(args[:3], in_dims[:3], strict=True)
+        )
+        grad_x, grad_weight = _gradients(grad, x, _across_rows(weight, x), args[3])
+        return (grad_x, grad_weight.reshape(weight.shape)), (0, 0)
         # [/vmap]

@@ -1,0 +1,83 @@
+"""What does not depend on any operator: importing, the choice of mode, and the guard bands."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import launches
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from extension_triton import _launch, kernel_mode
+
+
+def run(code):
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+
+
+def test_kernel_mode(device):
+    assert kernel_mode() == {"cpu": "interpreted", "cuda": "native"}[device]
+
+
+def test_the_native_path_is_quiet_and_has_no_adapter():
+    result = run(
+        "import sys, torch._dynamo, triton; sys.stderr.write('ours:');"
+        "import extension_triton; print(*sys.modules)"
+    )
+    assert result.returncode == 0 and result.stderr.endswith("ours:"), result.stderr
+    assert "extension_triton._interpreter" not in result.stdout.split()
+
+
+def test_without_triton_the_import_says_what_to_install():
+    result = run("import sys; sys.modules['triton'] = None; import extension_triton")
+    assert "extension_triton needs Triton: run `pip install triton`" in result.stderr
+
+
+def test_setting_the_variable_too_late_is_an_error():
+    result = run("import os, triton; os.environ['TRITON_INTERPRET'] = '1'; import extension_triton")
+    assert "TRITON_INTERPRET changed after Triton was imported" in result.stderr
+
+
+def test_a_launch_switches_to_the_device_of_its_tensor():
+    t = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1))
+    with mock.patch("torch.cuda.is_initialized"), mock.patch("torch.cuda.device") as guard:
+        assert _launch.on_device_of(t) is guard.return_value
+    guard.assert_called_once_with(t.device)
+
+
+@_launch.interpretable
+@triton.jit
+def sum_kernel(x: tl.const, out, loads, stores, SHIFT: tl.constexpr):
+    offsets = tl.arange(0, 8)
+    total = tl.sum(tl.load(x + offsets, offsets < loads, other=0.0))
+    tl.store(out + offsets + SHIFT, total, offsets < stores)
+
+
+def total(device, loads=5, stores=5, shift=0):
+    out = torch.zeros(5, device=device)
+    sum_kernel[(1,)](torch.ones(5, device=device), out, loads, stores, SHIFT=shift)
+    return out
+
+
+def test_guard_bands_catch_planted_overruns(device):
+    with launches.guard_bands():
+        assert total(device).tolist() == [5] * 5
+        assert total(device, loads=6).isnan().all()
+        for fault in ({"stores": 6}, {"shift": -1}):
+            with pytest.raises(AssertionError, match="a store outside `out`"):
+                total(device, **fault)
+
+
+def test_launches_from_several_threads(device):
+    counts = [1, 2, 3, 4, 5] * 4
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda loads: total(device, loads)[0].item(), counts)
+    assert list(results) == counts
