@@ -148,6 +148,8 @@ assert not torch.allclose(found, expected)
 @nms.register_fake
 def _(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     check(boxes, scores)
+    if boxes.shape[0] == 0:  # This size is known, and a symbol that can only be 0 may be refused.
+        return boxes.new_empty(0, dtype=torch.int64)
     count = torch.library.get_ctx().new_dynamic_size()
     torch._check(count <= boxes.shape[0])
     return boxes.new_empty(count, dtype=torch.int64)

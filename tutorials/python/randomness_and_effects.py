@@ -41,7 +41,7 @@ def compiled(function: Callable) -> Callable:
 
 
 def reference(x: Tensor) -> Tensor:
-    return x + torch.randn_like(x)
+    return x + torch.randn(x.shape, dtype=x.dtype, device=x.device)
 
 
 def add_noise(x: Tensor, generator: np.random.Generator) -> Tensor:
