@@ -29,6 +29,8 @@ _DEPARTURES = [
         "its further outputs are scratch",
     ),
     ("dtype_b?float16", "histc|histogram", "it counts in the input's dtype"),
+    ("dtype_b?float16", "(linalg_)?matrix_exp", "its CPU kernel has a fault in half precision"),
+    ("func_grad", "_?cdist.*", "the batching rule of its backward has a fault"),
     ("aliasing|opcheck", "_?unsafe_.*|lift.*|set", "it returns a view that its schema omits"),
     (
         "layouts|backward_layouts|vmap|sizes|dtype_.*",

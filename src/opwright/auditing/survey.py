@@ -48,6 +48,7 @@ class Survey:
             if [odd for odd in (7, 67) if self._add({size: odd if odd != size else odd + 2})]:
                 self.free.append(size)
                 self._add({size: 1})
+                self._add({size: 32})
             else:
                 self._add({size: 2 * size})
         if self.free != self.sizes:  # Sizes may be tied by a ratio.
@@ -123,6 +124,8 @@ class Survey:
             if variant is None:
                 break
             reached = variant
+            if power == 1024:  # Just past the usual largest block.
+                self._add(variant.sizes)
             if variant.slow or variant.largest > 2 * GRAIN:
                 break
             power *= 2

@@ -212,7 +212,7 @@ def autocast(subject: Subject) -> str:
 
 def side_effects(subject: Subject) -> str:
     if subject.op._schema.returns or subject.mutates:
-        return "it has a result, so a compiler keeps it when that is used"
+        raise NotRun("the operator has a result, which keeps it in a compiled graph")
     from torch._dynamo.backends.common import aot_autograd
 
     call = subject.samples[0]

@@ -194,6 +194,6 @@ def _size_arguments(subject: Subject, survey: Survey) -> list[int]:
                 found.append(i)
             continue
         sizes = zip(sum(map(tuple, before), ()), sum(map(tuple, after), ()), strict=False)
-        if (value, value - 1) in sizes and (named or _takes_symint(subject, call.slots[i].name)):
+        if (value, value - 1) in sizes:
             found.append(i)
     return found
