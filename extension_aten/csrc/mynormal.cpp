@@ -5,6 +5,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 #include <optional>
@@ -123,16 +124,15 @@ at::Tensor& mynormal_out_version(double mean, double stddev, Sizes size, MaybeGe
 at::Tensor& mynormal_out_functionalize(double mean, double stddev, Sizes size,
                                        MaybeGenerator generator, at::Tensor& out) {
   namespace functional = at::functionalization::impl;
-  at::Tensor result;
-  {
+  if (!functional::isFunctionalTensor(out)) {
     at::AutoDispatchSkipFunctionalize guard;
-    if (!functional::isFunctionalTensor(out)) {
-      return mynormal_out_op().call(mean, stddev, size, generator, out);
-    }
-    result = mynormal_op().call(mean, stddev, size, generator, out.scalar_type(), out.device());
+    return mynormal_out_op().call(mean, stddev, size, generator, out);
   }
+  const at::Tensor result =
+      mynormal_op().call(mean, stddev, size, generator, out.scalar_type(), out.device());
   functional::sync(out);
-  functional::replace_(out, result);
+  functional::replace_(out,
+                       functional::from_functional_tensor(result, /*assert_functional=*/false));
   functional::commit_update(out);  // tells out's base and its other views
   functional::sync(out);
   return out;
@@ -189,5 +189,34 @@ TORCH_LIBRARY_IMPL(extension_aten, ADInplaceOrView, m) {
 TORCH_LIBRARY_IMPL(extension_aten, Functionalize, m) {
   m.impl("mynormal.out", TORCH_FN(mynormal_out_functionalize));
 }
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// Before torch 2.14, compiled training merges two equal calls in spite of the tag. It never merges
+// two calls of empty(), so there we trace each draw as an operator on an empty tensor of its own.
+namespace {
+
+at::Tensor mynormal_like(const at::Tensor& like, double mean, double stddev,
+                         MaybeGenerator generator) {
+  return mynormal(mean, stddev, like.sym_sizes(), generator, like.scalar_type(), like.device());
+}
+
+at::Tensor mynormal_functionalize(double mean, double stddev, Sizes size, MaybeGenerator generator,
+                                  MaybeDtype dtype, MaybeDevice device) {
+  static const auto op = find_operator<decltype(mynormal_like)>("extension_aten::_mynormal_like");
+  check_arguments(stddev, size, c10::dtype_or_default(dtype));
+  const at::Tensor like = at::empty_symint(size, at::TensorOptions().dtype(dtype).device(device));
+  return op.call(like, mean, stddev, generator);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(extension_aten, m) {
+  m.def("_mynormal_like(Tensor like, float mean, float std, Generator? generator) -> Tensor",
+        {at::Tag::nondeterministic_seeded, at::Tag::pt2_compliant_tag});
+  m.impl("_mynormal_like", c10::DispatchKey::CPU, TORCH_FN(mynormal_like));
+  m.impl("_mynormal_like", c10::DispatchKey::Meta, TORCH_FN(mynormal_like));
+  m.impl("mynormal", c10::DispatchKey::Functionalize, TORCH_FN(mynormal_functionalize));
+}
+#endif
 
 }  // namespace extension_aten

@@ -7,6 +7,8 @@ import textwrap
 
 # Otherwise the compiler's cache serves the old gradient after a backward is edited.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# These graphs are tiny: a pool of compile workers would cost more than it saves.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch

@@ -15,9 +15,10 @@ def registered():
     return [name for name in names if name.startswith("extension_aten::")]
 
 
-def test_the_package_names_every_operator():
+def test_the_package_names_every_public_operator():
     for name in registered():
-        assert hasattr(ops, name.partition("::")[2].partition(".")[0]), f"add {name} to ops.py"
+        short = name.partition("::")[2].partition(".")[0]
+        assert short.startswith("_") or hasattr(ops, short), f"add {short} to ops.py"
 
 
 def test_each_kernel_has_its_own_dispatch_key():

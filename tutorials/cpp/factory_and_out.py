@@ -181,7 +181,8 @@ show_error(lambda: noisy_batch(ops.mynormal, "error"), "is random")
 # Randomness under the compiler
 # -----------------------------
 # When it compiles for training, PyTorch merges calls that look the same. The naive operator has no
-# tag, so its two draws become one. Ours stay two, at every size, in one graph.
+# tag, so its two draws become one. Ours stay two, at every size, in one graph. (Before torch 2.14
+# the tag alone does not prevent this. The end of ``mynormal.cpp`` shows what does.)
 
 
 def two_draws(normal: Callable[..., Tensor], x: Tensor) -> Tensor:
@@ -243,7 +244,7 @@ assert_close(table, expected)
 graph = torch.export.export(FillRow(), (table,)).run_decompositions().graph
 calls = [node.target for node in graph.nodes if "mynormal" in str(node.target)]
 print("the graph calls", *calls)
-assert calls == [ops.mynormal.default]
+assert len(calls) == 1 and not calls[0]._schema.is_mutable
 
 # %%
 # Limits
