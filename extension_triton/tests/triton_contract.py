@@ -14,8 +14,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from triton.runtime import Autotuner
 
-WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)")  # 16 bytes at once
-WIDE_STORE = re.compile(r"st\.global\S*\.(v4\.b32|v2\.b64)")
+
+def vectorised(instruction, ptx):
+    """Whether most of the global "ld" or "st" instructions move 16 bytes."""
+    found = re.findall(rf"\b{instruction}\.global\S*", ptx)
+    return 2 * sum(name.endswith((".v4.b32", ".v2.b64")) for name in found) > len(found)
 
 
 class Triton:
@@ -114,8 +117,8 @@ class Triton:
             for build in builds:
                 where = f"{build.kernel} with {build.constants}"
                 assert ".target sm_90" in build.assembly and build.binary, where
-                assert WIDE_LOAD.search(build.assembly), f"{where}: loads are not vectorised"
-                assert WIDE_STORE.search(build.assembly), f"{where}: stores are not vectorised"
+                assert vectorised("ld", build.assembly), f"{where}: loads are not vectorised"
+                assert vectorised("st", build.assembly), f"{where}: stores are not vectorised"
                 # The interpreter's adapter takes the annotations on trust.
                 assert build.written == build.not_const, f"{where}: mark each input tl.const"
                 if dtype == torch.float64:
@@ -134,4 +137,4 @@ class Triton:
         builds = compiler.build(self.op, self.specs(shape, torch.float16), self.constants, "sm_90")
         assert {build.kernel for build in builds} == self.names()
         # Nothing is aligned here, which shows that the check for wide loads can fail.
-        assert not WIDE_LOAD.search(builds[0].assembly)
+        assert not vectorised("ld", builds[0].assembly)

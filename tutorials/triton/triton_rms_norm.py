@@ -253,8 +253,8 @@ assert differ.any()
 
 # %%
 # So keep the shares, and add them with ``sum(0)``, whose order is fixed. This launch is not
-# autotuned, on purpose. ``ROWS`` decides how the sum is grouped, and an autotuner may choose another
-# value tomorrow.
+# autotuned, on purpose. ``ROWS`` decides how the sum is grouped, and an autotuner may choose
+# another value tomorrow.
 #
 # The operators
 # -------------
