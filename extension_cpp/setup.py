@@ -3,62 +3,54 @@ imports under CPU-only torch. USE_CUDA, DEBUG and TORCH_CUDA_ARCH_LIST are in th
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 
 ROOT = Path(__file__).resolve().parent
+BUILD = ROOT / "build"
 sys.path.insert(0, str(ROOT))
 
 import toolchain  # noqa: E402
 
-toolchain.check_torch()
-toolchain.find_ninja()
-COMPILER = toolchain.find_compiler()
-CUDA = toolchain.find_cuda()
-DEBUG = bool(toolchain.flag("DEBUG"))
-if isinstance(CUDA, toolchain.Cuda):
-    os.environ["CUDA_HOME"] = str(CUDA.home)
-    os.environ["TORCH_CUDA_ARCH_LIST"] = ";".join(CUDA.architectures)
-
-# Imported late, because it reads CUDA_HOME at import.
-import torch  # noqa: E402
-from torch.utils import cpp_extension  # noqa: E402
-
 
 # [extensions]
-def libraries() -> list[Extension]:
+def libraries(with_cuda: bool, debug: bool) -> list[Extension]:
+    from torch.utils.cpp_extension import CppExtension, CUDAExtension
+
     # Use only what the stable ABI had in torch 2.10: the result loads in every later release.
     stable = ["-DTORCH_TARGET_VERSION=0x020a000000000000"]
     host = [
-        *(["-O0", "-g"] if DEBUG else ["-O3", "-g0"]),
+        *(["-O0", "-g"] if debug else ["-O3", "-g0"]),
         "-fvisibility=hidden",
         "-ffp-contract=off",  # the same bits with every instruction set
         "-fno-math-errno",
         "-Wno-psabi",  # see csrc/cpu/convert.h
     ]
-    if not DEBUG:  # keep this machine's paths out of error messages, and so out of the wheel
-        host += [f"-ffile-prefix-map={path}/=" for path in (ROOT, Path(torch.__file__).parent)]
+    if not debug:  # keep this machine's paths out of error messages, and so out of the wheel
+        host += [f"-ffile-prefix-map={path}/=" for path in (ROOT, toolchain.torch_folder())]
 
-    cpu = cpp_extension.CppExtension(
+    cpu = CppExtension(
         "extension_cpp._cpu",
-        sources("cpu/*.cpp"),
+        sources("cpu/*.cpp") or [empty_source()],
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": stable + host},
         py_limited_api=True,
     )
-    if not isinstance(CUDA, toolchain.Cuda):
+    if not with_cuda:
         return [cpu]
-    device = ["-DUSE_CUDA", *(["-O0", "-g", "-G"] if DEBUG else ["-O3"])]
-    cuda = cpp_extension.CUDAExtension(
+    device = ["-DUSE_CUDA", *(["-O0", "-g", "-G"] if debug else ["-O3"])]
+    cuda = CUDAExtension(
         "extension_cpp._cuda",
         sources("cuda/*.cu"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"nvcc": stable + device + [f'-Xcompiler="{f}"' for f in host]},
         py_limited_api=True,
     )
-    return [cpu, cuda] if cuda.sources else [cpu]
+    return [cpu, cuda]
     # [/extensions]
 
 
@@ -66,36 +58,75 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in (ROOT / "csrc").glob(pattern))
 
 
-class Build(cpp_extension.BuildExtension):
-    def build_extension(self, extension: Extension) -> None:
-        # pip would compile in a new temporary folder each time. In a lasting one, ninja
-        # recompiles only what has changed.
-        self.build_temp = str(ROOT / "build" / f"torch-{torch.__version__}" / extension.name)
-        # Python's own link flags may point into the folder where it is installed.
-        for name in ("linker_so", "linker_so_cxx"):
-            linker = getattr(self.compiler, name, [])
-            linker[:] = [word for word in linker if not word.startswith("-Wl,-rpath")]
-        super().build_extension(extension)
-
-    def run(self) -> None:
-        super().run()
-        package = Path(self.get_ext_fullpath("extension_cpp._cpu")).parent
-        info = {"torch": torch.__version__, "compiler": COMPILER, "debug": DEBUG}
-        if isinstance(CUDA, toolchain.Cuda) and len(self.extensions) > 1:
-            info |= {"nvcc": CUDA.version, "architectures": CUDA.architectures}
-        else:
-            info["no_cuda"] = CUDA if isinstance(CUDA, str) else "there are no CUDA sources"
-            print(f"extension_cpp: built without CUDA kernels, because {info['no_cuda']}")
-            for stale in package.glob("_cuda.*"):
-                stale.unlink()
-        (package / "_build_info.json").write_text(json.dumps(info, indent=2) + "\n")
+def empty_source() -> str:
+    """Something to link, for a project that has no operator yet."""
+    BUILD.mkdir(exist_ok=True)
+    (BUILD / "empty.cpp").touch()
+    return "build/empty.cpp"
 
 
-# [setup]
-setup(
-    ext_modules=libraries(),
-    cmdclass={"build_ext": Build},
-    # The libraries use no Python API, so one wheel serves Python 3.11 and every later one.
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
-)
-# [/setup]
+def build_command(info: dict[str, Any]) -> type:
+    from torch.utils.cpp_extension import BuildExtension
+
+    class Build(BuildExtension):
+        def build_extension(self, extension: Extension) -> None:
+            # pip would compile in a new temporary folder each time. In a lasting one, ninja
+            # recompiles only what has changed.
+            self.build_temp = str(BUILD / f"torch-{info['torch']}" / extension.name)
+            # Python's own link flags may point into the folder where it is installed.
+            for name in ("linker_so", "linker_so_cxx"):
+                linker = getattr(self.compiler, name, [])
+                linker[:] = [word for word in linker if not word.startswith("-Wl,-rpath")]
+            super().build_extension(extension)
+
+        def run(self) -> None:
+            super().run()
+            package = Path(self.get_ext_fullpath("extension_cpp._cpu")).parent
+            if "no_cuda" in info:
+                print(f"extension_cpp: built without CUDA kernels, because {info['no_cuda']}")
+                for stale in package.glob("_cuda.*.so"):  # from an earlier editable install
+                    stale.unlink()
+            (package / "_build_info.json").write_text(json.dumps(info, indent=2) + "\n")
+
+    return Build
+
+
+def prepare() -> dict[str, Any]:
+    """Check the tools, set the stage for torch's build helpers, and return the build's record."""
+    info: dict[str, Any] = {
+        "torch": toolchain.check_packages(),
+        "compiler": toolchain.find_compiler(),
+        "debug": bool(toolchain.flag("DEBUG")),
+    }
+    toolchain.find_ninja()
+    cuda = toolchain.find_cuda() if sources("cuda/*.cu") else "there are no CUDA sources"
+    # setuptools packs whatever these hold, even a module that has since been deleted.
+    for staging in (*BUILD.glob("lib.*"), *BUILD.glob("bdist.*")):
+        shutil.rmtree(staging)
+    if isinstance(cuda, str):
+        return info | {"no_cuda": cuda}
+    os.environ["CUDA_HOME"] = str(cuda.home)  # torch.utils.cpp_extension reads it at import
+    os.environ["TORCH_CUDA_ARCH_LIST"] = ";".join(cuda.architectures)
+    return info | {"nvcc": cuda.version, "architectures": cuda.architectures}
+
+
+def compiling() -> bool:
+    """pip runs this file several times. Only one run compiles, and so pays for importing torch."""
+    commands = ("bdist", "build", "develop", "editable_wheel", "install")
+    return any(word.startswith(commands) for word in sys.argv[1:])
+
+
+if compiling():
+    # [setup]
+    info = prepare()
+    setup(
+        ext_modules=libraries(with_cuda="nvcc" in info, debug=info["debug"]),
+        cmdclass={"build_ext": build_command(info)},
+        # The libraries use no Python API, so one wheel serves Python 3.11 and every later one.
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )
+    # [/setup]
+else:
+    if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
+        toolchain.check_packages()
+    setup()

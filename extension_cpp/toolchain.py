@@ -1,7 +1,9 @@
 """Finds the compilers for setup.py, and says what to do when one is missing or does not fit."""
 
+import importlib.util
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -9,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-OLDEST_TORCH = (2, 11)
+import setuptools
+
+OLDEST = {"torch": "2.11", "setuptools": "77"}
 # Without a GPU to ask: Turing to Hopper, and PTX that the driver compiles for anything newer.
 DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0+PTX")
 
@@ -33,18 +37,34 @@ def flag(name: str) -> bool | None:
     return value in ("1", "on", "true", "yes") if value else None
 
 
-def check_torch() -> None:
-    try:
-        import torch
-    except ModuleNotFoundError:
+def torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
         stop("torch is not installed. Install it first, or leave out --no-build-isolation.")
-    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
-        stop(f"it needs torch 2.11 or later, but found {torch.__version__}. Upgrade torch.")
+    return Path(spec.origin).parent
+
+
+def torch_versions() -> tuple[str, str | None]:
+    """Return `torch.__version__` and `torch.version.cuda`, without the seconds of an import."""
+    names = runpy.run_path(str(torch_folder() / "version.py"))
+    return names["__version__"], names["cuda"]
+
+
+def check_packages() -> str:
+    """Check what pip does not check under --no-build-isolation, and return torch's version."""
+    torch, _ = torch_versions()
+    for name, found in (("torch", torch), ("setuptools", setuptools.__version__)):
+        if _release(found) < _release(OLDEST[name]):
+            stop(
+                f"it needs {name} {OLDEST[name]} or later, but found {found}. "
+                f'Run `pip install "{name}>={OLDEST[name]}"`.'
+            )
+    return torch
 
 
 def find_compiler() -> str:
     """Return the C++ compiler's version line."""
-    command = shlex.split(os.environ.get("CXX") or "c++")
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if not shutil.which(command[0]):
         stop(f"no C++ compiler: {command[0]!r} was not found. Install g++, or set CXX.")
     return _output(*command, "--version").partition("\n")[0]
@@ -63,7 +83,7 @@ def find_ninja() -> None:
 
 def find_cuda() -> Cuda | str:
     """Return the CUDA toolkit to build with, or the reason for building without one."""
-    import torch
+    torch, torch_cuda = torch_versions()
 
     def absent(reason: str, remedy: str) -> str:
         if flag("USE_CUDA"):
@@ -72,8 +92,8 @@ def find_cuda() -> Cuda | str:
 
     if flag("USE_CUDA") is False:
         return "USE_CUDA=0 was set"
-    if torch.version.cuda is None:
-        return absent(f"torch {torch.__version__} has no CUDA support", "Install a CUDA build")
+    if torch_cuda is None:
+        return absent(f"torch {torch} has no CUDA support", "Install a CUDA build")
     home = _cuda_home()
     if home is None:
         return absent("nvcc was not found", "Install the CUDA toolkit and put nvcc on PATH")
@@ -82,10 +102,10 @@ def find_cuda() -> Cuda | str:
     release = re.search(r"release (\d+\.\d+)", _output(nvcc, "--version"))
     if release is None:
         stop(f"{nvcc} --version names no release. Repair the toolkit, or set USE_CUDA=0.")
-    if release[1].split(".")[0] != torch.version.cuda.split(".")[0]:
+    if release[1].split(".")[0] != torch_cuda.split(".")[0]:
         stop(
-            f"nvcc is CUDA {release[1]}, but torch {torch.__version__} was built with CUDA "
-            f"{torch.version.cuda}. Set CUDA_HOME to a matching toolkit, install a matching torch "
+            f"nvcc is CUDA {release[1]}, but torch {torch} was built with CUDA "
+            f"{torch_cuda}. Set CUDA_HOME to a matching toolkit, install a matching torch "
             "and pass --no-build-isolation to pip, or set USE_CUDA=0."
         )
     return Cuda(home, release[1], _architectures(nvcc, release[1]))
@@ -109,12 +129,12 @@ def _cuda_home() -> Path | None:
 
 def _architectures(nvcc: str, release: str) -> list[str]:
     """TORCH_CUDA_ARCH_LIST if it is set; otherwise this machine's GPUs; otherwise the default."""
-    import torch
-
     codes = sorted(map(int, re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))))
     known = [f"{code // 10}.{code % 10}" for code in codes]
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     if wanted in ([], ["native"]):
+        import torch
+
         gpus = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
         wanted = [f"{major}.{minor}" for major, minor in sorted(set(gpus))]
     for entry in wanted:
@@ -125,6 +145,10 @@ def _architectures(nvcc: str, release: str) -> list[str]:
                 f"Set TORCH_CUDA_ARCH_LIST to some of: {' '.join(known)}."
             )
     return wanted or list(DEFAULT_ARCHITECTURES)
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:2]]
 
 
 def _output(*command: str) -> str:

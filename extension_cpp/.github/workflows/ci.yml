@@ -1,0 +1,51 @@
+name: CI
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  # This runner has no nvcc, so the wheel has CPU kernels only. The tests emulate the CUDA ones.
+  wheel:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install build abi3audit torch-abi-audit
+      - run: python -m build
+      # [audit]
+      - name: Audit the wheel against the stable ABIs of Python and of torch
+        run: |
+          abi3audit --strict dist/*.whl
+          python -m zipfile --extract dist/*.whl build/unpacked
+          torch-abi-audit --check torch build/unpacked/extension_cpp
+      # [/audit]
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist
+          path: dist
+
+  # The same file, on the oldest and the newest torch.
+  test:
+    needs: wheel
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", torch: "torch==2.11.*" }
+          - { python: "3.13", torch: "torch" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: dist
+      - run: pip install "${{ matrix.torch }}" "$(ls dist/*.whl)[test]"
+      - run: pytest

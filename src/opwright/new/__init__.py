@@ -1,0 +1,1 @@
+"""`opwright new`: copy a template under a new name."""
