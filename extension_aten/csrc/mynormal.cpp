@@ -3,7 +3,6 @@
 
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/core/Generator.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <torch/headeronly/version.h>
 #include <torch/library.h>
