@@ -103,6 +103,7 @@ SOUND = {
     ),
     "float32 only": (operator(float32_sin, backward=sin_backward), (X,), sin),
     "float32 inside": (operator(rms_norm, BINARY, backward=rms_norm_backward), (X, Y[0]), None),
+    "reference in float64": (operator(sin), (X,), lambda x: x.double().sin()),
     "kink at the sample": (
         operator(
             lambda x: x.contiguous().relu(), backward=lambda c, g: g * (c.saved_tensors[0] > 0)

@@ -17,7 +17,7 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 
 @torch.library.custom_op("cli::fragile", mutates_args=())
 def fragile(x: torch.Tensor) -> torch.Tensor:
-    if not x.is_contiguous():
+    if not x.is_contiguous() or x.numel() % 8:
         os.kill(os.getpid(), signal.SIGSEGV)
     return 2 * x
 
@@ -51,7 +51,7 @@ def test_status_is_0_when_failures_are_ignored(opwright):
 
 
 def test_a_crash_is_reported_and_the_audit_goes_on(opwright):
-    result = opwright("audit", "cases:FRAGILE", "--json", "--only", "layouts,dtype_float16")
+    result = opwright("audit", "cases:FRAGILE", "--json", "--only", "layouts,aliasing")
     assert result.returncode == 1, result.stderr
     data = json.loads(result.stdout)
     assert data["ok"] is False
@@ -60,7 +60,9 @@ def test_a_crash_is_reported_and_the_audit_goes_on(opwright):
     assert findings["layouts"]["outcome"] == "failed"
     assert "SIGSEGV" in findings["layouts"]["actual"]
     assert "x transposed" in findings["layouts"]["input"]
-    assert findings["dtype_float16"]["outcome"] == "passed"
+    assert findings["sizes"]["outcome"] == "failed"
+    assert "float32[4, 7]" in findings["sizes"]["input"]
+    assert findings["aliasing"]["outcome"] == "passed"
 
 
 @pytest.mark.parametrize(

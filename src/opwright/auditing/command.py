@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opwright.auditing.report import Finding, Report
+from opwright.auditing.report import CRASHED, Finding, Report
 
 _CRASH_HINT = (
     "Look for a read or write out of bounds, a pointer cast to the wrong dtype, a misaligned "
@@ -92,7 +92,7 @@ def _audit_in_workers(target: str, options: dict[str, Any]) -> list[Report]:
             if status != 0:
                 print(f"opwright audit: afterwards the process {_ending(status)}", file=sys.stderr)
             break
-        if step is None or step["check"] in found.get(step["case"], {}):
+        if step is None or _crashed_before(found.get(step["case"], {}), step["check"]):
             raise BadUse(f"the process {_ending(status)} outside any check")
         _record_crash(found.setdefault(step["case"], {}), step, plan["checks"], status)
 
@@ -102,25 +102,29 @@ def _audit_in_workers(target: str, options: dict[str, Any]) -> list[Report]:
     ]
 
 
+def _crashed_before(findings: dict[str, Any], check: str) -> bool:
+    return check in findings and findings[check]["message"].startswith(CRASHED)
+
+
 def _record_crash(
     findings: dict[str, Any], step: dict[str, Any], checks: list[str], status: int
 ) -> None:
     crash = Finding(
         step["check"],
         "failed",
-        "the kernel crashed the process",
+        CRASHED,
         _CRASH_HINT,
         step["input"],
         "a result, or an error",
         f"the process {_ending(status)}",
         ignored=step["ignored"],
     )
-    earlier = [finding["input"] for finding in findings.values() if finding["hint"] == _CRASH_HINT]
+    earlier = [finding["input"] for finding in findings.values() if finding["message"] == CRASHED]
     findings[crash.check] = asdict(crash)
     # Later checks start from the same inputs, so each would only crash in the same way.
     if step["on_sample"] or crash.input in earlier:
         for check in checks:
-            reason = f"the kernel crashed the process in the {crash.check} check"
+            reason = f"{CRASHED} in the {crash.check} check"
             findings.setdefault(check, asdict(Finding(check, "not run", reason)))
 
 

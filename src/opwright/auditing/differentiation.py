@@ -28,6 +28,7 @@ def functional(invoke: Function) -> Function:
 
 def generic_point(subject: Subject, call: Call, float64: bool = True) -> Call:
     """Return the call moved off any tie or kink, and in float64 if the operator takes that."""
+    float64 = float64 and "dtype_float64" not in subject.crashed
     for candidate in (cast(call, torch.float64), call) if float64 else (call,):
         point = vary(contiguous(candidate), generator(subject.seed), spread=0.1)
         try:

@@ -9,6 +9,8 @@ from typing import Literal
 
 Outcome = Literal["passed", "failed", "unsupported", "not run"]
 
+CRASHED = "the kernel crashed the process"
+
 _WIDTH = 100
 _COLOURS = {"passed": "#2e8b57", "FAILED": "#d9363e", "unsupported": "#b8860b"}
 

@@ -10,7 +10,7 @@ from opwright.auditing.binding import bind_all, resolve
 from opwright.auditing.checks import CHECKS
 from opwright.auditing.compare import Comparer
 from opwright.auditing.known import known_departure
-from opwright.auditing.report import Finding, Report
+from opwright.auditing.report import CRASHED, Finding, Report
 from opwright.auditing.state import isolated, quietly
 from opwright.auditing.subject import Subject, Watcher
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Verdict, brief
@@ -96,7 +96,7 @@ class Session:
         self.selected |= self.require | ({"inductor"} if inductor else set())
         with isolated():
             calls = bind_all(overload, samples)
-        self.subject = Subject(overload, calls, reference, seed, Comparer(rtol, atol), None)
+        self.subject = Subject(overload, calls, reference, seed, Comparer(rtol, atol))
         self.started = False
         self._aliasing: Failed | None = None
         self._found: dict[str, Finding] = {}
@@ -107,6 +107,7 @@ class Session:
     def remember(self, findings: Iterable[Finding]) -> None:
         """Take over what an earlier process found."""
         self._found |= {finding.check: finding for finding in findings}
+        self.subject.crashed = {k for k, f in self._found.items() if f.message == CRASHED}
 
     def start(self) -> None:
         """Run the samples as they were given. An error here is the caller's."""

@@ -5,8 +5,8 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 import torch
 
@@ -59,14 +59,20 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         for device in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device, enabled=False))
-        if torch.cuda.is_available():
-            # TF32, cuDNN's default, rounds far more than the float32 tolerance allows.
-            backends: Any = torch.backends
-            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
+        _without_tf32(stack)
         stack.enter_context(poisoned_memory(True))
         yield
+
+
+def _without_tf32(stack: ExitStack) -> None:
+    """TF32, which is cuDNN's default, rounds far more than the float32 tolerance allows."""
+    with suppress(RuntimeError):  # These getters raise once `fp32_precision` has been set.
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+        if torch.cuda.is_available() and torch.backends.cudnn.allow_tf32:
+            stack.callback(torch._C._set_cudnn_allow_tf32, True)
+            torch._C._set_cudnn_allow_tf32(False)
 
 
 @contextmanager

@@ -17,7 +17,8 @@ from opwright.auditing.state import seed_everything
 from opwright.auditing.survey import Survey
 from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict
 
-Watcher = Callable[[Call], None]
+Watcher = Callable[[Call, str | None], None]
+"""Is told each input, and the check to blame for it if that is not the running one."""
 
 
 class Subject:
@@ -28,14 +29,15 @@ class Subject:
         reference: Callable[..., Any] | None,
         seed: int,
         comparer: Comparer,
-        watcher: Watcher | None,
     ) -> None:
         self.op = op
         self.samples = samples
         self.reference = reference
         self.seed = seed
         self.compare = comparer
-        self.watcher = watcher
+        self.watcher: Watcher | None = None
+        self.crashed: set[str] = set()
+        """The checks whose inputs crashed an earlier process, and that other checks avoid."""
         self.builtin = op.namespace in ("aten", "prims")
         self.mutates = any(sample.written for sample in samples)
         # Such an operator is replaced by those that it calls, so their schemas and tags apply.
@@ -47,10 +49,10 @@ class Subject:
             torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
         )
 
-    def announce(self, call: Call) -> None:
+    def announce(self, call: Call, check: str | None = None) -> None:
         """Say which input comes next, in case the kernel takes the process down."""
         if self.watcher:
-            self.watcher(call)
+            self.watcher(call, check)
 
     def prepare(self, call: Call, seed: int | None = None) -> Call:
         """Seed the generators, and stand in for those that the call holds."""

@@ -80,6 +80,8 @@ class Survey:
         return self._tried.get(key)
 
     def _attempt(self, sizes: Sizes) -> Variant | None:
+        if "sizes" in self.subject.crashed:
+            return None
         elements = 0
         for t in self.sample.tensors.values():
             elements += t.new_empty([sizes.get(n, n) for n in t.shape], device="meta").numel()
@@ -88,11 +90,14 @@ class Survey:
         refused = None
         for follow in (True, False) if integers(self.sample) else (False,):
             call = resize(self.sample, sizes, generator(self.subject.seed), follow)
-            if call is None or not self.subject.valid_size(call):
+            if call is None:
+                continue
+            self.subject.announce(call, "sizes")
+            if not self.subject.valid_size(call):
                 continue
             start = time.process_time()
             try:
-                outputs = self.subject.run(call)
+                outputs = self.subject.invoke(call.copy())
             except Exception as error:
                 refused = Unsupported(f"another size raises {brief(error)}", call)
                 continue

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,24 +86,23 @@ def work(job: dict[str, Any], emit: Emit) -> None:
         found = job["found"].get(str(case), {})
         session.remember(Finding(**fields) for fields in found.values())
         for check in [name for name in CHECKS if name not in found]:
-
-            def announce(call: object, case: int = case, check: str = check) -> None:
-                emit(
-                    case=case,
-                    check=check,
-                    input=str(call),
-                    on_sample=not sessions[case].started,
-                    ignored=check in sessions[case].ignore and sessions[case].started,
-                )
-
+            announce = partial(_announce, emit, session, case, check)
             session.watch(announce)
-            announce(session.subject.samples[0])
+            announce(session.subject.samples[0], None)
             try:
                 emit(case=case, finding=asdict(session.finding(check)))
             except ValueError as error:
                 emit(error=str(error))
                 return
     emit(done=True)
+
+
+def _announce(
+    emit: Emit, session: "Session", case: int, running: str, call: object, blamed: str | None
+) -> None:
+    check = blamed or running
+    ignored = session.started and check in session.ignore
+    emit(case=case, check=check, input=str(call), on_sample=not session.started, ignored=ignored)
 
 
 def main() -> None:

@@ -198,7 +198,7 @@ def backward_layouts(subject: Subject) -> str:
         constant = {i: call.values[i] for i in incoming if call.values[i].numel()}
         constant = {i: t.flatten().clone()[0].expand(t.shape) for i, t in constant.items()}
         calls.append(call.swap(constant, "each gradient expanded from one element"))
-        if not subject.random:
+        if not subject.random and "layouts" not in subject.crashed:
             calls += relayouts(call, range(len(base.values)))
 
         refused: Verdict | None = None

@@ -7,7 +7,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from opwright.auditing.calls import FLOATS, Call, Outputs
+from opwright.auditing.calls import FLOATS, Call, Outputs, dtype_name
 from opwright.auditing.checks.dtypes import main_dtype
 from opwright.auditing.layouts import relayouts
 from opwright.auditing.subject import Subject
@@ -15,11 +15,14 @@ from opwright.auditing.values import cast
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun
 
 
-def forms(base: Call) -> list[Call]:
+def forms(subject: Subject, base: Call) -> list[Call]:
     """Return the call as it is, in each other dtype, and in each other layout."""
+    calls = [base]
     own = main_dtype(base)
-    dtypes = [cast(base, dtype, only=own) for dtype in FLOATS if own and dtype != own]
-    return [base, *dtypes, *relayouts(base)]
+    for dtype in FLOATS:
+        if own and dtype != own and f"dtype_{dtype_name(dtype)}" not in subject.crashed:
+            calls.append(cast(base, dtype, only=own))
+    return calls if "layouts" in subject.crashed else [*calls, *relayouts(base)]
 
 
 def _in_every_form(subject: Subject, inspect: Callable[[Call, Call, Outputs], None]) -> None:
@@ -38,7 +41,7 @@ def _in_every_form(subject: Subject, inspect: Callable[[Call, Call, Outputs], No
         inspect(call, live, outputs)
 
     def probe(base: Call) -> None:
-        for call in forms(base):
+        for call in forms(subject, base):
             probe_one(call)
 
     subject.search(subject.samples, probe)

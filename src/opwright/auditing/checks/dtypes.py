@@ -48,7 +48,7 @@ def one_dtype(subject: Subject, dtype: torch.dtype) -> str:
             return
         _check_values(subject, call, got, cast(call, own, only=dtype), f"in {name}")
         if dtype == torch.float64 and subject.reference and subject.in_domain(call):
-            _check_digits(call, got, subject.run_reference(call))
+            _check_digits(call, got, subject.run_reference(call), subject.compare.rtol or 1e-10)
         _check_gradients(subject, call, own, dtype)
 
     subject.search(subject.bases, probe)
@@ -64,11 +64,11 @@ def one_dtype(subject: Subject, dtype: torch.dtype) -> str:
 
 def _check_values(subject: Subject, call: Call, got: Outputs, usual: Call, where: str) -> None:
     """Compare with the reference, or else with the operator on `usual`, in the sample's dtypes."""
-    precision = coarsest(call.floats.values())
+    precision = coarsest([*call.floats.values(), *usual.floats.values()])
     oracle: Function = subject.run
     if subject.reference is not None and subject.in_domain(call):
         expected = subject.run_reference(call)
-        if not subject.compare.plainly(got, expected, call):
+        if not subject.compare.plainly(got, expected, call, precision=precision):
             return
         # The reference rounds too, and either may be the closer one, so ask it in more digits.
         precise = cast(call, torch.float64)
@@ -117,18 +117,19 @@ def _no_worse(got: Outputs, rival: Outputs, exact: Outputs) -> bool:
 def _check_output_dtypes(call: Call, got: Outputs, expected: Outputs, where: str) -> None:
     """Only the first output counts: statistics beside it are often kept in more digits."""
     first = [dict(list(outputs.items())[:1]) for outputs in (got, expected)]
-    if mismatch := metadata_mismatch(first[0], first[1]):
+    follows_input = all(t.dtype == main_dtype(call) for t in first[0].values())
+    if not follows_input and (mismatch := metadata_mismatch(first[0], first[1])):
         raise Failed(f"the result's dtype differs from the reference's {where}", call, mismatch)
 
 
-def _check_digits(call: Call, got: Outputs, expected: Outputs) -> None:
+def _check_digits(call: Call, got: Outputs, expected: Outputs, rtol: float) -> None:
     for (name, a), b in zip(got.items(), expected.values(), strict=True):
         if a.dtype == b.dtype == torch.float64 and a.numel() > 3:
             finite = a.isfinite() & b.isfinite()
             a, b = a[finite], b[finite]
             if a.equal(a.float().double()) and (b != b.float()).sum() > max(3, b.numel() // 4):
                 error = ((a - b).abs().max() / b.abs().max()).item()
-                if error > 1e-10:
+                if error > rtol:
                     mismatch = Mismatch(f"{name} to float64's digits", f"an error of {error:.1g}")
                     raise Failed("a float64 result is rounded to float32", call, mismatch)
 

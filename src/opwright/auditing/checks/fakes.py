@@ -48,7 +48,7 @@ def fake(subject: Subject) -> str:
     def probe(base: Call) -> None:
         compare(base)
         refused = None
-        for call in forms(base)[1:]:
+        for call in forms(subject, base)[1:]:
             try:
                 compare(call)
             except Unsupported as verdict:

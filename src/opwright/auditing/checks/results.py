@@ -12,18 +12,27 @@ from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict, ref
 
 
 def against_reference(subject: Subject, call: Call) -> None:
-    got = subject.run(call)
+    got, expected = subject.run(call), subject.run_reference(call)
+    dtypes = not _answers_in_float64(call, got, expected)
+    if not subject.compare.plainly(got, expected, call, dtypes):
+        return
     if subject.random:
-        expected = subject.run_reference(call)
-        if not subject.compare.plainly(got, expected, call):
-            return
-        mismatch = metadata_mismatch(got, expected)
+        mismatch = metadata_mismatch(got, expected, dtypes)
         if not mismatch or _shape_is_random(subject, call, got):
             raise NotRun("the operator is random, and draws other numbers than the reference")
     else:
-        mismatch = subject.compare(got, subject.run_reference, call)
+        mismatch = subject.compare(got, subject.run_reference, call, dtypes)
     if mismatch:
         raise Failed("the result differs from the reference's", call, mismatch)
+
+
+def _answers_in_float64(call: Call, got: Outputs, expected: Outputs) -> bool:
+    """A reference may work in float64 to be exact, and not round its answer."""
+    inputs = {t.dtype for t in call.floats.values()}
+    pairs = zip(got.values(), expected.values(), strict=False)
+    return all(
+        a.dtype == b.dtype or (a.dtype in inputs and b.dtype == torch.float64) for a, b in pairs
+    )
 
 
 def _shape_is_random(subject: Subject, call: Call, got: Outputs) -> bool:

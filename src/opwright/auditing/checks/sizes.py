@@ -170,7 +170,8 @@ def empty(subject: Subject) -> str:
     def probe(call: Call) -> None:
         with refusal("an empty input", call):
             got = subject.run(call)
-        if subject.reference and (mismatch := metadata_mismatch(got, subject.run_reference(call))):
+        expected = subject.run_reference(call) if subject.reference else got
+        if mismatch := metadata_mismatch(got, expected, dtypes=False):
             raise Failed("the result differs from the reference's", call, mismatch)
 
     count = subject.search(calls, probe)
