@@ -21,6 +21,8 @@ import torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
 # Triton reads this when it is imported, and parts of torch import it. So set it first.
 os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+# Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 try:
     import matplotlib.pyplot as plt
@@ -249,7 +251,7 @@ assert KERNEL in seen["triton_op"] and seen["triton_op"] == seen["launcher"]
 # The ``custom_op`` is one closed box, which compiled code calls through the dispatcher and your
 # Python. The ``triton_op`` has dissolved into the same graph as the plain launcher. So Inductor
 # plans the allocation, can fuse the copy into whatever produced ``b``, and launches the kernel
-# itself. It does not rewrite the kernel.
+# itself. By default it leaves the kernel's code as it is.
 #
 # ``torch.export`` keeps even a ``triton_op`` whole, so a saved program holds its name and no
 # Triton source.
@@ -265,7 +267,7 @@ print("exported  ", *calls_in(exported.graph))
 assert calls_in(exported.graph) == ["course.muladd"]
 assert_close(exported.module()(a, b), reference(a, b, 0.5))
 
-# Inductor builds Triton kernels for a GPU only. "aot_eager" runs the same graph as it stands.
+# Inductor cannot build an interpreted kernel. "aot_eager" runs the same graph as it stands.
 backend = "inductor" if device == "cuda" else "aot_eager"
 compiled = torch.compile(Model(), backend=backend, fullgraph=True)
 assert_close(compiled(a, strided), reference(a, b, 0.5))

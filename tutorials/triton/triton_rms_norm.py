@@ -20,6 +20,8 @@ import torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
 # Without a GPU, interpret the kernels. Triton reads this when it is imported.
 os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+# Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 try:
     import matplotlib.pyplot as plt
