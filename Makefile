@@ -1,0 +1,68 @@
+# VENV is the environment to use. It is created, with PYTHON, if it does not exist.
+VENV ?= .venv
+PYTHON ?= python3
+PORT ?= 8000
+
+PY = "$(VENV)/bin/python"
+SUITES = extension_cpp extension_triton extension_aten tests
+NATIVE = find extension_cpp extension_aten -name build -prune -o -type f \
+	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \)
+
+# Inductor's caches do not notice an edited backward formula or fake kernel.
+export TORCHINDUCTOR_AUTOGRAD_CACHE = 0
+export TORCHINDUCTOR_FX_GRAPH_CACHE = 0
+
+.PHONY: help html test lint bench matrix gpu-check serve clean environment extensions
+.NOTPARALLEL:
+
+help: ## show this list
+	@sed -n 's/^\([a-z-]*\):.* ## \(.*\)/\1:\2/p' Makefile | awk -F: '{printf "make %-10s %s\n", $$1, $$2}'
+	@echo
+	@echo "VENV=path uses an environment that you already have. USE_CUDA=0 or 1 and DEBUG=1 reach the build."
+
+html: extensions ## build the extensions, run the tutorials, write _build/html (PAGE=name runs one page)
+	@# Sphinx forgets a warning about a file that it does not read again, so start afresh after a failure.
+	@if [ -f _build/html.ok ]; then rm _build/html.ok; else rm -rf _build/doctrees; fi
+	@$(PY) -m sphinx -W -a -b html -d _build/doctrees -D page="$(PAGE)" . _build/html
+	@touch _build/html.ok
+
+test: html ## the same, then every test
+	@status=0; for suite in $(SUITES); do \
+		echo "== $$suite"; $(PY) -m pytest -q $$suite || status=1; \
+	done; exit $$status
+
+lint: environment ## ruff, mypy and clang-format
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	@for template in extension_*; do \
+		$(PY) -m mypy --scripts-are-modules $$template/*.py || exit 1; \
+	done
+	$(NATIVE) -exec "$(VENV)/bin/clang-format" --dry-run -Werror {} +
+
+bench: extensions ## time the kernels beside eager PyTorch and Inductor, into _build/bench
+	@$(PY) -m benchmarks --out _build/bench
+
+matrix: environment ## build and test on other torch and Python releases (slow; ROWS=names runs some)
+	@$(PY) -m scripts.matrix $(ROWS)
+
+gpu-check: ## on a GPU, test and time the kernels and write the record; installs nothing
+	@if [ -x $(PY) ] && [ "$(origin PYTHON)" = file ]; then $(PY) -m scripts.gpu_check; \
+	else "$(PYTHON)" -m scripts.gpu_check; fi
+
+serve: html ## build the site and serve it on localhost (PORT=8000)
+	@$(PY) -m http.server $(PORT) --bind 127.0.0.1 --directory _build/html
+
+clean: ## remove everything that was built, but keep the environment
+	rm -rf _build course sg_execution_times.rst extension_*/build
+	find extension_*/src \( -name '*.so' -o -name _build_info.json \) -delete
+
+environment:
+	@python="$(PYTHON)"; if [ -x $(PY) ]; then python=$(PY); fi; \
+	"$$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "error: Python 3.11 or later is needed, but $$python is older or missing. Set PYTHON or VENV." >&2; \
+		exit 1; }; \
+	"$$python" -m scripts.prepare environment "$(VENV)"
+
+extensions: environment
+	@$(PY) -m scripts.prepare extensions "$(VENV)"

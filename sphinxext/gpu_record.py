@@ -1,0 +1,38 @@
+"""Shows the record that `make gpu-check` writes, and whether it still holds."""
+
+import json
+from pathlib import Path
+
+from benchmarks.tables import markdown, ratio_table
+from scripts.gpu_check import RECORD
+from scripts.sources import kernel_digest
+
+_NONE = "**There is no GPU record.** `make gpu-check` has not been run on a GPU"
+
+
+def _heading(record: dict) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
+    text = f"On {record['date']}, `make gpu-check` ran on **{record['gpu']}** with {versions}."
+    if record["sources"] != kernel_digest():
+        return (
+            f"**This record is stale:** the kernel sources had the hash `{record['sources']}` "
+            f"then, and have `{kernel_digest()}` now. {text}"
+        )
+    return f"{text} The kernel sources (hash `{record['sources']}`) have not changed since."
+
+
+def describe(path: Path = RECORD) -> str:
+    if not path.exists():
+        return f"{_NONE}, so nothing here vouches for the kernels on one.\n"
+    record = json.loads(path.read_text())
+    rows = [[step["name"], step["outcome"], step["detail"]] for step in record["results"]]
+    return f"{_heading(record)}\n\n{markdown(['Step', 'Outcome', 'Detail'], rows)}"
+
+
+def describe_benchmarks(path: Path = RECORD) -> str:
+    if not path.exists():
+        return f"{_NONE}, so there is no GPU figure.\n"
+    record = json.loads(path.read_text())
+    if not record["benchmarks"]:
+        return f"{_heading(record)} Its benchmark did not finish.\n"
+    return f"{_heading(record)}\n\n{ratio_table(record['benchmarks']['results'])}"

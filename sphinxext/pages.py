@@ -1,0 +1,133 @@
+"""Runs each tutorial in a process of its own, and again whenever what it uses has changed.
+
+Sphinx-Gallery runs all pages in one process, where operators and settings would leak between them,
+and it notices a change to the script alone. It has no hook for either, so this module wraps the
+function that makes one page.
+"""
+
+import atexit
+import importlib.util
+import logging
+import multiprocessing
+import re
+import time
+import traceback
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+from sphinx.config import Config
+from sphinx.errors import ConfigError, ExtensionError
+from sphinx_gallery import gen_rst, scrapers
+from sphinx_gallery.sorting import ExplicitOrder
+
+from scripts.sources import ROOT
+from sphinxext import computed, native
+from sphinxext.freshness import fingerprint
+from sphinxext.provenance import describe_run
+
+_generate = gen_rst.generate_file_rst
+
+
+def configure(app: Sphinx, config: Config) -> None:
+    listed = {f"{part}/{name}" for part, names in config.course.items() for name in names}
+    found = {f"{p.parent.name}/{p.stem}" for p in ROOT.glob("tutorials/*/*.py")}
+    if listed != found:
+        raise ConfigError(f"tutorials/ and `course` in conf.py differ in: {sorted(listed ^ found)}")
+    names = [name for names in config.course.values() for name in names]
+    config.page = Path(config.page).stem
+    if config.page not in ("", *names, *computed.REPORTS):
+        raise ConfigError(
+            f"PAGE={config.page} is none of: {', '.join([*names, *computed.REPORTS])}"
+        )
+
+    for script in ROOT.glob("course/*/*.py"):  # left by a tutorial that was removed
+        if f"{script.parent.name}/{script.stem}" not in found:
+            for leftover in script.parent.glob(f"{script.stem}.*"):
+                leftover.unlink()
+
+    config.sphinx_gallery_conf |= {
+        "subsection_order": ExplicitOrder([f"tutorials/{part}" for part in config.course]),
+        "within_subsection_order": ExplicitOrder([f"{name}.py" for name in names]),
+    }
+    gen_rst.generate_file_rst = partial(_generate_page, config.page)
+
+
+def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, conf: Any) -> Any:
+    script, arguments = Path(source_dir, name), (name, target_dir, source_dir, conf)
+    stamp, gallery_stamp = (Path(target_dir, f"{name}.{kind}") for kind in ("uses", "md5"))
+    state = fingerprint(script)
+    is_fresh = gallery_stamp.exists() and stamp.exists() and stamp.read_text() == state
+    if is_fresh and only != script.stem:
+        return _generate(*arguments)  # returns at once, from its cache
+    stamp.unlink(missing_ok=True)
+    gallery_stamp.unlink(missing_ok=True)
+
+    skip = ""
+    if only and only != script.stem:
+        skip = f"this build ran only the page {only}"
+    elif script.parent.name == "triton" and not importlib.util.find_spec("triton"):
+        skip = "Triton is not installed"
+
+    # Sphinx has not imported torch at this point, so the fork starts without it.
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_run, args=(sender, skip, arguments))
+    process.start()
+    sender.close()
+    process.join()  # not recv() first: a child of the page may hold the pipe open after a crash
+    failure, result = receiver.recv() if process.exitcode == 0 and receiver.poll() else (None, None)
+    if result is None:
+        cause = failure or f"its process ended with status {process.exitcode}"
+        raise ExtensionError(f"{script.relative_to(ROOT)} failed:\n{cause}")
+    if not skip:
+        stamp.write_text(state)
+    return result
+
+
+def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
+    """Make one page. This is the page's own process, so what it patches stays here."""
+    warnings: list[str] = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())  # type: ignore[method-assign]
+    logging.getLogger("sphinx").addHandler(handler)
+
+    arguments[-1]["plot_gallery"] = not skip
+    gen_rst.rst_blocks = partial(_with_provenance, gen_rst.rst_blocks, skip, time.monotonic())
+    gen_rst.jupyter_notebook = partial(_with_native_code, gen_rst.jupyter_notebook)
+    scrapers._matplotlib_fig_titles = _alt_text
+    try:
+        result = _generate(*arguments)
+        sender.send(("\n".join(warnings)[-8000:], None) if warnings else (None, result))
+    except BaseException:
+        sender.send((traceback.format_exc()[-8000:], None))
+    finally:
+        atexit._run_exitfuncs()  # a fork skips them, and they remove temporary files
+
+
+def _with_provenance(rst_blocks: Any, skip: str, start: float, *args: Any, **kwargs: Any) -> str:
+    page = rst_blocks(*args, **kwargs)
+    if skip:
+        notice = f".. warning:: This page was **not run**, because {skip}.\n"
+        return re.sub(r"^=+\n", lambda rule: f"{rule[0]}\n{notice}", page, count=1, flags=re.M)
+    footer = f"{describe_run()} It took {time.monotonic() - start:.0f} s."
+    return f"{page}\n\n.. admonition:: How this page ran\n\n   {footer}\n\n"
+
+
+def _with_native_code(jupyter_notebook: Any, *args: Any) -> Any:
+    notebook = jupyter_notebook(*args)
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "markdown":
+            # A notebook has no site to link to: keep the link's text, or the page's name.
+            text = re.sub(r":doc:`([^`<]+?)\s*<[^`]+>`", r"\1", "".join(cell["source"]))
+            text = re.sub(r":doc:`/(?:course/|docs/)?([^`]+)`", r"the page `\1`", text)
+            cell["source"] = [native.expand_in_markdown(text)]
+    return notebook
+
+
+def _alt_text(figure: Any) -> str:
+    if not figure.get_label():
+        raise ValueError("a figure needs alt text: call fig.set_label('what it shows')")
+    return figure.get_label()

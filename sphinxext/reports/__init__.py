@@ -1,0 +1,1 @@
+"""Scripts that compute parts of the look-up pages. sphinxext/computed.py runs them."""

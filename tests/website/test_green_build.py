@@ -1,0 +1,228 @@
+"""A green `make html` means something. These tests break a small copy of the site in many ways."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from scripts.sources import ROOT, is_leftover
+
+PAGE = '''"""
+{name}
+======
+
+A page that leaves its name in a log, an operator in the registry and a setting changed.
+"""
+import torch
+
+with open({log!r}, "a") as log:
+    print({name!r}, file=log)
+assert torch.get_default_dtype() == torch.float32
+torch.set_default_dtype(torch.float64)
+torch.library.define("probe::op", "() -> ()")
+'''
+USES_THE_KERNEL = """
+# %%
+# .. native:: extension_cpp/csrc/cpu/mymuladd.cpp kernel
+from extension_cpp import ops
+
+a, b = torch.full((3,), 2.0, requires_grad=True), torch.full((3,), 5.0)
+result = torch.compile(lambda a: ops.mymuladd(a, b, 1.0))(a)
+print("the result is", result[0].item())
+assert result.tolist() == [11] * 3, "wrong result"
+assert torch.autograd.grad(result, a, b)[0].tolist() == [25] * 3, "wrong gradient"
+"""
+
+
+class Site:
+    """The real Makefile, scripts, extension and mymuladd, with two small pages for a course."""
+
+    def __init__(self, folder):
+        self.root, self.venv, self.log = (folder / n for n in ("a checkout", "an env", "log"))
+        skipped = {"_build", "course", "docs", "extension_aten", "extension_triton"}
+        shutil.copytree(
+            ROOT,
+            self.root,
+            ignore=lambda _, names: [
+                name
+                for name in names
+                if (is_leftover(name) and name != ".gitignore")
+                or name in skipped
+                or Path(_, name, "pyvenv.cfg").exists()
+            ],
+        )
+        # The tool's wheel carries every template, so the other two stay, but are not built.
+        for template in ("extension_aten", "extension_triton"):
+            shutil.copytree(
+                ROOT / template,
+                self.root / template,
+                ignore=lambda _, n: list(filter(is_leftover, n)),
+            )
+        self.substitute("scripts/sources.py", "TEMPLATES = .*", 'TEMPLATES = ("extension_cpp",)')
+        self.substitute("sphinxext/computed.py", "REPORTS = .*", "REPORTS = ()")
+        for stem in ("mymul", "myadd_out", "rms_norm"):
+            for file in self.root.glob(f"extension_cpp/**/*{stem}.*"):
+                file.unlink()
+            self.substitute(
+                "extension_cpp/src/extension_cpp/ops/__init__.py", f".* as {stem}\n", ""
+            )
+
+        for part in ("python", "cpp", "triton", "ship"):
+            shutil.rmtree(self.root / "tutorials" / part)
+        (self.root / "tutorials/start/do_you_need_one.py").unlink()
+        for name, extra in [("plain", ""), ("kernel", USES_THE_KERNEL)]:
+            text = PAGE.format(name=name, log=str(self.log)) + extra
+            (self.root / f"tutorials/start/{name}.py").write_text(text)
+        self.substitute(
+            "conf.py", r"(?s)course = \{.*?\}", 'course = {"start": ["plain", "kernel"]}'
+        )
+        (self.root / "index.md").write_text("# Probe\n\n```{toctree}\ncourse/index\n```\n")
+
+        # An environment of its own, which borrows the installed packages.
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", self.venv], check=True)
+        packages = next(self.venv.glob("lib/*/site-packages"))
+        (packages / "zz_borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        subprocess.run("git init -q && git add -A", shell=True, cwd=self.root, check=True)
+
+    def substitute(self, path, pattern, replacement):
+        text, count = re.subn(pattern, replacement, (self.root / path).read_text(), count=1)
+        assert count, f"{pattern} is not in {path}"
+        (self.root / path).write_text(text)
+
+    @contextlib.contextmanager
+    def edited(self, path, old, new):
+        original = (self.root / path).read_text()
+        self.substitute(path, re.escape(old), new)
+        try:
+            yield
+        finally:
+            (self.root / path).write_text(original)
+
+    def make(self, *arguments):
+        """Return whether it passed, its output, and the pages that ran."""
+        self.log.write_text("")
+        inherited = {
+            k: v
+            for k, v in os.environ.items()
+            if not k.startswith(("MAKE", "TORCHINDUCTOR", "PAGE"))
+        }
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        result = subprocess.run(
+            ["make", "html", f"VENV={self.venv}", *arguments],
+            cwd=self.root,
+            env=inherited | {"USE_CUDA": "0", "PIP_NO_INDEX": "1", "PATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        return result.returncode == 0, result.stdout, self.log.read_text().split()
+
+    def assert_fails_twice(self, complaint):
+        for _ in range(2):
+            passed, output, _ = self.make()
+            assert not passed
+            assert complaint in output, output
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+    passed, output, ran = site.make()
+    assert passed, output
+    assert ran == ["plain", "kernel"]
+    return site
+
+
+def test_a_page_shows_its_code_its_output_and_what_ran_it(built):
+    page = (built.root / "_build/html/course/start/kernel.html").read_text()
+    for text in ("mymuladd_cpu", "the result is 11.0", "Run with torch", "USE_CUDA=0 was set"):
+        assert text in page
+    assert "mymuladd_cpu" in (built.root / "course/start/kernel.ipynb").read_text()
+
+
+def test_the_checkout_stays_clean(built):
+    status = subprocess.check_output(["git", "status", "--porcelain"], cwd=built.root, text=True)
+    assert [line for line in status.splitlines() if not line.startswith("A ")] == []
+
+
+def test_nothing_runs_again_unless_asked(built):
+    passed, output, ran = built.make()
+    assert (passed, ran) == (True, [])
+    assert "Building extension" not in output
+    passed, _, ran = built.make("PAGE=plain")
+    assert (passed, ran) == (True, ["plain"])
+    passed, output, _ = built.make("PAGE=nonsense")
+    assert not passed
+    assert "PAGE=nonsense is none of: plain, kernel" in output
+
+
+def test_a_sphinx_warning_fails(built):
+    with built.edited("index.md", "# Probe", "# Probe\n\n{unknown}`role`"):
+        built.assert_fails_twice("unknown")
+
+
+def test_a_wrong_backward_fails_despite_inductors_cache(built):
+    with built.edited("extension_cpp/src/extension_cpp/ops/mymuladd.py", "grad * b", "grad + b"):
+        passed, output, ran = built.make()
+    assert (passed, ran) == (False, ["kernel"])
+    assert "AssertionError: wrong gradient" in output
+
+
+def test_a_wrong_kernel_fails(built):
+    with built.edited("extension_cpp/csrc/cpu/mymuladd.cpp", "x * y + offset", "x * y - offset"):
+        built.assert_fails_twice("AssertionError: wrong result")
+
+
+def test_a_missing_marker_fails(built):
+    with built.edited("extension_cpp/csrc/cpu/mymuladd.cpp", "// [/kernel]", ""):
+        built.assert_fails_twice("has the marker [/kernel] 0 times")
+
+
+def test_a_wrong_header_fails(built):
+    with built.edited(
+        "extension_cpp/csrc/cpu/elementwise.h", "lanes.load(y + i)", "lanes.load(x + i)"
+    ):
+        passed, output, _ = built.make()
+    assert not passed
+    assert "AssertionError: wrong result" in output
+
+
+def test_a_wrong_cuda_kernel_fails_without_nvcc_or_a_gpu(built):
+    with (
+        built.edited("sphinxext/computed.py", "REPORTS = ()", 'REPORTS = ("kernels",)'),
+        built.edited("extension_cpp/csrc/cuda/mymuladd.cu", "x * y + c", "x * y - c"),
+    ):
+        passed, output, _ = built.make()
+    assert not passed
+    assert "A kernel of extension_cpp is wrong" in output
+    assert "emulated" in output
+
+
+def test_a_page_that_crashes_fails(built):
+    with built.edited("tutorials/start/plain.py", "import torch", "import os; os.abort()"):
+        passed, output, _ = built.make()
+    assert not passed
+    assert "tutorials/start/plain.py failed" in output
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("CXX=no-such-compiler", "no C++ compiler"),
+        ("PYTHON=false", "Python 3.11 or later is needed"),
+    ],
+)
+def test_a_missing_tool_gets_one_line(tmp_path, setting, complaint):
+    command = ["make", "--no-print-directory", "html", f"VENV={tmp_path / 'venv'}", setting]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("make")]
+    assert result.returncode != 0
+    assert len(lines) == 1
+    assert complaint in lines[0]
+    assert not (tmp_path / "venv").exists()
