@@ -1,0 +1,160 @@
+"""`make matrix`: the templates on the oldest and newest torch, and under real build isolation.
+
+Name the rows to run, or none for all. The rows download several GB, and keep their environments in
+$MATRIX_DIR (by default _build/matrix). PYTHON_3_12 and the like name an interpreter that is not
+found by itself.
+"""
+
+import argparse
+import functools
+import hashlib
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from opwright.new import project
+from opwright.templates import TEMPLATES
+from scripts.environments import FOLDER, ROOT, UV, Failed, bare, fresh, run, with_torch
+
+KERNEL_TESTS = {
+    "cpp": ("-m", "kernel", "-k", "not emulated"),
+    "triton": ("-m", "kernel"),
+    "aten": ("-k", "not (inductor or compile or audit or export or graph or no_python)"),
+}
+
+
+def copy_of(template: str, parent: Path) -> Path:
+    folder = parent / f"extension_{template}"
+    project.write(project.read(template), folder)
+    return folder
+
+
+def pytest(python: Path, folder: Path, *selection: str) -> str:
+    """Run a project's tests, and return pytest's last line."""
+    output = run(python, "-m", "pytest", "-q", *selection, cwd=folder)
+    return output.splitlines()[-1].rpartition(" in ")[0]
+
+
+@functools.cache
+def the_wheel() -> Path:
+    """Build the one wheel: from an sdist, in isolation, on the newest torch, with CUDA kernels."""
+    folder = copy_of("cpp", fresh("wheel"))
+    run(*UV, "build", "--python", sys.executable, cwd=folder, USE_CUDA="1" if nvcc() else "0")
+    (wheel,) = folder.glob("dist/*.whl")
+    run(sys.executable, "-m", "abi3audit", "--strict", wheel)
+    run(sys.executable, "-m", "zipfile", "--extract", wheel, folder / "build" / "unpacked")
+    audit = Path(sys.executable).with_name("torch-abi-audit")
+    run(audit, "--check", "torch", folder / "build" / "unpacked" / "extension_cpp")
+    return wheel
+
+
+def nvcc() -> bool:
+    return bool(shutil.which("nvcc") or os.environ.get("CUDA_HOME"))
+
+
+def wheel_row(torch: str) -> str:
+    """All of extension_cpp's tests, on the one wheel."""
+    wheel, python = the_wheel(), with_torch(torch)
+    run(*UV, "pip", "install", "--python", python, "--no-deps", "--reinstall", wheel)
+    built_with = ask(python, "import extension_cpp as e; print(e.build_info()['torch'])")
+    digest = hashlib.sha256(wheel.read_bytes()).hexdigest()[:8]
+    result = pytest(python, wheel.parents[1])
+    return f"{versions(python)}: wheel {digest}, built with {built_with}: {result}"
+
+
+def source_row(torch: str) -> str:
+    """Each template built against this torch, and its kernels tested."""
+    python, parent, results = with_torch(torch), fresh(f"source-{torch}"), []
+    for template in TEMPLATES:
+        folder = copy_of(template, parent)
+        options = ["--python", python, "--no-build-isolation", "--no-deps", "--reinstall"]
+        run(*UV, "pip", "install", *options, folder)
+        results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS[template])}")
+    return f"{versions(python)}: {'; '.join(results)}"
+
+
+def isolated_row(installer: str) -> str:
+    """From an empty environment to a tested project, with the installer's default isolation."""
+    python, parent = bare(f"isolated-{installer}"), fresh(f"isolated-{installer}")
+    install: list[str | Path] = [python, "-m", "pip", "install"]
+    if installer == "uv":
+        install = [*UV, "pip", "install", "--python", python]
+    run(*install, "--no-deps", ROOT)
+    results = []
+    for template in ("cpp", "triton"):
+        name = f"my-{template}-ops"
+        run(python.with_name("opwright"), "new", name, "--template", template, cwd=parent)
+        run(*install, f"./{name}[test]", cwd=parent)
+        results.append(f"{template}: {pytest(python, parent / name, *KERNEL_TESTS[template])}")
+    refusal = run(*install, "--no-deps", copy_of("aten", parent), fails=True)
+    if "must be built against your own torch" not in refusal:
+        raise Failed(f"extension_aten did not ask for --no-build-isolation:\n{refusal}")
+    results.append("aten: refused, as it should be")
+    summary = f"{versions(python)}: {'; '.join(results)}"
+    shutil.rmtree(python.parents[1])  # several GB, which the next run must not reuse
+    return summary
+
+
+def site_row(torch: str) -> str:
+    """`make html` in a copy of the checkout, so that nothing here is rebuilt for another torch."""
+    python, copy = with_torch(torch, name=f"site-{torch}"), fresh(f"site-{torch}")
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    paths = [Path(name) for name in listed.split("\0") if (ROOT / name).is_file()]
+    project.write({path: (ROOT / path).read_bytes() for path in paths}, copy)
+    before = versions(python)
+    run("make", "html", f"VENV={python.parents[1]}", cwd=copy)
+    if versions(python) != before:
+        raise Failed(f"make html replaced {before} with {versions(python)}")
+    return f"{before}: built {copy / '_build' / 'html'}"
+
+
+def ask(python: Path, code: str) -> str:
+    return run(python, "-W", "ignore", "-c", code).splitlines()[-1]
+
+
+def versions(python: Path) -> str:
+    code = "import platform, importlib.metadata as m\n"
+    return ask(
+        python, code + "print('Python', platform.python_version(), 'torch', m.version('torch'))"
+    )
+
+
+ROWS: dict[str, Callable[[], str]] = {
+    "wheel-2.11": lambda: wheel_row("2.11"),
+    "wheel-2.13-cpu": lambda: wheel_row("2.13-cpu"),
+    "wheel-2.16": lambda: wheel_row("2.16"),
+    "source-2.11": lambda: source_row("2.11"),
+    "source-2.16": lambda: source_row("2.16"),
+    "isolated-pip": lambda: isolated_row("pip"),
+    "isolated-uv": lambda: isolated_row("uv"),
+    "site-2.16": lambda: site_row("2.16"),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.matrix", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {', '.join(ROWS)}")
+    rows = parser.parse_args().rows or list(ROWS)
+    if unknown := [row for row in rows if row not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}. The rows are: {', '.join(ROWS)}")
+
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    lines, failures = [], 0
+    for row in rows:
+        print(f"\n== {row}", flush=True)
+        start = time.monotonic()
+        try:
+            result = f"ok      {ROWS[row]()}"
+        except Failed as error:
+            result, failures = f"FAILED  {error}", failures + 1
+        lines.append(f"{row:15} {time.monotonic() - start:5.0f} s  {result}")
+        print(lines[-1], flush=True)
+    print("\n== Summary", *lines, sep="\n")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,289 @@
+"""
+One wheel for many torch releases
+=================================
+
+Build a wheel that keeps working when your users upgrade torch or Python, and prove it from its
+symbols before you ship. On the way, cause the "undefined symbol" error that it avoids.
+
+A compiled library names the functions that it needs from torch, and the loader looks them up on
+import. Torch's C++ functions change from release to release, so a library that calls them needs one
+wheel for each torch, times one for each Python if it uses pybind11. Torch's *stable ABI* is a small
+set of C functions that stay. At the end of this page you will have a wheel that calls only those.
+"""
+
+import importlib
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+try:
+    import abi3audit  # noqa: F401  (run as a command below)
+    import matplotlib.pyplot as plt
+    import ninja  # noqa: F401  (the build uses it)
+    import torch_abi_audit
+
+    import opwright  # noqa: F401  (run as a command below)
+except ModuleNotFoundError as error:
+    what = "." if error.name == "opwright" else error.name.replace("_", "-")
+    raise SystemExit(
+        f"This page needs {error.name}: run `pip install {what}` in the Opwright checkout."
+    ) from error
+
+aten = importlib.util.find_spec("extension_aten")  # only to compare with
+if aten is None or aten.origin is None:
+    raise SystemExit(
+        "This page needs extension_aten: run "
+        "`pip install --no-build-isolation ./extension_aten` in the Opwright checkout."
+    )
+
+scratch = tempfile.TemporaryDirectory()
+work = Path(scratch.name).resolve()
+torch.manual_seed(0)
+
+
+def run(*command: str | Path, **variables: str) -> None:
+    """Run a command in the scratch folder. If it fails, raise with what it printed."""
+    environment = os.environ | variables
+    result = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise RuntimeError(result.stdout + result.stderr)
+
+
+# %%
+# The reference
+# -------------
+# The wheel will hold the operator of :doc:`/course/cpp/first_cpp_operator`.
+
+
+def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return a * b + c
+
+
+# %%
+# The mistake: one call to torch's C++ API
+# ----------------------------------------
+# It takes very little to tie a library to one torch. This function only checks an argument, but
+# ``TORCH_CHECK`` calls into torch to raise the error.
+
+TIED = """
+#include <c10/util/Exception.h>
+extern "C" void check_size(long n) { TORCH_CHECK(n > 0, "expected a positive size, got ", n); }
+"""
+
+
+def compile_library(name: str, source: str, *flags: str) -> Path:
+    home = Path(torch.__file__).parent
+    (work / f"{name}.cpp").write_text(source)
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-shared", "-fPIC"]
+    link = [f"-L{home / 'lib'}", "-lc10", "-o", f"{name}.so"]
+    run(*compiler, f"-I{home / 'include'}", *flags, f"{name}.cpp", *link)
+    return work / f"{name}.so"
+
+
+tied = compile_library("tied", TIED)
+torch.ops.load_library(tied)  # Here it loads, so no test on this machine would complain.
+
+# %%
+# A C++ symbol spells out the types of the function's arguments, so any change to them makes it
+# another symbol. This page has only one torch, but it can build as if for another: torch's wheels
+# once used an older ``std::string``, which a flag brings back. Now you are the user who upgraded.
+
+OLD_STRINGS = "-D_GLIBCXX_USE_CXX11_ABI=0"
+try:
+    torch.ops.load_library(compile_library("outdated", TIED, OLD_STRINGS))
+except OSError as error:
+    message = str(error.__cause__ or error).replace(f"{work}/", "")
+    assert "undefined symbol" in message
+    print(message)
+else:
+    raise AssertionError("a library built for another C++ ABI loaded")
+
+# %%
+# The fix: name the oldest torch that you support
+# -----------------------------------------------
+# With ``TORCH_TARGET_VERSION`` defined, the unstable headers refuse to compile, and the stable ones
+# hide whatever is newer than the target. The user's import error becomes your compiler error.
+
+TARGET = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # one byte each for major and minor: 2.10
+try:
+    compile_library("refused", TIED, TARGET)
+except RuntimeError as error:
+    assert "TORCH_TARGET_VERSION" in str(error)
+    print(next(line for line in str(error).splitlines() if "error:" in line).split("error: ")[1])
+else:
+    raise AssertionError("an unstable header compiled for the stable ABI")
+
+# %%
+# Use ``torch/csrc/stable`` and ``torch/headeronly`` instead. No C++ type then crosses between your
+# library and torch, so even the build with the wrong strings loads.
+
+STABLE = """
+#include <torch/headeronly/util/Exception.h>
+extern "C" void check_size(long n) { STD_TORCH_CHECK(n > 0, "expected a positive size, got ", n); }
+"""
+torch.ops.load_library(compile_library("stable", STABLE, TARGET, OLD_STRINGS))
+
+# %%
+# Set up the build
+# ----------------
+# The ``cpp`` template passes that flag to both compilers. ``py_limited_api`` leaves out
+# ``libtorch_python``, which is tied to one Python. The CUDA kernels go in a library of their own,
+# because CPU-only torch cannot load one that links to CUDA.
+#
+# .. native:: extension_cpp/setup.py extensions
+#
+# The second ``py_limited_api`` sets the tag in the wheel's name, which is what pip goes by.
+#
+# .. native:: extension_cpp/setup.py setup
+#
+# ``setup.py`` imports torch, so pip's isolated build must be told to install one. It takes the
+# newest, which may not be yours. For a library on the C++ API that is the usual cause of the error
+# above; here it does no harm.
+#
+# .. native:: extension_cpp/pyproject.toml build
+#
+# Build the wheel
+# ---------------
+# ``opwright new`` copies the template under your name. To keep this page quick, it deletes all but
+# one operator, builds with the installed torch, and compiles for CUDA only if there is a GPU.
+
+run(sys.executable, "-m", "opwright", "new", "my-ops")
+project = work / "my-ops"
+for stem in ("mymul", "myadd_out", "rms_norm", "rms_norm_rules"):
+    for path in list(project.rglob(f"{stem}.*")):
+        path.unlink()
+(project / "src/my_ops/ops/__init__.py").write_text("from .mymuladd import mymuladd\n")
+
+pip = [sys.executable, "-m", "pip"]
+offline = ["--no-build-isolation", "--no-deps", "--no-index"]
+switches = {"DEBUG": "0"} if torch.cuda.is_available() else {"DEBUG": "0", "USE_CUDA": "0"}
+run(*pip, "wheel", *offline, "--wheel-dir", "dist", project, **switches)
+
+(wheel,) = work.glob("dist/*.whl")
+with zipfile.ZipFile(wheel) as archive:
+    files = {name: archive.read(name) for name in archive.namelist()}
+print(wheel.name)
+for name, content in files.items():
+    if name.startswith("my_ops/") and not name.endswith(".py"):
+        print(f"  {name:28} {len(content):>8,} bytes")
+
+# %%
+# ``cp311-abi3`` promises that Python and every later one. The name says nothing about torch: that
+# is an ordinary requirement, with a lower bound and no upper one. Two things must be absent. A
+# bundled copy of torch's libraries would bring a second dispatcher, and a path of your machine
+# would at best leak and at worst be searched for libraries.
+
+(metadata,) = (text.decode() for name, text in files.items() if name.endswith("/METADATA"))
+print(next(line for line in metadata.splitlines() if line.startswith("Requires-Dist: torch")))
+
+assert "-cp311-abi3-" in wheel.name
+assert not [name for name in files if "libtorch" in name or "libc10" in name]
+for folder in (work, Path(torch.__file__).parent):
+    assert not [name for name, content in files.items() if os.fsencode(folder) in content]
+
+# %%
+# Check the promise
+# -----------------
+# Nothing in the build checks the tag. Two tools read the symbols that a library imports:
+# ``abi3audit`` for Python's stable ABI, and ``torch-abi-audit`` for torch's. The second also knows
+# the release in which each stable function appeared. Compare the wheel with the mistake above, and
+# with the ``aten`` template, which uses the C++ API on purpose.
+
+run(sys.executable, "-m", "abi3audit", "--strict", wheel)
+run(*pip, "install", *offline, "--target", "installed", wheel)
+
+libraries = {
+    "this wheel": work / "installed/my_ops/_cpu.abi3.so",
+    "one TORCH_CHECK": tied,
+    "extension_aten": Path(aten.origin).with_name("libextension_aten.so"),
+}
+verdicts = {name: torch_abi_audit.inspect_extension(p).torch for name, p in libraries.items()}
+print(f"{'symbols from torch':20}{'stable':>7}{'unstable':>10}")
+for name, verdict in verdicts.items():
+    print(f"{name:20}{verdict.stable_shim_count:7}{len(verdict.unstable_symbols):10}")
+
+assert [verdict.stable for verdict in verdicts.values()] == [True, False, False]
+assert verdicts["this wheel"].min_torch_version == "2.10.0"
+
+# %%
+# A single unstable symbol is enough to lose the promise.
+
+
+def minor(version: str) -> int:
+    return int(version.split(".")[1])
+
+
+built, oldest = minor(torch.__version__), minor(verdicts["this wheel"].min_torch_version)
+releases = range(oldest - 1, built + 2)
+
+fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
+fig.set_label("The stable wheel's symbols hold from its target on; the others' in one release only")
+for row, verdict in enumerate(verdicts.values()):
+    for release in releases:
+        safe = release >= oldest if verdict.stable else release == built
+        color = ("#1b9e77" if verdict.stable else "#e6862e") if safe else "#eeeeee"
+        ax.barh(row, 0.92, 0.8, left=release - 0.46, color=color)
+ax.set_yticks(range(len(verdicts)), verdicts, fontsize=13)
+labels = [f"2.{release}" + "\nbuilt here" * (release == built) for release in releases[:-1]]
+ax.set_xticks(releases, [*labels, "later"], fontsize=11)
+ax.set_title("Torch releases that are sure to have the symbols", fontsize=13)
+ax.invert_yaxis()
+ax.tick_params(length=0)
+ax.spines[:].set_visible(False)
+plt.show()
+
+# %%
+# The template's CI workflow runs both audits on every wheel:
+#
+# .. native:: extension_cpp/.github/workflows/ci.yml audit
+#
+# Test what you ship
+# ------------------
+# Test the installed wheel, not the source folder: a file left out of the wheel shows only there.
+# Importing the package imports torch first, which brings in the libraries that the wheel lacks.
+#
+# .. native:: extension_cpp/src/extension_cpp/_native.py load
+
+sys.path.insert(0, str(work / "installed"))
+my_ops = importlib.import_module("my_ops")
+assert Path(my_ops.__file__).is_relative_to(work / "installed")
+
+device = "cuda" if my_ops.cuda_status() == "loaded" else "cpu"
+a, b = (torch.randn(5, 67, device=device, requires_grad=True) for _ in range(2))
+result, expected = my_ops.ops.mymuladd(a, b, 0.5), reference(a, b, 0.5)
+assert_close(result, expected)
+assert_close(*(torch.autograd.grad(t.sum(), (a, b)) for t in (result, expected)))
+
+if device == "cuda":
+    print(f"CUDA kernel: ran on a GPU ({torch.cuda.get_device_name()})")
+else:
+    print(f"CUDA kernel: {my_ops.cuda_status()}")
+scratch.cleanup()
+
+# %%
+# Limits
+# ------
+# - Symbols show that a library loads, not that it works. This page ran one torch. The package's
+#   Python half depends on torch too, so run the tests with the same wheel on the oldest and the
+#   newest release that you claim. The template's workflow does, and :doc:`/docs/shipping` lists the
+#   releases on which we did.
+# - "Builds on" is another claim than "runs on". Newer headers add wrappers that work on old
+#   releases, but that the old headers lack.
+# - The stable ABI covers kernels and their registration. Rules for shapes, autograd and vmap stay
+#   in Python; :doc:`/course/cpp/everything_in_cpp` shows the other choice.
+# - A CUDA library also needs the major version of CUDA that built it, and a GPU that
+#   ``TORCH_CUDA_ARCH_LIST`` covers. Ship one wheel for each major version.
+# - The wheel needs a C and C++ runtime at least as new as this machine's, and PyPI refuses a plain
+#   ``linux`` tag. To publish, build in a manylinux image and run ``auditwheel repair`` with
+#   ``--exclude`` for each library of torch and CUDA. This page does not run that step.
+#
+# Next, :doc:`/course/ship/train_a_transformer` puts an operator to work in a real model.
