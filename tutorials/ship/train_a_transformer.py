@@ -1,0 +1,280 @@
+"""
+Train a transformer
+===================
+
+Train a small transformer twice from the same start, once with our RMSNorm and once with the
+built-in one, and compare the losses and the step times.
+
+This is the last test of an operator: it sits in a real model, gets whatever tensors and gradients
+come its way, and nobody can tell. At the end of this page you will have a drop-in module around
+``rms_norm`` from ``extension_cpp``, and will have seen why a falling loss proves little.
+"""
+
+import copy
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+try:
+    import matplotlib.pyplot as plt
+except ModuleNotFoundError as error:
+    raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
+try:
+    import extension_cpp
+    from extension_cpp import ops
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
+    ) from error
+
+device = "cuda" if torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded" else "cpu"
+torch.manual_seed(0)
+if device == "cuda":
+    print("The CUDA kernels ran on a GPU:", torch.cuda.get_device_name())
+else:
+    print("This run uses the CPU kernels. No CUDA kernel ran.")
+
+# %%
+# The data
+# --------
+# The task is to sort digits. A sequence is some random digits followed by the same digits in
+# order, and the model predicts each of the second half from all that comes before it. Every batch
+# is new, so there is nothing to memorise.
+
+DIGITS, COUNT = 10, 6
+
+
+def make_batch(size: int) -> Tensor:
+    digits = torch.randint(DIGITS, (size, COUNT), device=device)
+    return torch.cat([digits, digits.sort().values], dim=1)
+
+
+print(make_batch(1)[0].tolist())
+
+# %%
+# The reference model
+# -------------------
+# This is a decoder in the usual form: a norm before each attention and each MLP, and one at the
+# end. It uses ``nn.RMSNorm`` and knows nothing of our operator.
+
+WIDTH, HEADS, LAYERS = 48, 3, 2
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(WIDTH, eps=1e-6)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.mix = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.mlp = nn.Sequential(
+            nn.RMSNorm(WIDTH, eps=1e-6),
+            nn.Linear(WIDTH, 2 * WIDTH),
+            nn.GELU(),
+            nn.Linear(2 * WIDTH, WIDTH),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
+        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(DIGITS, WIDTH)
+        self.positions = nn.Parameter(torch.randn(2 * COUNT, WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.norm = nn.RMSNorm(WIDTH, eps=1e-6)
+        self.head = nn.Linear(WIDTH, DIGITS)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]])
+        return self.head(self.norm(x[:, COUNT - 1 :]))  # A slice: not contiguous.
+
+
+def loss_of(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, COUNT:].flatten())
+
+
+built_in = Transformer().to(device)
+
+# %%
+# Swap the operator in
+# --------------------
+# Subclass the built-in module and replace only ``forward``. The parameter keeps its name, so
+# checkpoints load in both directions. Mind the defaults of what you replace: ``nn.RMSNorm`` with
+# no ``eps`` uses the precision of the dtype that it computes in, and the operator does not.
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.eps is None or self.weight is None:
+            raise ValueError("this RMSNorm needs an explicit eps, and a weight")
+        return ops.rms_norm(x, self.weight, self.eps)
+
+
+def with_norm(model: nn.Module, norm: type[nn.RMSNorm]) -> nn.Module:
+    """Return a copy of the model, with each ``nn.RMSNorm`` replaced."""
+    result = copy.deepcopy(model)
+    for name, module in model.named_modules():
+        if type(module) is nn.RMSNorm:
+            result.set_submodule(name, norm(module.normalized_shape, module.eps, device=device))
+    result.load_state_dict(model.state_dict())
+    return result
+
+
+ours = with_norm(built_in, RMSNorm)
+assert sum(isinstance(module, RMSNorm) for module in ours.modules()) == 2 * LAYERS + 1
+
+# %%
+# The mistake: trusting the loss curve
+# ------------------------------------
+# It is tempting to swap the kernel in, watch the loss fall, and ship. So here is a third model
+# whose norm has the right forward and a wrong backward. It treats the root mean square as a
+# constant, which drops a whole term of the gradient, as a hand-written backward kernel easily does.
+
+
+class WrongRMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps).detach() * self.weight
+
+
+wrong = with_norm(built_in, WrongRMSNorm)
+
+# %%
+# Compare one step first
+# ----------------------
+# One batch shows what a training run cannot: compare the gradient of every parameter.
+
+
+def gradients(model: nn.Module, batch: Tensor) -> Tensor:
+    found = torch.autograd.grad(loss_of(model, batch), list(model.parameters()))
+    return nn.utils.parameters_to_vector(found)
+
+
+batch = make_batch(32)
+expected = gradients(built_in, batch)
+errors = {}
+for name, model in [("ours", ours), ("wrong backward", wrong)]:
+    assert_close(loss_of(model, batch), loss_of(built_in, batch))
+    errors[name] = (gradients(model, batch) - expected).norm() / expected.norm()
+    print(f"{name:15} relative error of the gradient: {errors[name]:.1e}")
+assert errors["ours"] < 1e-5 and errors["wrong backward"] > 1e-2
+
+# %%
+# Train
+# -----
+# The models take turns on the same batches, so whatever else the machine is doing slows them
+# alike. A GPU runs behind Python, so wait for it before you read the clock.
+
+STEPS = 100
+models = {"built-in": built_in, "ours": ours, "wrong backward": wrong}
+optimizers = {name: torch.optim.AdamW(model.parameters()) for name, model in models.items()}
+losses: dict[str, list[float]] = {name: [] for name in models}
+milliseconds: dict[str, list[float]] = {name: [] for name in models}
+
+
+def now() -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return 1000 * time.perf_counter()
+
+
+for step in range(STEPS):
+    batch = make_batch(32)
+    for name in sorted(models, reverse=step % 2 == 0):  # Nobody always goes first.
+        optimizer = optimizers[name]
+        optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / STEPS)
+        start = now()
+        optimizer.zero_grad()
+        loss = loss_of(models[name], batch)
+        loss.backward()
+        optimizer.step()
+        milliseconds[name].append(now() - start)
+        losses[name].append(loss.item())
+
+timed = {name: milliseconds[name][10:] for name in ("built-in", "ours")}  # After warming up.
+medians = {name: statistics.median(times) for name, times in timed.items()}
+
+fig, (left, right) = plt.subplots(1, 2, figsize=(7, 3.2), width_ratios=(2, 1), layout="constrained")
+fig.set_label("Our loss curve lies on the built-in one; box plots compare their step times")
+left.semilogy(losses["wrong backward"], color="0.6", lw=1, label="wrong backward")
+left.semilogy(losses["built-in"], color="tab:blue", lw=3.5, label="built-in")
+left.semilogy(losses["ours"], color="tab:orange", lw=1.3, label="ours")
+left.set(title="Loss", xlabel="step")
+left.legend()
+boxes = right.boxplot(
+    list(timed.values()),
+    tick_labels=list(timed),
+    widths=0.6,
+    showfliers=False,
+    patch_artist=True,
+    medianprops={"color": "black", "lw": 2},
+)
+for box, color in zip(boxes["boxes"], ("tab:blue", "tab:orange"), strict=True):
+    box.set_facecolor(color)
+right.set(title=f"Step time on {device}", ylabel="milliseconds", ylim=(0, None))
+plt.show()
+
+print(f"median step, ours / built-in: {medians['ours'] / medians['built-in']:.2f}")
+
+# %%
+# Check it
+# --------
+# The two right models round differently, and training magnifies that, so their losses are close
+# and not equal. Then let each model sort digits by itself, one prediction at a time. The one with
+# the wrong backward has learnt too. With no reference beside it, you would blame the learning rate.
+
+
+@torch.inference_mode()
+def accuracy(model: nn.Module, batch: Tensor) -> float:
+    tokens = batch[:, :COUNT]
+    for _ in range(COUNT):
+        tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(-1)], dim=1)
+    return (tokens == batch)[:, COUNT:].float().mean().item()
+
+
+gap = max(abs(a - b) for a, b in zip(losses["ours"], losses["built-in"], strict=True))
+print(f"largest gap between our loss and the built-in one: {gap:.1e}")
+assert gap < 0.01 * math.log(DIGITS)  # A hundredth of the loss of guessing.
+
+batch = make_batch(128)
+for name, model in models.items():
+    right_digits = accuracy(model, batch)
+    print(f"{name:15} last loss {losses[name][-1]:.3f}, digits right {right_digits:.1%}")
+    assert right_digits > 0.5  # Guessing gets one in ten.
+
+# %%
+# A real run also compiles the model and trains in mixed precision. ``fullgraph=True`` proves that
+# the operator causes no graph break. Under autocast the norms still see float32, because the
+# residual stream starts as float32 and each addition keeps it so.
+
+built_in.load_state_dict(ours.state_dict())
+compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+assert_close(gradients(compiled, batch), gradients(built_in, batch))
+
+with torch.autocast(device, torch.bfloat16):
+    mixed = [loss_of(model, batch) for model in (ours, built_in)]
+assert_close(*mixed, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-3)
+
+# %%
+# Limits
+# ------
+# * The norms are a small part of a step, so even a free one would change the step time little.
+#   At this width a call costs more than its arithmetic. :doc:`/docs/benchmarks` times the kernel
+#   alone, at realistic sizes.
+# * The times are for eager mode. ``torch.compile`` can fuse the built-in norm with its neighbours,
+#   and cannot fuse ours. Measure in the mode that you train in.
+#
+# What to read next
+# -----------------
+# That is the end of the course. :doc:`/docs/choosing` picks the template for your own kernel,
+# :doc:`/docs/audit` tests the result, and :doc:`/docs/troubleshooting` explains its errors.
