@@ -30,7 +30,7 @@ def describe_run() -> str:
     """A few sentences, valid as rST and as Markdown."""
     import torch
 
-    device = f"the CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
+    device = f"the CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
     device += f" and {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ", no GPU"
     text = (
         f"Run with torch {torch.__version__}, Python {platform.python_version()} and "
