@@ -31,6 +31,7 @@ _DEPARTURES = [
     ("dtype_b?float16", "histc|histogram", "it counts in the input's dtype"),
     ("dtype_b?float16", "(linalg_)?matrix_exp", "its CPU kernel has a fault in half precision"),
     ("func_grad", "_?cdist.*", "the batching rule of its backward has a fault"),
+    ("fake", "_?unique.*", "its fake gives indices the input's dtype in some releases"),
     ("aliasing|opcheck", "_?unsafe_.*|lift.*|set", "it returns a view that its schema omits"),
     (
         "layouts|backward_layouts|vmap|sizes|dtype_.*",
