@@ -215,7 +215,8 @@ assert [verdict.stable for verdict in verdicts.values()] == [True, False, False]
 assert verdicts["this wheel"].min_torch_version == "2.10.0"
 
 # %%
-# A single unstable symbol is enough to lose the promise.
+# A single unstable symbol is enough to lose the promise. The wheel's requirement is stricter than
+# its symbols, since it names the oldest torch on which the whole package was tested.
 
 
 def minor(version: str) -> int:

@@ -1,0 +1,124 @@
+"""Light environments to install into, and projects to install. Nothing here needs the network."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+from opwright.cli import main
+
+ROOT = Path(__file__).resolve().parents[2]
+OFFLINE = ("--no-build-isolation", "--no-deps", "--no-index")
+SWITCHES = ("USE_CUDA", "DEBUG", "TORCH_CUDA_ARCH_LIST", "PYTHONPATH", "VIRTUAL_ENV")
+
+
+class Environment:
+    """A new venv that borrows this one's packages. The editable installs are not among them,
+    since Python does not read the .pth files of a folder that a .pth file names."""
+
+    def __init__(self, folder, only=None):
+        venv.create(folder, symlinks=True)
+        self.folder, self.python = folder, folder / "bin" / "python"
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        lenders = site.getsitepackages()
+        if only is None:
+            (self.packages / "borrowed.pth").write_text("\n".join(lenders))
+        for pattern in only or ():
+            for path in (path for lender in lenders for path in Path(lender).glob(pattern)):
+                if not (self.packages / path.name).exists():
+                    (self.packages / path.name).symlink_to(path)
+
+    def run(self, *command, cwd=None, fails=False, **variables):
+        """Return what the command prints. CUDA is off unless `variables` say otherwise, and a
+        variable that is None is unset."""
+        path = [self.python.parent, Path(sys.executable).parent, os.environ["PATH"]]
+        environment = {key: value for key, value in os.environ.items() if key not in SWITCHES}
+        environment |= {"PATH": os.pathsep.join(map(str, path)), "USE_CUDA": "0"}
+        environment |= {"PIP_NO_CACHE_DIR": "1", "OMP_NUM_THREADS": "1", **variables}
+        result = subprocess.run(
+            list(map(str, command)),
+            cwd=cwd or self.folder,
+            env={key: str(value) for key, value in environment.items() if value is not None},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert (result.returncode != 0) == fails, result.stdout[-6000:]
+        return result.stdout
+
+    def module(self, *arguments, **options):
+        return self.run(self.python, "-m", *arguments, **options)
+
+    def code(self, code, **options):
+        return self.run(self.python, "-c", code, **options)
+
+    def install(self, *arguments, **options):
+        return self.module("pip", "install", "-v", *OFFLINE, *arguments, **options)
+
+    def wheel(self, project, into, **options):
+        self.module("pip", "wheel", *OFFLINE, "--wheel-dir", into, project, **options)
+        (wheel,) = into.glob("*.whl")
+        return wheel
+
+    def sdist(self, project, into, **options):
+        arguments = "--sdist", "--no-isolation", "--skip-dependency-check", "--outdir", into
+        self.module("build", *arguments, project, **options)
+        (sdist,) = into.glob("*.tar.gz")
+        return sdist
+
+    def pytest(self, project, *selection):
+        """Run a project's tests, and return how many passed."""
+        output = self.module("pytest", "-q", *selection, cwd=project)
+        return int(re.search(r"(\d+) passed", output.splitlines()[-1])[1])
+
+
+def new(name, folder, template="cpp"):
+    assert main(["new", name, "--template", template, "--dir", str(folder)]) == 0
+    return folder
+
+
+def plain_copy(template, parent):
+    """What `cp -r` makes, leftovers and all."""
+    return shutil.copytree(ROOT / f"extension_{template}", parent / f"extension_{template}")
+
+
+def _section(project, title):
+    return (project / "README.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def add_an_operator(project):
+    """Do as the README says, and return the test file that it adds."""
+    section = _section(project, "Add an operator")
+    steps = re.findall(r"^(Create|Append to) `(.+?)`:\n\n```\w+\n(.*?)^```", section, re.M | re.S)
+    assert len(steps) == section.count("```") / 2, "a code block does not name its file"
+    for verb, name, code in steps:
+        assert (project / name).exists() == (verb == "Append to"), name
+        with (project / name).open("a") as file:
+            file.write(code)
+    (test,) = (name for _, name, _ in steps if name.startswith("tests/"))
+    return test
+
+
+def remove_the_examples(project):
+    (script,) = re.findall(r"```sh\n(.*?)```", _section(project, "Remove the examples"), re.S)
+    subprocess.run(["sh", "-ec", script], cwd=project, check=True)
+
+
+def git_url(folder):
+    """Commit all of `folder` to a new repository, and return the URL that pip clones."""
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    git += ["-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        subprocess.run([*git, *command], cwd=folder, check=True, capture_output=True)
+    return f"git+{folder.as_uri()}"
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
