@@ -41,13 +41,13 @@ try:
 except ModuleNotFoundError as error:
     raise SystemExit("This page needs more: run `pip install cloudpickle matplotlib`.") from error
 try:
-    from extension_cpp import cuda_status
-    from extension_cpp.ops import rms_norm
+    import extension_cpp
 except ModuleNotFoundError as error:
     raise SystemExit(
         "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
     ) from error
 
+rms_norm = extension_cpp.ops.rms_norm
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
 
 # %%
@@ -282,7 +282,7 @@ scratch.cleanup()
 
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-on_gpu = torch.cuda.is_available() and cuda_status() == "loaded"
+on_gpu = torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded"
 x, weight, grad = (t.to("cuda" if on_gpu else "cpu") for t in sample(64))
 operator = torch.ops.extension_cpp.rms_norm
 

@@ -1,0 +1,107 @@
+"""Gradients, higher derivatives and torch.func."""
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+from .entries import compiled, defined, error, operator, python, square, symptom
+
+
+def slope(grad, x):
+    return 2 * x * grad
+
+
+def sample():
+    return torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+
+
+@error("no autograd formula was registered")
+def no_formula():
+    operator()(sample()).sum().backward()
+
+
+@error("an autograd kernel was not registered to the Autograd key(s)")
+def no_autograd_kernel():
+    op, x = defined("(Tensor x) -> Tensor", lambda x: square(x.detach())), sample()
+    with pytest.warns(UserWarning) as caught:
+        (op(x) + x).sum().backward()
+    assert (x.grad == 1).all()  # the operator's own term is missing
+    return str(caught[0].message)
+
+
+@error("Jacobian mismatch for output")
+def incoming_gradient_forgotten():
+    gradcheck(operator(backward=lambda grad, x: 2 * x), sample())
+
+
+@error("view size is not compatible with input tensor's size and stride")
+def transposed_gradient():
+    op = operator(backward=lambda grad, x: slope(grad.view(-1), x.view(-1)).view(x.shape))
+    assert gradcheck(op, sample(), check_undefined_grad=False)
+    op(sample()).T.backward(torch.ones(3, 2, dtype=torch.float64))
+
+
+@symptom("The second derivative is wrong")
+def slope_saved():
+    op = operator()
+    op.register_autograd(
+        lambda ctx, grad: grad * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(2 * inputs[0]),
+    )
+    assert gradcheck(op, sample())
+    assert not gradgradcheck(op, sample(), raise_exception=False)
+    assert gradgradcheck(operator(backward=slope), sample())
+
+
+@error("does not currently support double backward")
+def compiled_double_backward():
+    x = sample()
+    y = compiled(operator(backward=slope))(x)
+    torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum().backward()
+
+
+# Every operation is the custom one, so Inductor has no C++ to compile.
+EDITED_BACKWARD = """
+import torch
+
+@torch.library.custom_op("trouble::scale", mutates_args=())
+def scale(x: torch.Tensor, factor: int) -> torch.Tensor:
+    return x * factor
+
+scale.register_fake(lambda x, factor: torch.empty_like(x))
+
+def gradient(factor):
+    scale.register_autograd(lambda ctx, grad: (scale(grad, factor), None))
+    torch.compiler.reset()
+    x = torch.ones(1, requires_grad=True)
+    torch.compile(lambda x: scale(x, 3))(x).backward()
+    return int(x.grad)
+
+found = [gradient(2), gradient(3)]
+torch._functorch.config.enable_autograd_cache = False  # what the variable sets
+print([*found, gradient(3)])
+"""
+
+
+@symptom("The gradient does not change after editing the backward")
+def stale_cache(tmp_path, monkeypatch):
+    for cache in ("AUTOGRAD_CACHE", "FX_GRAPH_CACHE", "FORCE_DISABLE_CACHES"):
+        monkeypatch.delenv(f"TORCHINDUCTOR_{cache}", raising=False)
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "0"}
+    output = python("-c", EDITED_BACKWARD, succeeds=True, **variables)
+    assert "[2, 2, 3]" in output, output
+
+
+@error("it must override the setup_context staticmethod")
+def func_grad():
+    torch.func.grad(operator(backward=slope))(torch.tensor(3.0))
+
+
+@symptom("jvp and jacfwd return zeros")
+def no_forward_mode():
+    from extension_cpp import ops
+
+    op, x = operator(backward=slope), torch.tensor(3.0)
+    assert torch.func.jvp(op, (x,), (torch.ones(()),))[1] == 0
+    assert torch.func.jacfwd(op)(x) == 0
+    assert torch.func.jacfwd(lambda x: ops.mymul(x, x))(x) == 6

@@ -1,0 +1,148 @@
+"""Defining and calling an operator, mutation, vmap and autocast."""
+
+import cProfile
+
+import pytest
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+from .entries import compiled, defined, error, operator, square, symptom
+
+
+def clear(x: Tensor) -> None:
+    x.zero_()
+
+
+def through_numpy(x: Tensor) -> Tensor:
+    return torch.from_numpy(x.numpy() ** 2)
+
+
+@error("infer_schema(func): Parameter ... has unsupported type")
+def dict_argument():
+    def kernel(x: Tensor, options: dict[str, int]) -> Tensor: ...
+
+    operator(kernel)
+
+
+@error("Could not run ... with arguments from the ... backend")
+def no_kernel_for_the_device():
+    operator(device_types="cuda")(torch.ones(3))
+
+
+@symptom("Results are wrong for a transposed or sliced input")
+def strides_ignored():
+    def raw(x: Tensor) -> Tensor:
+        return square(x.as_strided([x.numel()], [1])).view(x.shape)
+
+    op, x = operator(raw), torch.randn(3, 4)
+    assert_close(op(x), x * x)
+    for view in (x.T, x[:, ::2]):
+        assert not torch.allclose(op(view), view * view)
+        assert_close(op(view.contiguous()), view * view)
+
+
+@symptom("The operator is slower than the PyTorch code that it replaced")
+def call_overhead():
+    def calls(function):  # counted, because a time is no basis for a test
+        x = torch.ones(1)
+        function(x)
+        with cProfile.Profile() as profile:
+            function(x)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(operator()) > calls(defined("(Tensor x) -> Tensor", square)) > calls(square)
+
+
+@error("The output of this custom operator (1) must not also be an input")
+def returns_a_view():
+    def flatten(x: Tensor) -> Tensor:
+        return x.view(-1)
+
+    operator(flatten)(torch.ones(2, 3))
+
+
+@error("Argument ... is not defined as mutable but was mutated")
+def undeclared_write():
+    torch.library.opcheck(operator(clear, fake=lambda x: None), (torch.ones(3),))
+
+
+@error("Cannot register autograd formula for non-functional operator")
+def formula_for_a_write():
+    operator(clear, fake=None, backward=lambda grad, x: None, mutates_args={"x"})
+
+
+@symptom("A write or a side effect disappears under torch.compile")
+def dead_code():
+    for declared, expected in [((), 1), ({"x"}, 0)]:
+        x = torch.ones(1)
+        compiled(operator(clear, fake=lambda x: None, mutates_args=declared))(x)
+        assert x.item() == expected
+
+
+@symptom("Gradients are wrong after an in-place operator")
+def no_version_bump():
+    def gradient(kernel):
+        weight, x = torch.ones(1, requires_grad=True), torch.ones(1)
+        loss = weight * x
+        defined("(Tensor(a!) x) -> ()", kernel)(x)
+        return torch.autograd.grad(loss, weight)[0].item()
+
+    def raw(x):
+        x.numpy()[:] = 0
+
+    def counted(x):
+        raw(x)
+        torch.autograd.graph.increment_version(x)
+
+    assert gradient(raw) == 0  # the true gradient is 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(counted)
+
+
+@symptom("An earlier result changes when the operator is called again")
+def shared_workspace():
+    workspace = torch.empty(1)
+
+    def reusing(x: Tensor) -> Tensor:
+        return torch.mul(x, x, out=workspace)
+
+    for op, expected in [(operator(reusing), [9, 9]), (operator(), [4, 9])]:
+        results = [op(torch.tensor([value])) for value in (2.0, 3.0)]
+        assert torch.cat(results).tolist() == expected
+
+
+@error("Batching rule not implemented for")
+def vmap_over_a_write():
+    torch.vmap(operator(clear, fake=None, mutates_args={"x"}))(torch.ones(2, 3))
+
+
+@symptom("vmap is wrong unless the batch is dimension 0")
+def in_dims_ignored():
+    wrong, right, x = operator(), operator(), torch.randn(3, 3)
+    wrong.register_vmap(lambda info, in_dims, x: (wrong(x), 0))
+    right.register_vmap(lambda info, in_dims, x: (right(x), in_dims[0]))
+    assert_close(torch.vmap(wrong)(x), x * x)
+    assert not torch.allclose(torch.vmap(wrong, in_dims=1)(x), (x * x).T)
+    assert_close(torch.vmap(right, in_dims=1)(x), (x * x).T)
+
+
+@error("Got unsupported ScalarType BFloat16")
+def bfloat16_reaches_numpy():
+    with torch.autocast("cpu", torch.bfloat16):
+        operator(through_numpy)(torch.eye(2) @ torch.eye(2))
+
+
+@symptom("Eager and compiled code give different dtypes under autocast")
+def no_autocast_rule():
+    def matrix_square(x: Tensor) -> Tensor:
+        return x @ x
+
+    def dtypes():
+        with torch.autocast("cpu", torch.bfloat16):
+            return [function(torch.eye(2)).dtype for function in (op, compiled(op))]
+
+    op = operator(matrix_square)
+    assert dtypes() == [torch.bfloat16, torch.float32]
+    op.register_autocast("cpu", torch.bfloat16)
+    assert dtypes() == [torch.bfloat16, torch.bfloat16]

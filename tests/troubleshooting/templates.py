@@ -1,0 +1,153 @@
+"""The templates' own messages, and Triton."""
+
+import functools
+import importlib.util
+import runpy
+import shutil
+import sys
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from .building import toolkit
+from .entries import ROOT, error, python, symptom
+
+
+def setup_py(template, tmp_path, torch_version=None, **variables):
+    """Start a template's build. With `torch_version`, torch is only a version.py that says so."""
+    for script in (ROOT / template).glob("*.py"):
+        shutil.copy(script, tmp_path)
+    shutil.copytree(ROOT / template / "csrc", tmp_path / "csrc")
+    prelude = "sys.modules['torch'] = None"
+    if torch_version:
+        (tmp_path / "torch").mkdir()
+        (tmp_path / "torch" / "__init__.py").touch()
+        (tmp_path / "torch" / "version.py").write_text("__version__, cuda = " + repr(torch_version))
+        prelude = "pass"
+    script = f"import runpy, sys; {prelude}; runpy.run_path('setup.py', run_name='__main__')"
+    return python("-c", script, "bdist_wheel", cwd=tmp_path, **{"USE_CUDA": ""} | variables)
+
+
+@error("cannot build extension_cpp: torch is not installed")
+def cpp_without_torch(tmp_path):
+    return setup_py("extension_cpp", tmp_path)
+
+
+@error("cannot build extension_cpp: no C++ compiler")
+def no_compiler(tmp_path):
+    return setup_py("extension_cpp", tmp_path, ("2.14.0", None), CXX="no-such-compiler")
+
+
+@error("cannot build extension_cpp: USE_CUDA=1, but")
+def cuda_demanded(tmp_path):
+    return setup_py("extension_cpp", tmp_path, ("2.14.0+cpu", None), USE_CUDA="1")
+
+
+@error("cannot build extension_cpp: nvcc is CUDA ..., but torch ... was built with CUDA")
+def another_cuda(tmp_path):
+    home = toolkit(tmp_path, "11.8")
+    return setup_py("extension_cpp", tmp_path, ("2.14.0", "13.0"), CUDA_HOME=home)
+
+
+@error("nvcc ... cannot compile for architecture")
+def old_architecture(tmp_path):
+    variables = {"CUDA_HOME": toolkit(tmp_path, "13.0"), "TORCH_CUDA_ARCH_LIST": "7.0"}
+    return setup_py("extension_cpp", tmp_path, ("2.14.0", "13.0"), **variables)
+
+
+@error("extension_aten must be built against your own torch")
+def aten_without_torch(tmp_path):
+    return setup_py("extension_aten", tmp_path)
+
+
+@error("extension_cpp is not built")
+def sources_only(tmp_path):
+    runpy.run_path(shutil.copy(ROOT / "extension_cpp/src/extension_cpp/_native.py", tmp_path))
+
+
+@error("extension_cpp: the CUDA kernels are not loaded, because")
+def cuda_library_fails(tmp_path, monkeypatch):
+    from extension_cpp import _native
+
+    (tmp_path / "_cuda.abi3.so").write_text("not a library")
+    monkeypatch.setattr(_native, "_FOLDER", tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with warnings.catch_warnings(action="error"):
+        _native._load_cuda({"nvcc": "12.8"})
+
+
+@error("got a CUDA tensor, but the CUDA kernels were")
+def cuda_tensor_without_kernels(monkeypatch):
+    from extension_cpp import _native
+
+    # Only a fake CUDA tensor can exist without a GPU, and the dispatcher takes that to the fake
+    # kernel. So call the kernel that a real one would reach.
+    with FakeTensorMode():
+        x = torch.empty(3, device="cuda")
+    monkeypatch.setattr(_native, "_CUDA_STATUS", _native._load_cuda({"no_cuda": "USE_CUDA=0"}))
+    monkeypatch.setattr(torch.library, "impl", lambda name, key, kernel: kernel(x, x))
+    _native.explain_missing_kernels(torch.ops.extension_cpp.mymul.default)
+
+
+@error("extension_aten was built with torch ... and works with no other release")
+def torch_was_upgraded(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "3.0.0")
+    (folder,) = importlib.util.find_spec("extension_aten").submodule_search_locations
+    runpy.run_path(f"{folder}/_library.py")["load"]()
+
+
+@error("extension_triton needs Triton")
+def no_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    runpy.run_path(str(ROOT / "extension_triton/src/extension_triton/__init__.py"))
+
+
+def needs_triton():
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+
+
+TRITON_MISTAKES = """
+import os, torch, triton.language
+os.environ["TRITON_INTERPRET"] = "1"
+try:
+    import extension_triton
+except ImportError as error:
+    print(error)
+os.environ["TRITON_INTERPRET"] = "0"
+from extension_triton import ops
+ops.mymuladd(torch.ones(3), torch.ones(3), 1.0)
+"""
+
+
+@error("TRITON_INTERPRET changed after Triton was imported")
+@error("Triton kernels run on a GPU, but")
+@functools.cache  # one slow process makes both mistakes
+def triton_in_the_wrong_mode():
+    needs_triton()
+    return python("-c", TRITON_MISTAKES, TRITON_INTERPRET="0")
+
+
+OFFSETS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def last_offsets(out, stride):
+    row = tl.program_id(0)
+    tl.store(out, row * stride)
+    tl.store(out + 1, row.to(tl.int64) * stride)
+
+out = torch.zeros(2, dtype=torch.int64)
+last_offsets[(3,)](out, 2**30)
+print(out.tolist())
+"""
+
+
+@symptom("A Triton kernel fails only on very large tensors")
+def offset_overflows(tmp_path):
+    needs_triton()
+    (tmp_path / "offsets.py").write_text(OFFSETS)
+    output = python("offsets.py", cwd=tmp_path, succeeds=True, TRITON_INTERPRET="1")
+    assert str([-(2**31), 2**31]) in output, output
