@@ -20,6 +20,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -333,8 +334,8 @@ scratch.cleanup()
 #
 # Which design to choose
 # ----------------------
-# Time one call on one element, where only the overhead shows. The rivals take turns, so that a
-# busy moment slows them all.
+# Time one call on one element, where only the overhead shows. The rivals take turns, and the
+# clock counts only this thread's CPU time, so that other programs disturb it little.
 
 rivals = {"eager": reference, "cpp": extension_cpp.ops.mymuladd, "aten": mymuladd}
 
@@ -343,7 +344,10 @@ def overheads(requires_grad: bool) -> list[str]:
     x, y = torch.randn(1, requires_grad=requires_grad), torch.randn(1)
     ratios: dict[str, list[float]] = {"cpp": [], "aten": []}
     for _ in range(25):
-        times = {k: timeit.timeit(lambda f=f: f(x, y, 0.5), number=200) for k, f in rivals.items()}
+        times = {
+            name: timeit.timeit(lambda f=f: f(x, y, 0.5), timer=time.thread_time, number=200)
+            for name, f in rivals.items()
+        }
         for name in ratios:
             ratios[name].append(times[name] / times["eager"])
     return [f"{statistics.median(values):.2f} x eager a * b + c" for values in ratios.values()]
