@@ -84,9 +84,18 @@ def test_opcheck():
     torch.library.opcheck(mysquare, (torch.randn(5, 3).T.requires_grad_(),))
 
 
-def test_one_graph_serves_all_sizes(compile_counting):
-    compiled, counter = compile_counting(lambda x: func.vmap(mysquare, 1)(x.T))
-    for shape in [(3, 4), (2, 2), (33, 7)]:
+@pytest.mark.parametrize(
+    "function, smallest",
+    [
+        (lambda x: mysquare(x.T).T.clone(), (2, 2)),
+        # Not square: there torch 2.16 compiles this vmap again, for torch.square too.
+        (lambda x: func.vmap(mysquare, 1)(x.T), (2, 3)),
+    ],
+    ids=["plain", "vmap"],
+)
+def test_one_graph_serves_all_sizes(compile_counting, function, smallest):
+    compiled, counter = compile_counting(function)
+    for shape in [(3, 4), smallest, (33, 7)]:
         x = torch.randn(shape)
         assert_close(compiled(x), x * x)
     assert counter.frame_count == 1
