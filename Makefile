@@ -11,6 +11,8 @@ NATIVE = find extension_cpp extension_aten -name build -prune -o -type f \
 # Inductor's caches do not notice an edited backward formula or fake kernel.
 export TORCHINDUCTOR_AUTOGRAD_CACHE = 0
 export TORCHINDUCTOR_FX_GRAPH_CACHE = 0
+# The graphs here are small, and a pool of compile workers would import torch once more each.
+export TORCHINDUCTOR_COMPILE_THREADS ?= 1
 
 .PHONY: help html test lint bench matrix gpu-check serve clean environment extensions
 .NOTPARALLEL:

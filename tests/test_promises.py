@@ -57,6 +57,9 @@ def test_released_schemas_still_hold(template):
         "src/{}/_derivatives.py",
         "src/{}/_elementwise.py",
         "src/{}/ops/rms_norm_rules.py",
+        "tests/contract.py",
+        "tests/elementwise.py",
+        "tests/helpers.py",
     ],
 )
 def test_shared_files_are_identical(path):

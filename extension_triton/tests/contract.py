@@ -5,6 +5,7 @@ Subclass `Functional` in a test_NAME.py, and give it `op`, `function`, `referenc
 
 import io
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -195,6 +196,17 @@ class Functional:
         checkpoint(scalar(self.function), *ours, use_reentrant=reentrant).backward()
         scalar(self.reference)(*expected).backward()
         assert_close([t.grad for t in ours], [t.grad for t in expected])
+
+    def test_a_checkpoint_frees_the_inputs(self, device):
+        def block(*inputs):
+            inputs = [t + 1 for t in inputs]
+            references.extend(weakref.ref(t) for t in inputs)
+            return self.function(*inputs)
+
+        references = []
+        result = checkpoint(block, *leaves(self.inputs((3, 5), device)), use_reentrant=False)
+        assert result.requires_grad
+        assert all(reference() is None for reference in references)
 
     @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
     def test_transforms(self, device, transform):

@@ -4,7 +4,6 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <cmath>
-#include <memory>
 #include <tuple>
 #include <utility>
 
@@ -81,19 +80,20 @@ constexpr int64_t kRowsPerFlush = 16;
 
 int64_t count_chunks(int64_t rows, int64_t n) {
   int64_t chunks = rows > 1 && rows * n > kGrain ? 2 : 1;
-  const int64_t rows_per_chunk = std::max(kRowsPerFlush, kGrain / n);
+  const int64_t rows_per_chunk = std::max(2 * kRowsPerFlush, kGrain / n);
   while (chunks < kMaxChunks && 2 * chunks * rows_per_chunk <= rows) chunks *= 2;
   return chunks;
 }
 
+// `partials` and `recents` are scratch, with one row for each chunk.
 template <typename T>
 void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>* grad_weight,
-              int64_t rows, int64_t n, double eps) {
+              double* partials, Acc<T>* recents, int64_t rows, int64_t n, double eps) {
   const int64_t chunks = count_chunks(rows, n);
-  const std::unique_ptr<double[]> partials(new double[chunks * n]);
   torch::stable::parallel_for(0, chunks, 1, [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<Acc<T>[]> buffer(new Acc<T>[n]());
-    vectorized([=, recent = buffer.get(), partials = partials.get()](auto simd) {
+    Acc<T>* recent = recents + begin * n;
+    std::fill_n(recent, n, 0);
+    vectorized([=](auto simd) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {
         double* partial = partials + chunk * n;
         std::fill_n(partial, n, 0.0);
@@ -107,11 +107,10 @@ void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>
     });
   });
   torch::stable::parallel_for(0, n, 1 + kGrain / chunks, [&](int64_t begin, int64_t end) {
-    double* total = partials.get();
     for (int64_t chunk = 1; chunk < chunks; ++chunk) {
-      for (int64_t i = begin; i < end; ++i) total[i] += total[chunk * n + i];
+      for (int64_t i = begin; i < end; ++i) partials[i] += partials[chunk * n + i];
     }
-    std::copy(total + begin, total + end, grad_weight + begin);
+    std::copy(partials + begin, partials + end, grad_weight + begin);
   });
 }
 // [/backward]
@@ -146,11 +145,14 @@ std::tuple<Tensor, Tensor> rms_norm_backward_cpu(const Tensor& grad, const Tenso
   const Tensor input = contiguous_as(x, x.scalar_type());
   const Tensor wide = contiguous_as(weight, acc_dtype(x.scalar_type()));
   const Tensor grad_weight = torch::stable::new_empty(wide, wide.sizes());
-  const int64_t n = weight.numel();
+  const int64_t n = weight.numel(), rows = x.numel() / n, chunks = count_chunks(rows, n);
+  const Tensor partials = torch::stable::new_empty(wide, {chunks, n}, ScalarType::Double);
+  const Tensor recents = torch::stable::new_empty(wide, {chunks, n});
   EXTENSION_CPP_DISPATCH(x.scalar_type(), kRmsNormBackward, [&] {
     backward(grad_y.const_data_ptr<scalar_t>(), input.const_data_ptr<scalar_t>(),
              wide.const_data_ptr<Acc<scalar_t>>(), grad_x.mutable_data_ptr<scalar_t>(),
-             grad_weight.mutable_data_ptr<Acc<scalar_t>>(), x.numel() / n, n, eps);
+             grad_weight.mutable_data_ptr<Acc<scalar_t>>(), partials.mutable_data_ptr<double>(),
+             recents.mutable_data_ptr<Acc<scalar_t>>(), rows, n, eps);
   });
   return {grad_x, contiguous_as(grad_weight, weight.scalar_type())};
 }

@@ -93,18 +93,20 @@ def register_derivatives(
     defaults = tuple(a.default_value for a in arguments)
 
     # [function]
-    def forward(*args: Any) -> Any:
-        # `apply` has turned both modes off, but the transforms below this one need them.
-        with (
-            torch.set_grad_enabled(_caller.reverse),
-            _set_forward_enabled(_caller.forward),
-            _below_autograd(),
-        ):
+    def below(*args: Any) -> Any:
+        with _below_autograd():
             return op(*args)
+
+    def forward(*args: Any) -> Any:
+        if not _in_transform():
+            return below(*args)
+        # `apply` has turned both modes off, but the transforms below this one need them.
+        with torch.set_grad_enabled(_caller.reverse), _set_forward_enabled(_caller.forward):
+            return below(*args)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)  # a made-up zero times an infinite input would be NaN
-        ctx.save_for_forward(*(x if isinstance(x, Tensor) else None for x in inputs))
+        ctx.save_for_forward(*[x if isinstance(x, Tensor) else None for x in inputs])
         ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
         setup_context(ctx, inputs, output)
 
@@ -131,12 +133,13 @@ def register_derivatives(
 
     def kernel(*args: Any) -> Any:
         if not _differentiated(args):
-            with _below_autograd():
-                return op(*args)
+            return below(*args)
+        args += defaults[len(args) :]  # the dispatcher leaves out those that equal their defaults
+        if not _in_transform():
+            return function.apply(*args)
         _caller.reverse, _caller.forward = torch.is_grad_enabled(), _is_forward_enabled()
         with enable_single_level_autograd_function():
-            # The dispatcher leaves out trailing arguments that equal their defaults.
-            return function.apply(*args, *defaults[len(args) :])
+            return function.apply(*args)
 
     for key in keys:
         torch.library.impl(op.name(), key, kernel)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_device, check_floating, check_shape, fail
-from .._derivatives import register_derivatives
+from .._derivatives import call, register_derivatives
 
 
 def check_arguments(op: str, x: Tensor, weight: Tensor) -> None:
@@ -98,7 +98,7 @@ def register_rules(op: Any, backward_op: Any, keys: tuple[str, ...] = ("Autograd
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         # The kernel is an operator too, so that torch.compile can trace this function.
-        grad_x, grad_weight = backward_op(grad, *ctx.saved_tensors, ctx.eps)
+        grad_x, grad_weight = call(backward_op, grad, *ctx.saved_tensors, ctx.eps)
         return grad_x, grad_weight, None
 
     register_derivatives(op, backward, _jvp, setup_context=save_inputs, keys=keys)
