@@ -47,7 +47,8 @@ def package_bytes():
 
 def load_package(folder):
     (folder / "model.pt2").write_bytes(package_bytes())
-    with torch._inductor.config.patch(QUICK_BUILD):
+    # A load that fails leaves its unpacked files in TMPDIR.
+    with torch._inductor.config.patch(QUICK_BUILD), mock.patch.dict(os.environ, TMPDIR=str(folder)):
         return torch._inductor.aoti_load_package(str(folder / "model.pt2"))
 
 

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import warnings
 import zipfile
 from importlib.resources import files
 from pathlib import Path
@@ -43,6 +44,7 @@ device = "cuda" if torch.cuda.is_available() and extension_cpp.cuda_status() == 
 torch.manual_seed(0)
 # A CUDA build of torch logs a notice when it compiles on a machine with no GPU.
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", ".*LeafSpec")  # torch 2.13 warns about its own code.
 
 # %%
 # The model and its reference
@@ -128,7 +130,8 @@ for x, expected in torch.load("cases.pt"):
 
 def fresh_process(*lines: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-c", "\n".join(["import torch", *lines, CHECK])]
-    env = os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "0"}  # Only to skip a slow probe of the CPU.
+    # These only skip a slow probe of the CPU, and collect the files that a failed load leaves.
+    env = os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TMPDIR": scratch.name}
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
 
 
@@ -277,6 +280,7 @@ difference = (compiled(transposed) - reference(transposed)).abs().max()
 print(f"a transposed input is off by {difference:.2f}")
 assert difference > 0.01
 assert_close(compiled(transposed.contiguous()), reference(transposed))
+del compiled  # This removes its unpacked files.
 scratch.cleanup()
 
 # %%
