@@ -34,7 +34,7 @@ def copy_of(template: str, parent: Path) -> Path:
 
 def pytest(python: Path, folder: Path, *selection: str) -> str:
     """Run a project's tests, and return pytest's last line."""
-    output = run(python, "-m", "pytest", "-q", *selection, cwd=folder)
+    output = run(python, "-m", "pytest", "-q", "-rfE", *selection, cwd=folder)
     return output.splitlines()[-1].rpartition(" in ")[0]
 
 
@@ -70,7 +70,7 @@ def source_row(torch: str) -> str:
     python, parent, results = with_torch(torch), fresh(f"source-{torch}"), []
     for template in TEMPLATES:
         folder = copy_of(template, parent)
-        options = ["--python", python, "--no-build-isolation", "--no-deps", "--reinstall"]
+        options = ["--python", str(python), "--no-build-isolation", "--no-deps", "--reinstall"]
         run(*UV, "pip", "install", *options, folder)
         results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS[template])}")
     return f"{versions(python)}: {'; '.join(results)}"
