@@ -47,8 +47,8 @@ except ModuleNotFoundError as error:
         "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
     ) from error
 
-rms_norm = extension_cpp.ops.rms_norm
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
+rms_norm = extension_cpp.ops.rms_norm
 
 # %%
 # The reference
@@ -238,6 +238,8 @@ plt.show()
 
 right_rule = partial(backward_rule, grad_weight=Partial())
 on_both_ranks(register, name="rms_norm_backward", rule=right_rule)
+for found in on_both_ranks(weight_gradient, batch=6):
+    assert_close(found, results(reference, *sample(6))[2])
 
 # %%
 # Check it
