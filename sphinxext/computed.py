@@ -6,9 +6,10 @@ fails the build.
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from sphinx.application import Sphinx
-from sphinx.errors import ExtensionError
 from sphinx.util import logging
 
 from scripts.sources import ROOT
@@ -23,22 +24,29 @@ def run_reports(app: Sphinx) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     _write("gpu_record", gpu_record.describe())
     _write("gpu_benchmarks", gpu_record.describe_benchmarks())
-    only = app.config.page
-    for name in REPORTS:
-        stamp, state = FOLDER / f"{name}.uses", fingerprint(ROOT / f"sphinxext/reports/{name}.py")
-        if stamp.exists() and stamp.read_text() == state and only != name:
-            continue
-        stamp.unlink(missing_ok=True)
-        if only and only != name:
-            _write(name, f"This was **not run**, because this build ran only the page {only}.")
-            continue
-        logging.getLogger(__name__).info(f"running the report for docs/{name}.md")
-        command = [sys.executable, "-m", f"sphinxext.reports.{name}"]
-        result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        if result.returncode != 0:
-            raise ExtensionError(f"the report for docs/{name}.md failed; the cause is above")
-        _write(name, result.stdout)
-        stamp.write_text(state)
+    run = partial(_run, app.config.page)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, [name for name in REPORTS if name != "benchmarks"]))
+    if "benchmarks" in REPORTS:
+        run("benchmarks")  # with the machine to itself
+
+
+def _run(only: str, name: str) -> None:
+    stamp, state = FOLDER / f"{name}.uses", fingerprint(ROOT / f"sphinxext/reports/{name}.py")
+    if stamp.exists() and stamp.read_text() == state and only != name:
+        return
+    stamp.unlink(missing_ok=True)
+    if only and only != name:
+        _write(name, f"This was **not run**, because this build ran only the page {only}.")
+        return
+    logging.getLogger(__name__).info(f"running the report for docs/{name}.md")
+    command = [sys.executable, "-m", f"sphinxext.reports.{name}"]
+    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    if result.returncode != 0:
+        # Not an ExtensionError, which Sphinx would bury in a report about itself.
+        sys.exit(f"error: the report for docs/{name}.md failed; the cause is above")
+    _write(name, result.stdout)
+    stamp.write_text(state)
 
 
 def _write(name: str, text: str) -> None:

@@ -10,6 +10,7 @@ import importlib.util
 import logging
 import multiprocessing
 import re
+import sys
 import time
 import traceback
 from functools import partial
@@ -19,7 +20,6 @@ from typing import Any
 
 from sphinx.application import Sphinx
 from sphinx.config import Config
-from sphinx.errors import ConfigError, ExtensionError
 from sphinx_gallery import gen_rst, scrapers
 from sphinx_gallery.sorting import ExplicitOrder
 
@@ -35,13 +35,11 @@ def configure(app: Sphinx, config: Config) -> None:
     listed = {f"{part}/{name}" for part, names in config.course.items() for name in names}
     found = {f"{p.parent.name}/{p.stem}" for p in ROOT.glob("tutorials/*/*.py")}
     if listed != found:
-        raise ConfigError(f"tutorials/ and `course` in conf.py differ in: {sorted(listed ^ found)}")
+        sys.exit(f"error: tutorials/ and `course` in conf.py differ in: {sorted(listed ^ found)}")
     names = [name for names in config.course.values() for name in names]
     config.page = Path(config.page).stem
     if config.page not in ("", *names, *computed.REPORTS):
-        raise ConfigError(
-            f"PAGE={config.page} is none of: {', '.join([*names, *computed.REPORTS])}"
-        )
+        sys.exit(f"error: PAGE={config.page} is none of: {', '.join([*names, *computed.REPORTS])}")
 
     for script in ROOT.glob("course/*/*.py"):  # left by a tutorial that was removed
         if f"{script.parent.name}/{script.stem}" not in found:
@@ -81,7 +79,7 @@ def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, con
     failure, result = receiver.recv() if process.exitcode == 0 and receiver.poll() else (None, None)
     if result is None:
         cause = failure or f"its process ended with status {process.exitcode}"
-        raise ExtensionError(f"{script.relative_to(ROOT)} failed:\n{cause}")
+        sys.exit(f"\nerror: {script.relative_to(ROOT)} failed:\n{cause}")
     if not skip:
         stamp.write_text(state)
     return result
@@ -102,7 +100,8 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
         result = _generate(*arguments)
         sender.send(("\n".join(warnings)[-8000:], None) if warnings else (None, result))
     except BaseException:
-        sender.send((traceback.format_exc()[-8000:], None))
+        # For an error in the page, Sphinx-Gallery has logged a traceback without its own frames.
+        sender.send((("\n".join(warnings) or traceback.format_exc())[-8000:], None))
     finally:
         atexit._run_exitfuncs()  # a fork skips them, and they remove temporary files
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import opwright
 from benchmarks.tables import markdown
-from opwright import audit
 from sphinxext.provenance import describe_run
 
 GPU = torch.cuda.is_available()
-os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
+os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"  # before the audit loads, and with it Triton
 
 
 def cases(device: str) -> dict[str, tuple[tuple[Any, ...], Any]]:
@@ -46,7 +46,7 @@ def main() -> None:
         for name, (sample, reference) in cases(device).items():
             if hasattr(package.ops, name):
                 op = getattr(getattr(torch.ops, template), name).default
-                reports[name] = audit(op, [sample], reference)
+                reports[name] = opwright.audit(op, [sample], reference)
                 if not reports[name].ok:
                     sys.exit(str(reports[name]))
 
