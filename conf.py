@@ -18,6 +18,8 @@ extensions = [
 ]
 include_patterns = ["index.md", "docs/*.md", "course/**"]
 exclude_patterns = [".*", "_build", "extension_*", "**/sg_execution_times.rst"]
+# It objects to a space anywhere in the checkout's path, which no link contains.
+suppress_warnings = ["sphinx_gallery.space_in_filename"]
 default_role = "literal"
 myst_enable_extensions = ["colon_fence"]
 myst_heading_anchors = 3

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -53,6 +54,26 @@ def prepare_environment(venv: Path) -> None:
     stamp.write_text(state)
 
 
+def hide_spaces_from_torch() -> None:
+    """Inductor does not quote torch's own folder for the linker, so it fails if that has a space.
+    Have this environment's Python reach its packages through a link without one."""
+    packages = sysconfig.get_path("purelib")
+    if " " not in packages:
+        return
+    cache = Path.home() / ".cache"
+    folder = Path(tempfile.gettempdir()) if " " in str(cache) else cache
+    link, target = folder / f"opwright-{digest([], packages)[:16]}", os.path.realpath(packages)
+    if os.path.realpath(link) != target:
+        folder.mkdir(exist_ok=True)
+        link.symlink_to(target)
+    # Python runs this line at start-up. It does nothing if the link has gone or changed.
+    Path(packages, "opwright_no_spaces.pth").write_text(
+        f"import os, sys; ok = os.path.realpath({str(link)!r}) == {target!r}; "
+        f"sys.path[:] = [{str(link)!r} if p == {packages!r} else p for p in sys.path] "
+        "if ok else sys.path\n"
+    )
+
+
 def build_state(folder: str) -> str:
     """Everything that an editable install depends on. Python sources are not: they are live."""
     project = ROOT / folder
@@ -71,6 +92,7 @@ def build_state(folder: str) -> str:
 
 
 def install_extensions(venv: Path) -> None:
+    hide_spaces_from_torch()
     for folder in (".", *TEMPLATES):
         name = "opwright" if folder == "." else folder
         stamp = venv / f".opwright-{name}"

@@ -10,6 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 from scripts.sources import ROOT, is_leftover
 
@@ -87,7 +88,7 @@ class Site:
         # An environment of its own, which borrows the installed packages.
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", self.venv], check=True)
         packages = next(self.venv.glob("lib/*/site-packages"))
-        (packages / "zz_borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        (packages / "zz_borrowed.pth").write_text(str(Path(torch.__file__).parents[1]))
         subprocess.run("git init -q && git add -A", shell=True, cwd=self.root, check=True)
 
     def substitute(self, path, pattern, replacement):
@@ -116,7 +117,8 @@ class Site:
         result = subprocess.run(
             ["make", "html", f"VENV={self.venv}", *arguments],
             cwd=self.root,
-            env=inherited | {"USE_CUDA": "0", "PIP_NO_INDEX": "1", "PATH": path},
+            env=inherited
+            | {"USE_CUDA": "0", "PIP_NO_INDEX": "1", "PATH": path, "HOME": str(self.root.parent)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -149,6 +151,13 @@ def test_a_page_shows_its_code_its_output_and_what_ran_it(built):
 def test_the_checkout_stays_clean(built):
     status = subprocess.check_output(["git", "status", "--porcelain"], cwd=built.root, text=True)
     assert [line for line in status.splitlines() if not line.startswith("A ")] == []
+
+
+def test_packages_are_reached_by_a_path_without_a_space(built):
+    next(built.venv.glob("lib/*/site-packages")).joinpath("probe.py").touch()
+    command = [built.venv / "bin/python", "-c", "import probe; print(probe.__file__)"]
+    assert " " in str(built.venv)
+    assert " " not in subprocess.check_output(command, text=True)
 
 
 def test_nothing_runs_again_unless_asked(built):
