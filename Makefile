@@ -37,7 +37,7 @@ lint: environment ## ruff, mypy and clang-format
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
-	@for template in extension_*; do \
+	@for template in extension_cpp extension_aten; do \
 		$(PY) -m mypy --scripts-are-modules $$template/*.py || exit 1; \
 	done
 	$(NATIVE) -exec "$(VENV)/bin/clang-format" --dry-run -Werror {} +

@@ -29,9 +29,9 @@ def label(result: Result) -> str:
 def _ratio(result: Result, rival: str) -> str:
     if not (found := result["versus"].get(rival)):
         return ""
-    loses = found["ratio"] > 1 and rival != "limit"
+    loses = round(found["ratio"], 2) > 1 and rival != "limit"
     value = f"**{found['ratio']:.2f}**" if loses else f"{found['ratio']:.2f}"
-    return f"{value} ({found['low']:.2f}–{found['high']:.2f})"
+    return f"{value} ±{(found['high'] - found['low']) / 2:.2f}"
 
 
 def ratio_table(results: list[Result]) -> str:

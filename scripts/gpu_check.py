@@ -95,7 +95,8 @@ def check(work: Path, device: str = "cuda") -> tuple[list[dict[str, str]], Any]:
         else:
             results.append(not_run(f"compute-sanitizer {tool}", "it is not on PATH"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results += pool.map(lambda step: run_step(*step, start + TESTS_BY), steps)
+        running = [pool.submit(run_step, *step, deadline=start + TESTS_BY) for step in steps]
+    results += [step.result() for step in running]
 
     bench = [sys.executable, "-m", "benchmarks", "--device", device, "--short", "--out", str(work)]
     results.append(run_step("benchmark", bench, ROOT, start + BENCHMARK_BY))

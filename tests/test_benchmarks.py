@@ -30,8 +30,8 @@ def test_ratios_bandwidth_and_memory(case, monkeypatch):
     assert result["gb_per_second"] == pytest.approx(5 * 2**20 / 2e-3 / 1e9)
     assert 2 <= result["peak_mb"] < 2.5 < result["eager_peak_mb"]  # the result and its gradient
     table = tables.ratio_table([result])
-    assert "| 0.50 (" in table
-    assert "| **2.00** (" in table
+    assert "| 0.50 ±" in table
+    assert "| **2.00** ±" in table
 
 
 def test_the_scratch_of_the_backward_does_not_grow_with_the_rows():

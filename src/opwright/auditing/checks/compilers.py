@@ -212,7 +212,7 @@ def autocast(subject: Subject) -> str:
 
 def side_effects(subject: Subject) -> str:
     if subject.op._schema.returns or subject.mutates:
-        raise NotRun("the operator has a result, which keeps it in a compiled graph")
+        raise NotRun("its result or its declared write keeps it in a compiled graph")
     from torch._dynamo.backends.common import aot_autograd
 
     call = subject.samples[0]
