@@ -63,7 +63,8 @@ def test_autocast_keeps_the_dtype_of_x(device, dtype):
         assert_matches(ops.rms_norm, reference, (x, weight))
 
 
-@pytest.mark.parametrize("shape", [(3, 1 << 20), (1 << 17, 16), (256, 1027)], ids=str)
+# Each row's 1 / rms is rounded once, in both kernels. With only a few rows, luck would decide.
+@pytest.mark.parametrize("shape", [(16, 1 << 18), (1 << 17, 16), (256, 1027)], ids=str)
 def test_as_accurate_as_pytorch(shape):
     def results(f, dtype):
         x, weight = leaves(inputs, dtype)

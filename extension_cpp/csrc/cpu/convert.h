@@ -7,10 +7,6 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 #include "dtypes.h"
 
 namespace extension_cpp {
@@ -51,34 +47,44 @@ double add_lanes(const V& v) {
 #if defined(__x86_64__)
 #define EXTENSION_CPP_AVX2 __attribute__((target("avx2,f16c")))
 
+// The four instructions are spelled out because <immintrin.h> adds a fifth to every file's build.
 using Float8 = Vector<float, 32>::Type;
 using Bits8 = Vector<uint32_t, 32>::Type;
+using Packed8 = Vector<uint16_t, 16>::Type;
+
+inline Packed8 load_packed(const void* p) {
+  Packed8 packed;
+  std::memcpy(&packed, p, sizeof packed);
+  return packed;
+}
 
 EXTENSION_CPP_AVX2 inline void widen(const Half* p, Float8& v) {
-  v = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  asm("vcvtph2ps %1, %0" : "=x"(v) : "xm"(load_packed(p)));
 }
 
 EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, Half* p) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  Packed8 packed;
+  asm("vcvtps2ph $0, %1, %0" : "=x"(packed) : "x"(v));  // 0: round to nearest, ties to even
+  std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
 }
 
-// [bfloat16]
 // A bfloat16 is the upper half of a float.
 EXTENSION_CPP_AVX2 inline void widen(const BFloat16* p, Float8& v) {
-  const __m256i bits = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
-  v = _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16));
+  Bits8 bits;
+  asm("vpmovzxwd %1, %0" : "=x"(bits) : "xm"(load_packed(p)));
+  v = (Float8)(bits << 16);
 }
 
 EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, BFloat16* p) {
   const Bits8 bits = (Bits8)v;
   // Round to nearest, ties to even. That could carry a NaN into infinity, so set all its bits.
-  const Bits8 nan = (Bits8)_mm256_cmp_ps(v, v, _CMP_UNORD_Q);
-  const __m256i upper = (__m256i)(((bits + 0x7fff + ((bits >> 16) & 1)) | nan) >> 16);
-  _mm_storeu_si128(
-      reinterpret_cast<__m128i*>(p),
-      _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1)));
+  const Bits8 upper = ((bits + 0x7fff + ((bits >> 16) & 1)) | (Bits8)(v != v)) >> 16;
+  const Vector<uint32_t, 16>::Type low = {upper[0], upper[1], upper[2], upper[3]},
+                                   high = {upper[4], upper[5], upper[6], upper[7]};
+  Packed8 packed;
+  asm("vpackusdw %2, %1, %0" : "=x"(packed) : "x"(low), "x"(high));
+  std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
 }
-// [/bfloat16]
 #endif
 
 }  // namespace extension_cpp

@@ -31,6 +31,8 @@ template <typename T, typename S>
 void forward_row(S simd, const T* x, const Acc<T>* weight, T* y, int64_t n, double eps) {
   const Acc<T> r = inverse_rms(simd, x, n, eps);
   for_each<T>(simd, n, [=](auto lanes, int64_t i) {
+    prefetch(x, n + i);  // the next row, so that memory is not idle during this pass
+    prefetch(y, n + i);
     lanes.store(y + i, lanes.load(x + i) * r * lanes.load(weight + i));
   });
 }
@@ -62,6 +64,8 @@ void backward_row(S simd, const T* grad, const T* x, const Acc<T>* weight, T* gr
   });
   const Acc<T> r = exact_r, mean = dot * exact_r / n;
   for_each<T>(simd, n, [=](auto lanes, int64_t i) {
+    prefetch(x, n + i);
+    prefetch(grad, n + i);
     const auto g = lanes.load(grad + i);
     const auto z = lanes.load(x + i) * r;
     lanes.store(grad_x + i, (g * lanes.load(weight + i) - z * mean) * r);

@@ -58,6 +58,12 @@ void for_each(S simd, int64_t n, Body body) {
   for (; i < n; ++i) body(Scalar{}, i);
 }
 
+// Asks for `p[i]` to be brought into the cache. It is only a hint, so `i` may be past the end.
+template <typename T>
+void prefetch(const T* p, int64_t i) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + i * sizeof(T)));
+}
+
 // [sum]
 // The sum of `term(lanes, i)` over [0, n). Four accumulators hide the latency of an addition.
 // They are emptied into a double every 2048 elements, so the error does not grow with n.
