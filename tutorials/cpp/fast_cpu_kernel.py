@@ -51,7 +51,8 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 # One row
 # -------
 # The maths knows nothing of tensors. ``T`` is the type in memory, and ``Acc<T>`` the one to
-# compute in: ``double`` for ``double``, and ``float`` for the other three.
+# compute in: ``double`` for ``double``, and ``float`` for the other three. A row takes two passes:
+# one to sum its squares, and one to scale it.
 #
 # .. native:: extension_cpp/csrc/cpu/rms_norm.cpp forward_row
 #

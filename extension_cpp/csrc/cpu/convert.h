@@ -47,7 +47,7 @@ double add_lanes(const V& v) {
 #if defined(__x86_64__)
 #define EXTENSION_CPP_AVX2 __attribute__((target("avx2,f16c")))
 
-// The four instructions are spelled out because <immintrin.h> adds a fifth to every file's build.
+// The instructions are spelled out because <immintrin.h> adds a fifth to every file's build.
 using Float8 = Vector<float, 32>::Type;
 using Bits8 = Vector<uint32_t, 32>::Type;
 using Packed8 = Vector<uint16_t, 16>::Type;
@@ -78,11 +78,11 @@ EXTENSION_CPP_AVX2 inline void widen(const BFloat16* p, Float8& v) {
 EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, BFloat16* p) {
   const Bits8 bits = (Bits8)v;
   // Round to nearest, ties to even. That could carry a NaN into infinity, so set all its bits.
-  const Bits8 upper = ((bits + 0x7fff + ((bits >> 16) & 1)) | (Bits8)(v != v)) >> 16;
-  const Vector<uint32_t, 16>::Type low = {upper[0], upper[1], upper[2], upper[3]},
-                                   high = {upper[4], upper[5], upper[6], upper[7]};
-  Packed8 packed;
-  asm("vpackusdw %2, %1, %0" : "=x"(packed) : "x"(low), "x"(high));
+  Bits8 rounded = (bits + 0x7fff + ((bits >> 16) & 1)) | (Bits8)(v != v);
+  // Gather the upper two bytes of every lane: within each half of the vector, then across the two.
+  const Bits8 upper_bytes = {0x07060302, 0x0f0e0b0a, 0, 0, 0x07060302, 0x0f0e0b0a, 0, 0};
+  asm("vpshufb %1, %0, %0; vpermq $8, %0, %0" : "+x"(rounded) : "x"(upper_bytes));
+  const Vector<uint32_t, 16>::Type packed = {rounded[0], rounded[1], rounded[2], rounded[3]};
   std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
 }
 #endif

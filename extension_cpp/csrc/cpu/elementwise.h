@@ -25,6 +25,7 @@ void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
     vectorized([=](auto simd) {
       // `lanes` is a whole vector for most of the range, and one element for its tail.
       for_each<T>(simd, end - begin, [=](auto lanes, int64_t i) {
+        prefetch(z, i + 1024 / sizeof(T));  // a store must first fetch its cache line
         lanes.store(z + i, f(lanes.load(x + i), lanes.load(y + i)));
       });
     });

@@ -23,15 +23,14 @@ double inverse_rms(S simd, const T* x, int64_t n, double eps) {
     const auto value = lanes.load(x + i);
     return value * value;
   });
-  return 1 / std::sqrt(squares / n + eps);
+  return 1 / std::sqrt(squares * (1.0 / n) + eps);
 }
 
-// Two passes over the row, but one trip to memory: the second finds the row in the cache.
+// The second pass over the row finds it in the cache, so there is one trip to memory.
 template <typename T, typename S>
-void forward_row(S simd, const T* x, const Acc<T>* weight, T* y, int64_t n, double eps) {
-  const Acc<T> r = inverse_rms(simd, x, n, eps);
+void scale_row(S simd, const T* x, Acc<T> r, const Acc<T>* weight, T* y, int64_t n) {
   for_each<T>(simd, n, [=](auto lanes, int64_t i) {
-    prefetch(x, n + i);  // the next row, so that memory is not idle during this pass
+    prefetch(x, 2 * n + i);  // the next row to be summed, so that memory is not idle meanwhile
     prefetch(y, n + i);
     lanes.store(y + i, lanes.load(x + i) * r * lanes.load(weight + i));
   });
@@ -43,8 +42,12 @@ template <typename T>
 void forward(const T* x, const Acc<T>* weight, T* y, int64_t rows, int64_t n, double eps) {
   torch::stable::parallel_for(0, rows, 1 + kGrain / n, [&](int64_t begin, int64_t end) {
     vectorized([=](auto simd) {
-      for (int64_t row = begin; row < end; ++row) {
-        forward_row(simd, x + row * n, weight, y + row * n, n, eps);
+      // The sums run one row ahead, so that scaling never waits for a square root.
+      double r = 0;
+      for (int64_t row = begin; row <= end; ++row) {
+        const double next = row < end ? inverse_rms(simd, x + row * n, n, eps) : 0;
+        if (row > begin) scale_row(simd, x + (row - 1) * n, r, weight, y + (row - 1) * n, n);
+        r = next;
       }
     });
   });
@@ -62,7 +65,7 @@ void backward_row(S simd, const T* grad, const T* x, const Acc<T>* weight, T* gr
   const double dot = sum<T>(simd, n, [=](auto lanes, int64_t i) {
     return lanes.load(grad + i) * lanes.load(weight + i) * lanes.load(x + i);
   });
-  const Acc<T> r = exact_r, mean = dot * exact_r / n;
+  const Acc<T> r = exact_r, mean = dot * (1.0 / n) * exact_r;
   for_each<T>(simd, n, [=](auto lanes, int64_t i) {
     prefetch(x, n + i);
     prefetch(grad, n + i);

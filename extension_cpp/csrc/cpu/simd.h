@@ -54,6 +54,7 @@ template <typename T, typename S, typename Body>
 void for_each(S simd, int64_t n, Body body) {
   constexpr int width = S::template kWidth<T>;
   int64_t i = 0;
+#pragma GCC unroll 2
   for (; i + width <= n; i += width) body(simd, i);
   for (; i < n; ++i) body(Scalar{}, i);
 }
