@@ -7,6 +7,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -53,7 +54,10 @@ def torch_versions() -> tuple[str, str | None]:
 def check_packages() -> str:
     """Check what pip does not check under --no-build-isolation, and return torch's version."""
     torch, _ = torch_versions()
-    for name, found in (("torch", torch), ("setuptools", setuptools.__version__)):
+    installed = {"torch": torch}
+    if "build_ext" not in sys.argv:  # compiling in place needs nothing recent of setuptools
+        installed["setuptools"] = setuptools.__version__
+    for name, found in installed.items():
         if _release(found) < _release(OLDEST[name]):
             stop(
                 f"it needs {name} {OLDEST[name]} or later, but found {found}. "
