@@ -30,3 +30,9 @@ def test_beyond_2_31_elements(device):
     result = ops.mymuladd(a, a, 1.0)
     assert [t.item() for t in result[:-50].aminmax()] == [2, 2]
     assert result[-50:].tolist() == [10] * 50
+
+
+def test_a_tensor_is_not_taken_for_a_number():
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(TypeError, match="type float, but got Tensor"):
+        ops.mymuladd(x, x, x.sum())

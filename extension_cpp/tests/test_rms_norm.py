@@ -153,3 +153,9 @@ def test_beyond_2_31_elements(device):
     expected.backward(grad[-3:].double())
     assert_rounded(grad_x[-3:], tail.grad, x.dtype)
     assert_rounded(grad_weight, exact_weight.grad, weight.dtype)
+
+
+def test_a_tensor_is_not_taken_for_a_number():
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(TypeError, match="type float, but got Tensor"):
+        ops.rms_norm(x, x, x.sum())

@@ -1,8 +1,9 @@
 import importlib.util
 import os
 
-# Inductor's cache does not notice an edited backward formula, and would serve the old gradient.
+# Inductor's caches do not notice an edited backward formula or fake, and would serve the old one.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 
 import pytest
 import torch

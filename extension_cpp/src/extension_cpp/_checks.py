@@ -23,6 +23,12 @@ def check_floating(op: str, argument: str, t: Tensor) -> None:
         fail(op, argument, "dtype float32, float64, float16 or bfloat16", t.dtype)
 
 
+def check_number(op: str, argument: str, value: float) -> None:
+    # The dispatcher would take a tensor's value, and drop its derivative.
+    if isinstance(value, Tensor):
+        raise TypeError(message(op, argument, "type float", "Tensor"))
+
+
 def check_device(op: str, argument: str, t: Tensor, like: Tensor) -> None:
     if t.device != like.device:
         fail(op, argument, f"device {like.device}", t.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _elementwise
-from .._checks import check_floating, check_like
+from .._checks import check_floating, check_like, check_number
 from .._derivatives import call, register_derivatives
 from .._native import explain_missing_kernels
 
@@ -15,6 +15,7 @@ _op = torch.ops.extension_cpp.mymuladd.default
 
 def mymuladd(a: Tensor, b: Tensor, c: float) -> Tensor:
     """Return `a * b + c` in one pass over memory, with its broadcasting and type promotion."""
+    check_number(_NAME, "c", c)
     if _elementwise.alike(a, b):
         return call(_op, a, b, c)
     return _elementwise.broadcasting_call(_op, _NAME, a, b, c)

@@ -1,11 +1,12 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_like
+from .._checks import check_like, check_number
 from .._derivatives import call
 from .._native import explain_missing_kernels
 from .rms_norm_rules import check_arguments, register_rules
 
+_NAME = "extension_cpp::rms_norm"
 _op = torch.ops.extension_cpp.rms_norm.default
 _backward_op = torch.ops.extension_cpp.rms_norm_backward.default
 
@@ -15,13 +16,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
     The result is contiguous and has the dtype of `x`, under autocast too.
     """
+    check_number(_NAME, "eps", eps)
     return call(_op, x, weight, eps)
 
 
 # [fake]
 @torch.library.register_fake(_op)
 def _fake(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    check_arguments(_op.name(), x, weight)
+    check_arguments(_NAME, x, weight)
     return x.new_empty(x.shape)
 
 

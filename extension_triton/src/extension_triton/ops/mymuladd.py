@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from .. import _elementwise
-from .._checks import check_floating, check_like
+from .._checks import check_floating, check_like, check_number
 from .._derivatives import call, register_derivatives
 from .._launch import AUTOGRAD_KEYS, check_runnable, is_empty, laid_out_as, on_device_of, scalar_for
 from ..kernels.mymuladd import mymuladd_kernel
@@ -17,6 +17,7 @@ _BLOCK = 1024
 
 def mymuladd(a: Tensor, b: Tensor, c: float) -> Tensor:
     """Return `a * b + c` from one kernel, with its broadcasting and type promotion."""
+    check_number(_NAME, "c", c)
     if _elementwise.alike(a, b):
         return call(_op, a, b, c)
     return _elementwise.broadcasting_call(_op, _NAME, a, b, c)

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from .._checks import check_like
+from .._checks import check_like, check_number
 from .._derivatives import call
 from .._launch import AUTOGRAD_KEYS, check_runnable, is_empty, on_device_of, scalar_for
 from ..kernels.rms_norm import TILES, rms_norm_backward_kernel, rms_norm_kernel
@@ -21,6 +21,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
     The result is contiguous and has the dtype of `x`, under autocast too.
     """
+    check_number(_NAME, "eps", eps)
     return call(_op, x, weight, eps)
 
 
