@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from scripts.sources import ROOT
+
 FOLDER = Path(os.environ.get("MATRIX_DIR") or ROOT / "_build" / "matrix").resolve()
 UV = (sys.executable, "-m", "uv")
 

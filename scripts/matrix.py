@@ -17,7 +17,8 @@ from pathlib import Path
 
 from opwright.new import project
 from opwright.templates import TEMPLATES
-from scripts.environments import FOLDER, ROOT, UV, Failed, bare, fresh, run, with_torch
+from scripts.environments import FOLDER, UV, Failed, bare, fresh, run, with_torch
+from scripts.sources import ROOT
 
 KERNEL_TESTS = {
     "cpp": ("-m", "kernel", "-k", "not emulated"),
