@@ -10,6 +10,10 @@
 #include <cstdlib>
 #include <cstring>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "cpu/convert.h"
 #include "dtypes.h"
 
@@ -103,7 +107,10 @@ inline bool use_avx2() {
   static const bool use = [] {
     const char* wanted = std::getenv("ATEN_CPU_CAPABILITY");
     if (wanted != nullptr && std::strcmp(wanted, "default") == 0) return false;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+    // Clang before 18 does not know __builtin_cpu_supports("f16c"), so ask the CPU itself.
+    unsigned eax, ebx, ecx, edx;
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return f16c && __builtin_cpu_supports("avx2");
   }();
   return use;
 }
