@@ -139,7 +139,9 @@ def _architectures(nvcc: str, release: str) -> list[str]:
     if wanted in ([], ["native"]):
         import torch
 
-        gpus = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        # A GPU whose driver is too old for this torch is counted, but asking about it raises.
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = map(torch.cuda.get_device_capability, range(count))
         wanted = [f"{major}.{minor}" for major, minor in sorted(set(gpus))]
     for entry in wanted:
         number = re.fullmatch(r"(\d+\.\d)[af]?(\+PTX)?", entry)

@@ -27,14 +27,15 @@ def project(home):
     return new("my-ops", home / "my-ops")
 
 
-def put_torch(env, version="2.14.0", cuda="13.0", gpus=()):
+def put_torch(env, version="2.14.0", cuda="13.0", gpus=(), driver=True):
     (env.packages / "torch").mkdir()
     (env.packages / "torch/version.py").write_text(f"__version__, cuda = {version!r}, {cuda!r}")
     (env.packages / "torch/__init__.py").write_text(
         "from .version import __version__\n"
         "class cuda:\n"
         f"    device_count = lambda: {len(gpus)}\n"
-        f"    get_device_capability = lambda i: {gpus!r}[i]\n"
+        f"    is_available = lambda: {bool(gpus) and driver}\n"
+        f"    get_device_capability = lambda i: {gpus if driver else ()!r}[i]\n"
     )
 
 
@@ -146,6 +147,12 @@ def test_architectures(env, project, setting, gpus, expected, tmp_path):
     home = put_nvcc(tmp_path / "cuda", "13.2")  # a minor version may differ from torch's
     cuda = chosen(env, project, CUDA_HOME=home, TORCH_CUDA_ARCH_LIST=setting)
     assert cuda["architectures"] == expected
+
+
+def test_a_gpu_whose_driver_is_too_old_gets_the_default_architectures(env, project, tmp_path):
+    put_torch(env, gpus=((8, 6),), driver=False)
+    cuda = chosen(env, project, CUDA_HOME=put_nvcc(tmp_path / "cuda"), TORCH_CUDA_ARCH_LIST=None)
+    assert cuda["architectures"] == ["7.5", "8.0", "9.0+PTX"]
 
 
 def test_the_toolkit_is_found_behind_a_wrapper_script(env, project, tmp_path):

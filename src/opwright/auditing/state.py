@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from opwright.auditing.lazy_cuda import without_starting_cuda
+
 T = TypeVar("T")
 
 
@@ -44,7 +46,9 @@ def quietly(work: Callable[[], T]) -> T:
 def isolated() -> Iterator[None]:
     """Run under known settings, quietly, and leave the caller's as they were."""
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count())))
+        stack.enter_context(without_starting_cuda())
+        gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        stack.enter_context(torch.random.fork_rng(devices=range(gpus)))
         stack.callback(random.setstate, random.getstate())
         if numpy_random := sys.modules.get("numpy.random"):
             stack.callback(numpy_random.set_state, numpy_random.get_state())
@@ -70,7 +74,7 @@ def _without_tf32(stack: ExitStack) -> None:
         if (precision := torch.get_float32_matmul_precision()) != "highest":
             stack.callback(torch.set_float32_matmul_precision, precision)
             torch.set_float32_matmul_precision("highest")
-        if torch.cuda.is_available() and torch.backends.cudnn.allow_tf32:
+        if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32:
             stack.callback(torch._C._set_cudnn_allow_tf32, True)
             torch._C._set_cudnn_allow_tf32(False)
 
