@@ -33,13 +33,10 @@ except ModuleNotFoundError as error:
 
 torch.manual_seed(0)
 rms_norm, build = extension_cpp.ops.rms_norm, extension_cpp.build_info()
-on_gpu = torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded"
-if on_gpu:
-    print(f"The CUDA kernels run on a GPU: {torch.cuda.get_device_name()}")
-elif "no_cuda" in build:
+if "no_cuda" in build:
     print(f"The CUDA kernels were not built, because {build['no_cuda']}")
 else:
-    print(f"The CUDA kernels were compiled only, for {', '.join(build['architectures'])}")
+    print(f"The CUDA kernels were compiled for {', '.join(build['architectures'])}")
 
 # %%
 # The reference
@@ -167,7 +164,7 @@ with tempfile.TemporaryDirectory() as folder:
 # another is not recorded. A launcher is safe to record if it uses the current stream, takes its
 # memory from PyTorch, and never waits for the GPU, as ``.item()`` does. This step needs a GPU.
 
-if on_gpu:
+if extension_cpp.kernel_device() == "cuda":
     for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
         check(7, 1024, dtype, "cuda")
         check(3, 1027, dtype, "cuda")

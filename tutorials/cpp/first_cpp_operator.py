@@ -30,7 +30,7 @@ except ModuleNotFoundError as error:
         "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
     ) from error
 
-device = "cuda" if torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded" else "cpu"
+device = extension_cpp.kernel_device()
 torch.manual_seed(0)
 
 # %%

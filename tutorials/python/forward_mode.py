@@ -29,13 +29,13 @@ try:
 except ModuleNotFoundError as error:
     raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
 try:
-    from extension_cpp.ops import mymuladd
+    import extension_cpp
 except ModuleNotFoundError as error:
     raise SystemExit(
         "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
     ) from error
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+mymuladd, device = extension_cpp.ops.mymuladd, extension_cpp.kernel_device()
 torch.manual_seed(0)
 # Forward mode itself calls this deprecated function when it is first used.
 warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")

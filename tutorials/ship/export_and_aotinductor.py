@@ -40,7 +40,7 @@ except ModuleNotFoundError as error:
         "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
     ) from error
 
-device = "cuda" if torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded" else "cpu"
+device = extension_cpp.kernel_device()
 torch.manual_seed(0)
 # A CUDA build of torch logs a notice when it compiles on a machine with no GPU.
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)

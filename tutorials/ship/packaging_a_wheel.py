@@ -258,16 +258,13 @@ sys.path.insert(0, str(work / "installed"))
 my_ops = importlib.import_module("my_ops")
 assert Path(my_ops.__file__).is_relative_to(work / "installed")
 
-device = "cuda" if my_ops.cuda_status() == "loaded" else "cpu"
+device = my_ops.kernel_device()
 a, b = (torch.randn(5, 67, device=device, requires_grad=True) for _ in range(2))
 result, expected = my_ops.ops.mymuladd(a, b, 0.5), reference(a, b, 0.5)
 assert_close(result, expected)
 assert_close(*(torch.autograd.grad(t.sum(), (a, b)) for t in (result, expected)))
 
-if device == "cuda":
-    print(f"CUDA kernel: ran on a GPU ({torch.cuda.get_device_name()})")
-else:
-    print(f"CUDA kernel: {my_ops.cuda_status()}")
+print(f"The wheel's {device.upper()} kernel is right. Its CUDA kernel is {my_ops.cuda_status()}.")
 scratch.cleanup()
 
 # %%

@@ -284,8 +284,7 @@ scratch.cleanup()
 
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-on_gpu = torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded"
-x, weight, grad = (t.to("cuda" if on_gpu else "cpu") for t in sample(64))
+x, weight, grad = (t.to(extension_cpp.kernel_device()) for t in sample(64))
 operator = torch.ops.extension_cpp.rms_norm
 
 
@@ -365,7 +364,7 @@ with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
 events = [event for event in profiler.events() if event.name.startswith("extension_cpp::")]
 for event in events:
     times = f"CPU {event.cpu_time_total:5.0f} us"
-    if on_gpu:
+    if x.is_cuda:
         times += f", GPU {event.device_time_total:5.0f} us"
     print(f"{event.name:33} {event.input_shapes[0]}  {times}")
 assert {event.name.partition("::")[2] for event in events} == {"rms_norm", "rms_norm_backward"}

@@ -33,12 +33,9 @@ except ModuleNotFoundError as error:
         "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
     ) from error
 
-device = "cuda" if torch.cuda.is_available() and extension_cpp.cuda_status() == "loaded" else "cpu"
+device = extension_cpp.kernel_device()
 torch.manual_seed(0)
-if device == "cuda":
-    print("The CUDA kernels ran on a GPU:", torch.cuda.get_device_name())
-else:
-    print("This run uses the CPU kernels. No CUDA kernel ran.")
+print(f"This run uses the {device.upper()} kernels.")
 
 # %%
 # The data

@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
 # Triton reads this when it is imported, and parts of torch import it. So set it first.
-os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 # Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
@@ -37,6 +37,7 @@ from torch.library import custom_op, triton_op, wrap_triton
 from torch.testing import assert_close
 from triton.backends.compiler import GPUTarget
 
+device = "cpu" if triton.knobs.runtime.interpret else "cuda"
 torch.manual_seed(0)
 
 # %%
@@ -123,11 +124,6 @@ def bare(a: Tensor, b: Tensor, c: float) -> Tensor:
 
 
 assert_close(bare(a, b, 0.5), reference(a, b, 0.5))
-
-if device == "cuda":
-    print(f"The kernel ran on a GPU ({torch.cuda.get_device_name()}).")
-else:
-    print("The kernel ran on the CPU (interpreted).")
 
 # %%
 # It looks finished, and is silently wrong in two ways. The kernel sees pointers and no strides, so

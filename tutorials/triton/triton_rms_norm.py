@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
 # Without a GPU, interpret the kernels. Triton reads this when it is imported.
-os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 # Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
@@ -42,6 +42,7 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 from torch.testing import assert_close
 
+device = extension_triton.kernel_device()
 torch.manual_seed(0)
 
 # %%
@@ -151,11 +152,6 @@ ax.set_xticks(range(len(batches)), map(str, batches))
 ax.set(xlabel="rows in each successive batch", ylabel="tunings so far", ylim=(0, None))
 ax.legend(fontsize=13)
 plt.show()
-
-if device == "cuda":
-    print(f"The kernels ran on a GPU ({torch.cuda.get_device_name()}).")
-else:
-    print("The kernels ran on the CPU (interpreted).")
 
 # %%
 # The backward kernel

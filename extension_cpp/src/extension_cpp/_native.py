@@ -3,7 +3,7 @@
 import json
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch  # first: the libraries need the ones that torch loads
 
@@ -24,6 +24,15 @@ def build_info() -> dict[str, Any]:
 def cuda_status() -> str:
     """Return "loaded" if the CUDA kernels are registered, or else the reason why they are not."""
     return _CUDA_STATUS
+
+
+def kernel_device() -> Literal["cuda", "cpu"]:
+    """Return "cuda" if the CUDA kernels are loaded and torch can use a GPU, and otherwise "cpu".
+
+    Ask this, not `torch.cuda.is_available()`: a machine with a GPU often has no nvcc, and then the
+    package was built without its CUDA kernels.
+    """
+    return "cuda" if _CUDA_STATUS == "loaded" and torch.cuda.is_available() else "cpu"
 
 
 # [load]

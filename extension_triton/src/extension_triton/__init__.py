@@ -10,6 +10,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 from . import ops
-from ._launch import kernel_mode
+from ._launch import kernel_device, kernel_mode
 
-__all__ = ["kernel_mode", "ops"]
+__all__ = ["kernel_device", "kernel_mode", "ops"]

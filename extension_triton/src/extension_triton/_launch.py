@@ -28,6 +28,17 @@ def kernel_mode() -> Literal["native", "interpreted"]:
     return "interpreted" if _INTERPRETED else "native"
 
 
+def kernel_device() -> Literal["cuda", "cpu"]:
+    """Return the device that the kernels run on: "cpu" if they are interpreted, even beside a GPU,
+    and otherwise "cuda". Raise a RuntimeError if they can run nowhere."""
+    if not (_INTERPRETED or torch.cuda.is_available()):
+        raise RuntimeError(
+            "extension_triton: torch sees no GPU to run the kernels on. Set TRITON_INTERPRET=1 "
+            "before Python starts to run them slowly on the CPU."
+        )
+    return "cpu" if _INTERPRETED else "cuda"
+
+
 def interpretable(kernel: Any) -> Any:
     """The outermost decorator of every kernel. It does nothing unless kernels are interpreted."""
     if not _INTERPRETED:
