@@ -39,6 +39,7 @@ def check(a, b, c=0.3):
     assert (meta.shape, meta.stride(), meta.dtype) == (result.shape, result.stride(), result.dtype)
 
 
+@pytest.mark.kernel
 def test_layouts(dtype, layout):
     a, b = torch.randn(2, 2, 3, 5, 7, dtype=dtype)
     check(layout(a), layout(b))
@@ -47,6 +48,7 @@ def test_layouts(dtype, layout):
     check(a[0, :, :1, :1], layout(b))
 
 
+@pytest.mark.kernel
 def test_every_pair_of_permutations():
     orders = list(itertools.permutations(range(3)))
     for first, second, shape in itertools.product(orders, orders, [(2, 3, 4), (2, 1, 4)]):
@@ -54,11 +56,13 @@ def test_every_pair_of_permutations():
         check(a, torch.empty_permuted((2, 3, 4), second).normal_())
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("size", [1, 7, 33, 100_003])
 def test_sizes_past_a_vector_and_a_thread(dtype, size):
     check(*torch.randn(2, size, dtype=dtype))
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
 def test_broadcasting_and_promotion(shapes):
     for first, second in itertools.product(DTYPES, DTYPES):
@@ -67,15 +71,18 @@ def test_broadcasting_and_promotion(shapes):
         check(b, a)
 
 
+@pytest.mark.kernel
 def test_a_wide_scalar_is_not_rounded_first():
     check(torch.full((3,), 1e-3, dtype=torch.float16), torch.tensor(1e5))
 
 
+@pytest.mark.kernel
 def test_float32_equals_eager_exactly():
     a, b = torch.randn(2, 1001)
     assert torch.equal(mymuladd(a, b, 0.3), reference(a, b, 0.3))
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("c", [1, float("inf"), float("nan")])
 def test_nan_and_infinity(dtype, c):
     values = torch.tensor([0, 1, -torch.inf, torch.inf, torch.nan], dtype=dtype)
@@ -106,6 +113,7 @@ def test_a_sparse_tensor_is_refused():
         mymuladd(torch.ones(3).to_sparse(), torch.ones(3), 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("region", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_promotes(region, compile_counting):
     a, b = torch.randn(2, 5)
@@ -122,6 +130,7 @@ def test_inference_mode():
         check(a, torch.randn(3))
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("shapes", SHAPES[:4], ids=str)
 @pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)], ids=str)
 def test_first_and_second_derivatives(shapes, needs):
@@ -130,6 +139,7 @@ def test_first_and_second_derivatives(shapes, needs):
     assert gradgradcheck(mymuladd, (a, b, 0.5))
 
 
+@pytest.mark.kernel
 def test_backward_with_any_gradient(dtype, layout):
     inputs = torch.randn(2, 3, 4, 5, dtype=dtype).requires_grad_(), torch.randn(5).requires_grad_()
     expected = reference(*inputs, 0.5)
@@ -201,11 +211,13 @@ def test_nested_vmap_and_its_backward():
     assert_close(*(torch.autograd.grad(y.square().sum(), (a, b)) for y in (result, expected)))
 
 
+@pytest.mark.slow
 def test_opcheck(dtype):
     a, b = torch.randn(5, 3, dtype=dtype).T, torch.randn(5, dtype=dtype)
     torch.library.opcheck(mymuladd, (a.requires_grad_(), b.requires_grad_(), 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)], ids=str)
 def test_one_inductor_graph_serves_all_sizes(compile_counting, order):
     compiled, counter = compile_counting(model, backend="inductor")
@@ -219,6 +231,7 @@ def test_one_inductor_graph_serves_all_sizes(compile_counting, order):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_data():
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -230,6 +243,7 @@ def test_sizes_that_depend_on_data():
         assert_close(exported(x), Model()(x))
 
 
+@pytest.mark.slow
 def test_export_with_dynamic_shapes_saved_and_loaded():
     class Model(torch.nn.Module):
         def forward(self, a, b):
@@ -247,6 +261,7 @@ def test_export_with_dynamic_shapes_saved_and_loaded():
     assert_close(torch.export.load(file).module()(a, b), reference(a.permute(2, 0, 1), b, 0.5))
 
 
+@pytest.mark.audit
 def test_audit(audit):
     report = audit(mymuladd, [(torch.randn(3, 5), torch.randn(3, 5), 0.5)], reference=reference)
     assert report.ok, str(report)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 APP = Path(__file__).resolve().parents[1] / "app"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

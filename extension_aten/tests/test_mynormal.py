@@ -13,6 +13,7 @@ def seeded(function, *args, **kwargs):
     return function(*args, **kwargs)
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("size", [(), (0, 3), (5,), (7, 33)], ids=str)
 def test_follows_manual_seed(dtype, size):
     expected = seeded(torch.normal, 2.0, 3.0, size, dtype=dtype)
@@ -21,6 +22,7 @@ def test_follows_manual_seed(dtype, size):
     assert_close(seeded(mynormal, 2.0, 3.0, size, out=out), expected, rtol=0, atol=0)
 
 
+@pytest.mark.kernel
 def test_a_generator_leaves_the_global_one_alone():
     state = torch.get_rng_state()
     expected = torch.normal(0, 1, (9,), generator=torch.Generator().manual_seed(7))
@@ -38,6 +40,7 @@ def test_follows_the_default_dtype():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.kernel
 def test_zero_std_gives_the_mean():
     assert torch.equal(mynormal(1.5, 0, (40,)), torch.full((40,), 1.5))
 
@@ -80,6 +83,7 @@ def test_a_backend_without_a_kernel_is_refused():
         mynormal(0, 1, (2,), device="xla")
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("before", [(0,), (2,), (3, 4), (50,)], ids=str)
 def test_out_is_resized_and_returned(before):
     out = torch.empty(before)
@@ -92,6 +96,7 @@ def test_out_must_be_a_tensor():
         mynormal(0, 1, (3,), out=None)
 
 
+@pytest.mark.kernel
 def test_out_keeps_its_layout_and_its_neighbours():
     ours, builtin = torch.zeros(2, 9, 8)
     seeded(mynormal, 0, 1, (4, 9), out=ours[:, ::2].T)
@@ -136,6 +141,7 @@ def test_vmap_refuses_what_the_builtin_refuses():
         func.vmap(lambda row: mynormal(0, 1, (3,), out=row), randomness="different")(x)
 
 
+@pytest.mark.slow
 def test_two_calls_differ_in_compiled_training(compile_counting):
     def noise(x):
         return x * mynormal(0.0, 1.0, x.shape), x * mynormal(0.0, 1.0, x.shape)
@@ -152,6 +158,7 @@ def test_two_calls_differ_in_compiled_training(compile_counting):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_out_on_a_view_under_compile(compile_counting):
     def fill_row(x):
         return mynormal(0.0, 1.0, x[1].shape, out=x[1]) + 1
@@ -164,6 +171,7 @@ def test_out_on_a_view_under_compile(compile_counting):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_export_keeps_the_size_symbolic():
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -177,11 +185,13 @@ def test_export_keeps_the_size_symbolic():
         assert_close(seeded(stage.module(), x), seeded(Model(), x))
 
 
+@pytest.mark.slow
 def test_opcheck():
     torch.library.opcheck(mynormal.default, (1.0, 0.0, (3, 4)), {"dtype": torch.float64})
     torch.library.opcheck(mynormal.out, (1.0, 0.0, (3, 4)), {"out": torch.zeros(3, 4)})
 
 
+@pytest.mark.slow
 def test_on_the_bare_library(run_on_bare_library):
     run_on_bare_library("""
         class Model(torch.nn.Module):
@@ -202,6 +212,35 @@ def test_on_the_bare_library(run_on_bare_library):
     """)
 
 
+@pytest.mark.audit
 def test_audit(audit):
-    report = audit(mynormal.default, [(0.0, 1.0, [3, 5])])
+    report = audit(mynormal.default, [(2.0, 3.0, [3, 5])], reference=torch.normal)
+    assert report.ok, str(report)
+
+
+@pytest.mark.audit
+def test_audit_of_out(audit):
+    sample = (2.0, 3.0, [3, 5], {"out": torch.zeros(3, 5)})
+    report = audit(mynormal.out, [sample], reference=torch.normal)
+    assert report.ok, str(report)
+
+
+# What the compiler calls in place of mynormal before torch 2.14. See the end of mynormal.cpp.
+mynormal_like = getattr(torch.ops.extension_aten, "_mynormal_like", None)
+older_torch = pytest.mark.skipif(mynormal_like is None, reason="it exists only before torch 2.14")
+
+
+@older_torch
+@pytest.mark.kernel
+@pytest.mark.parametrize("mean, std", [(0.0, 1.0), (2.0, 3.0)])
+def test_mynormal_like(dtype, mean, std):
+    like = torch.empty(7, 33, dtype=dtype)
+    expected = seeded(torch.normal, mean, std, like.shape, dtype=dtype)
+    assert_close(seeded(mynormal_like, like, mean, std, None), expected, rtol=0, atol=0)
+
+
+@older_torch
+@pytest.mark.audit
+def test_audit_of_mynormal_like(audit):
+    report = audit(mynormal_like.default, [(torch.zeros(3, 5), 2.0, 3.0, None)])
     assert report.ok, str(report)

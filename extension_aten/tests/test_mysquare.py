@@ -11,17 +11,20 @@ from torch.testing import assert_close
 from extension_aten.ops import mysquare
 
 
+@pytest.mark.kernel
 def test_layouts(dtype, layout):
     x = layout(torch.randn(2, 3, 5, 7, dtype=dtype))
     assert_close(mysquare(x), x * x, rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("shape", [(), (0, 3), (100_003,)], ids=str)
 def test_sizes(dtype, shape):
     x = torch.randn(shape, dtype=dtype)
     assert_close(mysquare(x), x * x)
 
 
+@pytest.mark.kernel
 def test_nan_and_infinity(dtype):
     x = torch.tensor([torch.nan, -torch.inf, torch.finfo(dtype).max], dtype=dtype)
     assert_close(mysquare(x), x * x, equal_nan=True)
@@ -33,6 +36,7 @@ def test_other_dtypes_are_refused(device):
         mysquare(torch.arange(3, device=device))
 
 
+@pytest.mark.kernel
 def test_first_and_second_derivatives():
     x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
     assert gradcheck(mysquare, x, check_batched_grad=True)
@@ -80,10 +84,12 @@ def test_backward_through_vmap():
     assert_close(x.grad, 2 * x)
 
 
+@pytest.mark.slow
 def test_opcheck():
     torch.library.opcheck(mysquare, (torch.randn(5, 3).T.requires_grad_(),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function, smallest",
     [
@@ -101,6 +107,7 @@ def test_one_graph_serves_all_sizes(compile_counting, function, smallest):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_on_the_bare_library(run_on_bare_library):
     run_on_bare_library("""
         from torch.testing import assert_close
@@ -117,6 +124,7 @@ def test_on_the_bare_library(run_on_bare_library):
     """)
 
 
+@pytest.mark.audit
 def test_audit(audit):
     report = audit(mysquare, [(torch.randn(3, 5),)], reference=lambda x: x * x)
     assert report.ok, str(report)

@@ -13,9 +13,14 @@ import extension_cpp
 
 pytest.register_assert_rewrite("contract", "elementwise", "helpers")
 
-GPU = torch.cuda.is_available()
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not GPU, reason="needs a GPU"))
-RAN = set()
+STATUS = extension_cpp.cuda_status()
+NO_GPU = pytest.mark.skipif(
+    extension_cpp.kernel_device() != "cuda",
+    reason="needs a GPU" if STATUS == "loaded" else f"the CUDA kernels are {STATUS}",
+)
+CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])
+EMULATED = pytest.param("emulated", marks=pytest.mark.emulated)
+REVERSE = pytest.param("emulated_reverse", marks=[pytest.mark.emulated, pytest.mark.reverse])
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +30,7 @@ def fresh_state():
 
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
-    RAN.add(request.param)
+    request.node.user_properties.append(("backend", request.param))
     return request.param
 
 
@@ -34,31 +39,34 @@ def gpu(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "emulated", "emulated_reverse", CUDA])
+@pytest.fixture(params=["cpu", EMULATED, REVERSE, CUDA])
 def backend(request):
     """A device again, but also for the CUDA sources on the CPU, in both thread orders."""
-    RAN.add(request.param)
     # torch.empty now fills with NaN, so an element that a kernel skips cannot be right by luck.
     # This is the switch behind use_deterministic_algorithms, which would also import Inductor.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
+    request.addfinalizer(lambda: torch._C._set_deterministic_algorithms(False))
+    request.node.user_properties.append(("backend", request.param))
     if request.param.startswith("emulated"):
         with emulator.emulate(reverse=request.param.endswith("reverse")) as calls:
             yield "cpu"
         assert calls, "no CUDA kernel ran: does the operator have a .cu file?"
     else:
         yield request.param
-    torch._C._set_deterministic_algorithms(False)
 
 
 def pytest_terminal_summary(terminalreporter):
-    info = extension_cpp.build_info()
-    states = []
-    if "cuda" in RAN:
+    info, states = extension_cpp.build_info(), []
+    passed = terminalreporter.stats.get("passed", [])
+    ran = {
+        value for report in passed for name, value in report.user_properties if name == "backend"
+    }
+    if "cuda" in ran:
         states.append(f"ran on a GPU ({torch.cuda.get_device_name()})")
-    if RAN & {"emulated", "emulated_reverse"}:
+    if ran & {"emulated", "emulated_reverse"}:
         states.append("ran on the CPU (emulated)")
     if "no_cuda" in info:
-        states.append(f"not built for a GPU ({info['no_cuda']})")
-    elif "cuda" not in RAN:
-        states.append(f"compiled only for {', '.join(info['architectures'])}")
+        states.append(f"not built, because {info['no_cuda']}")
+    else:
+        states.append(f"compiled for {', '.join(info['architectures'])}")
     terminalreporter.write_line(f"CUDA kernels: {'; '.join(states)}")

@@ -157,11 +157,13 @@ class Functional:
         assert describe(fake) == describe(meta) == describe(real)
         assert fake.device == real.device
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
     def test_opcheck(self, device, layout):
         inputs = leaves(map(LAYOUTS[layout], self.inputs((3, 5), device)))
         torch.library.opcheck(self.op, (*inputs, *self.constants))
 
+    @pytest.mark.audit
     def test_audit(self, device):
         sample = (*self.inputs((4, 6), device), *self.constants)
         count = len(sample) - len(self.constants)
@@ -213,6 +215,7 @@ class Functional:
         inputs = self.inputs((2, 3), device, torch.float64)
         assert_close(transform(self.function, inputs), transform(self.reference, inputs))
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
     @pytest.mark.parametrize("name", ["grad", "jvp", "dual_tensors"])
     def test_transforms_under_compile(self, device, name, compiler):
@@ -248,6 +251,7 @@ class Functional:
             )
             assert_close(ours(first, *others), expected(first, *others))
 
+    @pytest.mark.slow
     def test_inductor_makes_one_graph_for_all_sizes(self, device):
         torch.compiler.reset()
         compiled = torch.compile(self.function, fullgraph=True, dynamic=True)
@@ -258,6 +262,7 @@ class Functional:
         transposed = [LAYOUTS["transposed"](t) for t in self.inputs((5, 7), device)]
         assert_matches(compiled, self.reference, transposed)
 
+    @pytest.mark.slow
     def test_export_saved_and_loaded(self, device):
         inputs = tuple(self.inputs((4, 6), device, torch.float64))
         dynamic = tuple([torch.export.Dim.DYNAMIC] * t.dim() for t in inputs)
@@ -318,6 +323,7 @@ class Functional:
         graph.replay()
         assert_close(results, step(self.reference), rtol=1e-4, atol=1e-4)
 
+    @pytest.mark.slow
     def test_reduce_overhead(self, gpu):
         torch.compiler.reset()
         compiled = torch.compile(self.function, mode="reduce-overhead", fullgraph=True)

@@ -16,20 +16,22 @@ SOURCES = sorted(emulator.CSRC.glob("cuda/*.cu"))
 
 
 def run_kernel_tests(selection, **environment):
-    command = [sys.executable, "-m", "pytest", "-qxs", "-m", "kernel", "-k", selection, str(TESTS)]
+    command = [sys.executable, "-m", "pytest", "-qxs", "-m", f"kernel and {selection}", str(TESTS)]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if result.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
         pytest.skip("there are no kernel tests")
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_baseline_instruction_set():
-    run_kernel_tests("cpu and not emulated", ATEN_CPU_CAPABILITY="default")
+    run_kernel_tests("not (emulated or gpu)", ATEN_CPU_CAPABILITY="default")
 
 
+@pytest.mark.slow
 def test_cuda_sources_under_asan_and_ubsan():
     if not (environment := emulator.sanitizer_environment()):
-        pytest.skip("the compiler has no libasan")
+        pytest.skip("needs Linux, and the compiler's ASan library")
     run_kernel_tests("emulated and not reverse", **environment)
 
 
@@ -37,5 +39,5 @@ def test_cuda_kernels_are_registered_if_they_were_built():
     built = "no_cuda" not in extension_cpp.build_info() and torch.version.cuda is not None
     assert (extension_cpp.cuda_status() == "loaded") == built
     for name in (name for source in SOURCES for name in emulator.operators(source)):
-        op = getattr(torch.ops.extension_cpp, name).default
+        op = emulator.overload(torch.ops.extension_cpp, name)
         assert op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) == built

@@ -129,6 +129,7 @@ def test_inference_tensors(device):
     assert out.tolist() == [2] * 4
 
 
+@pytest.mark.slow
 def test_a_view_under_compile(device):
     def update(a, b, buffer):
         ops.myadd_out(a, b, buffer[:, 1])
@@ -143,10 +144,12 @@ def test_a_view_under_compile(device):
         assert buffer._version > 0
 
 
+@pytest.mark.slow
 def test_opcheck(device):
     torch.library.opcheck(op, tuple(torch.randn(3, 5, device=device) for _ in range(3)))
 
 
+@pytest.mark.audit
 def test_audit(device):
     def reference(a, b, out):
         torch.add(a, b, out=out)

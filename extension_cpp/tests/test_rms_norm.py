@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contract import Functional
-from helpers import DTYPES, all_dtypes, assert_matches, assert_rounded, large, leaves
+from helpers import DTYPES, all_dtypes, assert_matches, assert_rounded, audit_tool, large, leaves
 from torch._subclasses import FakeTensorMode
 
 from extension_cpp import ops
@@ -32,12 +32,13 @@ class TestRmsNorm(Functional):
         return shape, shape[-1:]
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("eps", [0.0, 1e-6, 0.5])
-def test_it_is_the_built_in(device, eps):
+def test_it_is_the_built_in(backend, eps):
     def built_in(x, weight):
         return F.rms_norm(x, weight.shape, weight, eps)
 
-    inputs = torch.randn(3, 4, 37, device=device), torch.randn(37, device=device)
+    inputs = torch.randn(3, 4, 37, device=backend), torch.randn(37, device=backend)
     assert_matches(lambda x, weight: ops.rms_norm(x, weight, eps), built_in, inputs)
 
 
@@ -107,6 +108,17 @@ def test_half_precision_with_a_batch_of_weights_rounds_once(device):
     assert_rounded(ours, reference(x.double(), weights.double()[:, None]), torch.bfloat16)
 
 
+@pytest.mark.audit
+def test_audit_of_the_backward(device):
+    def gradients(grad, x, weight, eps):
+        return torch.func.vjp(lambda x, weight: reference(x, weight, eps), x, weight)[1](grad)
+
+    inputs = [torch.randn(shape, device=device) for shape in [(3, 5), (3, 5), (5,)]]
+    report = audit_tool().audit(backward_op, [(*inputs, 1e-6)], gradients)
+    assert report.ok, report
+
+
+@pytest.mark.slow
 def test_opcheck_of_the_backward(device):
     inputs = leaves(torch.randn(shape, device=device) for shape in [(3, 5), (3, 5), (5,)])
     torch.library.opcheck(backward_op, (*inputs, 1e-6))

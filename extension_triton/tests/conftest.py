@@ -12,10 +12,8 @@ pytest.register_assert_rewrite("contract", "elementwise", "helpers", "launches",
 
 TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads the variable when it is imported. Set it yourself to interpret beside a GPU.
-NATIVE = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
-os.environ["TRITON_INTERPRET"] = "0" if NATIVE else "1"
-RAN = set()
-COMPILED = set()
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -24,18 +22,19 @@ def fresh_state():
 
 
 @pytest.fixture
-def device():
+def device(request):
     """Where the kernels run: natively on "cuda", or else interpreted on "cpu"."""
-    RAN.add("cuda" if NATIVE else "cpu")
-    return "cuda" if NATIVE else "cpu"
+    from extension_triton import kernel_device
+
+    request.node.user_properties.append(("device", kernel_device()))
+    return kernel_device()
 
 
 @pytest.fixture
-def gpu():
-    if not NATIVE:
-        pytest.skip("needs a GPU")
-    RAN.add("cuda")
-    return "cuda"
+def gpu(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU, and kernels that are not interpreted")
+    return device
 
 
 @pytest.fixture
@@ -51,13 +50,19 @@ def backend(device):
 
 
 @pytest.fixture(scope="session")
-def compiler():
+def compiler_process():
     """A second process, in which Triton compiles and does not interpret."""
     import targets
 
     with targets.Compiler() as process:
         yield process
-    COMPILED.update(process.targets)
+
+
+@pytest.fixture
+def compiler(compiler_process, request):
+    """That process, for one test, whose report then says what it compiled for which target."""
+    compiler_process.facts = request.node.user_properties
+    return compiler_process
 
 
 @pytest.mark.kernel
@@ -80,11 +85,13 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_terminal_summary(terminalreporter):
-    states = [] if TRITON else ["not built (Triton is not installed)"]
-    if "cuda" in RAN:
+    states = [] if TRITON else ["not built, because Triton is not installed"]
+    passed = terminalreporter.stats.get("passed", [])
+    facts = [fact for report in passed for fact in report.user_properties]
+    if ("device", "cuda") in facts:
         states.append(f"ran on a GPU ({torch.cuda.get_device_name()})")
-    if "cpu" in RAN:
+    if ("device", "cpu") in facts:
         states.append("ran on the CPU (interpreted)")
-    if COMPILED:
-        states.append(f"compiled only for {', '.join(sorted(COMPILED))}")
+    if targets := {value[1] for name, value in facts if name == "compiled"}:
+        states.append(f"compiled for {', '.join(sorted(targets))}")
     terminalreporter.write_line(f"Triton kernels: {'; '.join(states) or 'not run'}")

@@ -39,6 +39,7 @@ class Binary(Functional):
             batched = [torch.stack([t, -t]) for t in inputs]
             assert_close(torch.vmap(self.function)(*batched), torch.vmap(self.reference)(*batched))
 
+    @pytest.mark.slow
     def test_broadcasting_makes_one_graph(self, device):
         torch.compiler.reset()
         counter = CompileCounterWithBackend("aot_eager")

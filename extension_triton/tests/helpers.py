@@ -64,6 +64,7 @@ def audit_tool():
     return pytest.importorskip("opwright", reason=reason)
 
 
-large = pytest.mark.skipif(
-    os.environ.get("LARGE_TESTS") != "1", reason="takes up to 14 GB: set LARGE_TESTS=1 to run it"
-)
+def large(test):
+    reason = "takes up to 14 GB: set LARGE_TESTS=1 to run it"
+    unless_asked = pytest.mark.skipif(os.environ.get("LARGE_TESTS") != "1", reason=reason)
+    return pytest.mark.large(unless_asked(test))

@@ -16,6 +16,7 @@ TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip
 
 
 class Build(NamedTuple):
+    module: str
     kernel: str
     constants: dict  # the constexpr arguments
     written: list  # the arguments that PyTorch's analysis finds the kernel to write
@@ -27,14 +28,14 @@ class Build(NamedTuple):
 class Compiler(ProcessPoolExecutor):
     def __init__(self):
         super().__init__(1, multiprocessing.get_context("spawn"))
-        self.targets = set()
+        self.facts = []
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             self.submit(int).result()  # the process starts here, and inherits the environment
 
     def build(self, op, specs, constants, target, every_config=False):
         """Return a Build for each launch of `op` on tensors of these (shape, dtype) pairs."""
         builds = self.submit(_build, op.name(), specs, constants, target, every_config).result()
-        self.targets.add(target)
+        self.facts += {("compiled", (f"{b.module}.{b.kernel}", target)) for b in builds}
         return builds
 
     def call_on_cpu(self, op, specs, constants):
@@ -104,6 +105,7 @@ def _build(name, specs, constants, target, every_config):
             code = kernel.run(**given, grid=(1,), warmup=True).asm
             text, binary = ("ptx", "cubin") if "ptx" in code else ("amdgcn", "hsaco")
             build = Build(
+                kernel.fn.__module__,
                 kernel.__name__,
                 {p.name: given[p.name] for p in kernel.params if p.is_constexpr},
                 sorted(node.kwargs["tensors_to_clone"]),

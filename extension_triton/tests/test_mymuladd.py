@@ -22,13 +22,14 @@ class TestMymuladd(Triton, Binary):
         return a * b + 0.75
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_c_keeps_double_precision(device, compiled):
     function = torch.compile(ops.mymuladd, fullgraph=True) if compiled else ops.mymuladd
     zeros = torch.zeros(9, dtype=torch.float64, device=device)
     assert function(zeros, zeros, 0.1).tolist() == [0.1] * 9
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("c", [0, 1, -2, 1e-30, torch.inf, torch.nan])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_any_number_for_c(device, dtype, c):

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from extension_triton import _launch, kernel_mode
+from extension_triton import _launch, kernel_device, kernel_mode
 
 
 def run(code):
@@ -27,6 +27,7 @@ def test_kernel_mode(device):
     assert kernel_mode() == {"cpu": "interpreted", "cuda": "native"}[device]
 
 
+@pytest.mark.slow
 def test_the_native_path_is_quiet_and_has_no_adapter():
     result = run(
         "import sys, torch._dynamo, triton; sys.stderr.write('ours:');"
@@ -36,14 +37,29 @@ def test_the_native_path_is_quiet_and_has_no_adapter():
     assert "extension_triton._interpreter" not in result.stdout.split()
 
 
+@pytest.mark.slow
 def test_without_triton_the_import_says_what_to_install():
     result = run("import sys; sys.modules['triton'] = None; import extension_triton")
     assert "extension_triton needs Triton: run `pip install triton`" in result.stderr
 
 
+@pytest.mark.slow
 def test_setting_the_variable_too_late_is_an_error():
     result = run("import os, triton; os.environ['TRITON_INTERPRET'] = '1'; import extension_triton")
     assert "TRITON_INTERPRET changed after Triton was imported" in result.stderr
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_kernel_device(monkeypatch, has_gpu):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(_launch, "_INTERPRETED", True)
+    assert kernel_device() == "cpu"
+    monkeypatch.setattr(_launch, "_INTERPRETED", False)
+    if has_gpu:
+        assert kernel_device() == "cuda"
+    else:
+        with pytest.raises(RuntimeError, match="sees no GPU.*TRITON_INTERPRET=1"):
+            kernel_device()
 
 
 def test_a_launch_switches_to_the_device_of_its_tensor():

@@ -38,12 +38,13 @@ class TestRmsNorm(Triton, Functional):
         return shape, shape[-1:]
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("eps", [0.0, 1e-6, 0.5])
-def test_it_is_the_built_in(device, eps):
+def test_it_is_the_built_in(backend, eps):
     def built_in(x, weight):
         return F.rms_norm(x, weight.shape, weight, eps)
 
-    inputs = torch.randn(3, 4, 37, device=device), torch.randn(37, device=device)
+    inputs = torch.randn(3, 4, 37, device=backend), torch.randn(37, device=backend)
     assert_matches(lambda x, weight: ops.rms_norm(x, weight, eps), built_in, inputs)
 
 
@@ -69,6 +70,7 @@ def test_autocast_keeps_the_dtype_of_x(device, dtype):
         assert_matches(ops.rms_norm, reference, (x, weight))
 
 
+@pytest.mark.slow
 def test_a_float32_weight_on_half_precision_compiles(compiler):
     specs = [((48, 1024), torch.bfloat16), ((1024,), torch.float32)]
     assert len(compiler.build(op, specs, (), "sm_90")) == 2
@@ -92,6 +94,7 @@ def test_the_weight_gradient_is_deterministic(device):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@pytest.mark.slow
 def test_the_backward_has_no_atomics_and_reaches_every_tile(compiler):
     tiles = []
     for shape in TestRmsNorm.aligned_shapes:
@@ -145,6 +148,7 @@ def test_half_precision_with_a_batch_of_weights_rounds_once(device):
     assert_rounded(ours, reference(x.double(), weights.double()[:, None]), torch.bfloat16)
 
 
+@pytest.mark.audit
 def test_audit_of_the_backward(device):
     def gradients(grad, x, weight, eps):
         return torch.func.vjp(lambda x, weight: reference(x, weight, eps), x, weight)[1](grad)
@@ -154,6 +158,7 @@ def test_audit_of_the_backward(device):
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_opcheck_of_the_backward(device):
     inputs = leaves(torch.randn(shape, device=device) for shape in [(3, 5), (3, 5), (5,)])
     torch.library.opcheck(backward_op, (*inputs, 1e-6))

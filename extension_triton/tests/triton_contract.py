@@ -10,6 +10,7 @@ import launches
 import pytest
 import torch
 from helpers import LAYOUTS, all_dtypes, assert_matches
+from targets import TARGETS
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from triton.runtime import Autotuner
@@ -68,6 +69,7 @@ class Triton:
             assert {t.data_ptr() for t in inputs} <= pointers, layout
             assert result.stride() == inputs[0].stride(), layout
 
+    @pytest.mark.slow
     def test_the_compiler_sees_the_kernels_and_logs_nothing(self, device):
         graphs = []
 
@@ -89,6 +91,7 @@ class Triton:
         nodes = [node for graph in graphs for node in graph.graph.nodes]
         assert sum("kernel_idx" in node.kwargs for node in nodes) == len(self.kernels)
 
+    @pytest.mark.slow
     def test_a_size_that_depends_on_data(self, device):
         def some_rows(function, keep, *inputs):
             return function(*(t[keep] if t.dim() == 2 else t for t in inputs))
@@ -104,10 +107,12 @@ class Triton:
                 inputs,
             )
 
+    @pytest.mark.slow
     def test_cpu_tensors_need_the_interpreter(self, compiler):
         with pytest.raises(NotImplementedError, match=f"{self.op.name()}: .*TRITON_INTERPRET=1"):
             compiler.call_on_cpu(self.op, self.specs((2, 3), torch.float32), self.constants)
 
+    @pytest.mark.slow
     @all_dtypes
     def test_sm_90_in_every_config(self, compiler, dtype):
         for shape in self.aligned_shapes:
@@ -124,14 +129,17 @@ class Triton:
                 if dtype == torch.float64:
                     assert not re.search(r"\.f32|approx", build.assembly), f"{where} loses bits"
 
-    @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
-    def test_other_targets(self, compiler, target):
+    @pytest.mark.slow
+    @pytest.mark.kernel
+    @pytest.mark.parametrize("target", TARGETS)
+    def test_each_target(self, compiler, target):
         specs = self.specs(self.aligned_shapes[0], torch.bfloat16)
         builds = compiler.build(self.op, specs, self.constants, target)
         assert {build.kernel for build in builds} == self.names()
         assert all(target in build.assembly and build.binary for build in builds)
 
     # Triton makes a constant of an argument that is 1, and an int64 of one that is large.
+    @pytest.mark.slow
     @pytest.mark.parametrize("shape", [(1, 1), (2**31 + 1, 3)], ids=str)
     def test_extreme_sizes_compile(self, compiler, shape):
         builds = compiler.build(self.op, self.specs(shape, torch.float16), self.constants, "sm_90")

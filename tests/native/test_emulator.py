@@ -58,7 +58,7 @@ def test_a_missing_barrier_shows(plant):
 )
 def test_the_sanitizers_catch(plant, old, new, report):
     if not (environment := emulator.sanitizer_environment()):
-        pytest.skip("the compiler has no libasan")
+        pytest.skip("needs Linux, and the compiler's ASan library")
     program = f"""
 import emulator, torch
 from extension_cpp import ops

@@ -9,13 +9,15 @@ import contextlib
 import functools
 import hashlib
 import os
+import platform
 import re
 import shlex
 import subprocess
+import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,6 +28,9 @@ HERE = Path(__file__).resolve().parent
 CSRC = HERE.parents[1] / "csrc"
 NAMESPACE = "extension_cpp"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+# After each emulated call, each of these gets the operator's name, its args, its kwargs and its
+# result, and returns the result. That is how a tool learns which kernels ran here.
+OBSERVERS: list[Callable[..., Any]] = []
 
 
 def compiler() -> list[str]:
@@ -43,7 +48,10 @@ def emulate(reverse: bool = False, csrc: Path = CSRC) -> Iterator[Counter[str]]:
 
     def run(source: Path, name: str, *args: Any, **kwargs: Any) -> Any:
         calls[name] += 1
-        return getattr(_load(source), name)(*args, **kwargs)
+        result = overload(_load(source), name)(*args, **kwargs)
+        for observe in OBSERVERS:
+            result = observe(name, args, kwargs, result)
+        return result
 
     # The real CPU kernels come back when this library is destroyed.
     library = torch.library.Library(NAMESPACE, "IMPL")
@@ -62,11 +70,18 @@ def emulate(reverse: bool = False, csrc: Path = CSRC) -> Iterator[Counter[str]]:
 
 def sanitizer_environment() -> dict[str, str]:
     """The variables under which a new process emulates with ASan and UBSan; none without them."""
+    if sys.platform != "linux":
+        return {}
+    # Each compiler has its own ASan, and Clang's has had two names.
+    is_clang = "clang" in subprocess.check_output([*compiler(), "--version"], text=True)
+    clangs = ["libclang_rt.asan.so", f"libclang_rt.asan-{platform.machine()}.so"]
     runtimes = [
         subprocess.check_output([*compiler(), f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")  # ASan must find the C++ runtime at start-up
+        # ASan must find the C++ runtime at start-up.
+        for name in (*(clangs if is_clang else ["libasan.so"]), "libstdc++.so")
     ]
-    if not all(map(os.path.isabs, runtimes)):
+    runtimes = list(filter(os.path.isabs, runtimes))
+    if len(runtimes) < 2:
         return {}
     return {
         "CUDA_EMULATOR_SANITIZE": "1",
@@ -76,8 +91,13 @@ def sanitizer_environment() -> dict[str, str]:
 
 
 def operators(source: Path) -> list[str]:
-    """The names of the operators that a `.cu` file registers."""
-    return re.findall(r'\.impl\(\s*"(\w+)"', source.read_text())
+    """The names of the operators that a `.cu` file registers, such as `add` and `add.out`."""
+    return re.findall(r'\.impl\(\s*"([\w.]+)"', source.read_text())
+
+
+def overload(namespace: Any, name: str) -> Any:
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(namespace, packet), variant or "default")
 
 
 @functools.cache
@@ -86,7 +106,7 @@ def _load(source: Path) -> Any:
     library = build(source, sanitize=os.environ.get("CUDA_EMULATOR_SANITIZE") == "1")
     if str(library) not in torch.ops.loaded_libraries:
         for name in operators(source):
-            schema = str(getattr(getattr(torch.ops, NAMESPACE), name).default._schema)
+            schema = str(overload(getattr(torch.ops, NAMESPACE), name)._schema)
             torch.library.define(f"{library.stem}::{name}", schema[schema.index("(") :])
         torch.ops.load_library(str(library))
     return getattr(torch.ops, library.stem)
@@ -98,6 +118,8 @@ def build(source: Path, sanitize: bool = False) -> Path:
     flags = ["-std=c++20", "-O1", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-strict-aliasing"]
     flags += ["-DTORCH_TARGET_VERSION=0x020a000000000000", *(SANITIZE if sanitize else [])]
     flags += [f"-I{torch_home / 'include'}"]
+    if sys.platform == "darwin":  # before any header, or ucontext_t has no room for the registers
+        flags += ["-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE", "-Wno-deprecated-declarations"]
     includes = [f"-I{HERE}", f"-I{csrc}"]
 
     # The preprocessor's output holds all of the code, whichever headers it came from.
@@ -108,6 +130,7 @@ def build(source: Path, sanitize: bool = False) -> Path:
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             partial = Path(folder, library.name)
             link = [f"-L{torch_home / 'lib'}", "-ltorch_cpu", "-o", str(partial)]
+            link += [f"-Wl,-rpath,{torch_home / 'lib'}"] if sys.platform == "darwin" else []
             _compile(source, *flags, *includes, f"-DEMULATED_NAMESPACE={library.stem}", *link)
             partial.replace(library)
     return library

@@ -5,7 +5,7 @@
 // one of the two orders.
 #pragma once
 
-#include <ucontext.h>
+#include <ucontext.h>  // on macOS, only with the _XOPEN_SOURCE that __init__.py defines
 
 #include <algorithm>
 #include <cstdint>

@@ -1,0 +1,120 @@
+"""Watches a package's kernels while its tests run, and fills in the record."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from opwright.auditing.report import Finding
+from opwright.auditing.runner import Session
+from opwright.kernels import faults, states
+from opwright.kernels.record import Audit, Entry, Record
+from opwright.kernels.watch import ANY_DEVICE, TRITON, Kernel, Run, Watcher, overloads
+
+
+class Observer:
+    def __init__(self, record: Record, package: str, ignored: set[str]) -> None:
+        self.record, self.package, self.ignored = record, package, ignored
+        self.reports: list[pytest.TestReport] = []
+        self._values: dict[Kernel, set[str]] = {}  # for each kernel that the current test ran
+        self._audit: Audit | None = None
+        self._fault: tuple[Kernel, str] | None = None
+
+        if not overloads(package) and importlib.util.find_spec(package):
+            importlib.import_module(package)
+        self._watcher = Watcher(self._saw)
+        kernels = self._watcher.dispatcher(package)
+        emulator = sys.modules.get("emulator")
+        if emulator and hasattr(emulator, "OBSERVERS"):
+            kernels += self._watcher.emulator(emulator)
+        if "triton" in sys.modules:
+            kernels += self._watcher.triton(package)
+        # Beside kernels for devices, one for any device is often there only to raise a clear
+        # error. It enters the record when it first returns.
+        specific = {kernel.name for kernel in kernels if kernel.kind != ANY_DEVICE}
+        for kernel in kernels:
+            if kernel.kind != ANY_DEVICE or kernel.name not in specific:
+                self._entry(kernel)
+        self._watch_audits()
+
+    @contextlib.contextmanager
+    def test(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[None]:
+        """Stand round one test. If it is a kernel test that passes, find out what that proves."""
+        self.reports, self._values = [], {}
+        yield
+        seen, passed = self._values, all(report.passed for report in self.reports)
+        for name, value in item.user_properties:
+            # A test that compiles a Triton kernel for a GPU says so, since nothing is launched.
+            if name == "compiled" and isinstance(value, tuple) and len(value) == 2:
+                self._entry(Kernel(value[0], TRITON)).states.add(states.compiled_for(value[1]))
+        if not (passed and item.get_closest_marker("kernel")):
+            return
+        self._values = {}
+        for kernel, values in seen.items():
+            entry = self._entry(kernel)
+            entry.tests.add(item.nodeid)
+            entry.values |= values
+            for output in sorted(entry.outputs - entry.noticed):
+                # The second run shows that the fault made the test fail, and not the repetition.
+                if not self._passes(item, following, (kernel, output)) and self._passes(
+                    item, following
+                ):
+                    entry.noticed.add(output)
+
+    def _passes(
+        self,
+        item: pytest.Item,
+        following: pytest.Item | None,
+        fault: tuple[Kernel, str] | None = None,
+    ) -> bool:
+        """Run a test again, with new fixtures, and leave it out of pytest's report."""
+        self._fault = fault
+        try:
+            reports = runtestprotocol(item, log=False, nextitem=following)
+        finally:
+            self._fault = None
+        return not any(report.failed for report in reports)
+
+    def _entry(self, kernel: Kernel) -> Entry:
+        if kernel not in self.record.kernels:
+            entry = self.record.kernels[kernel] = Entry(*kernel)
+            if kernel.kind != TRITON:  # whose outputs are those of the operator that launches it
+                entry.outputs = set(faults.outputs(kernel.name)) - self.ignored
+                entry.numbers = set(faults.numbers(kernel.name)) - self.ignored
+            build_info = getattr(sys.modules.get(self.package), "build_info", None)
+            if kernel.kind == "CUDA" and build_info:
+                entry.states = states.of_cuda_build(build_info())
+        return self.record.kernels[kernel]
+
+    def _saw(self, run: Run) -> None:
+        if run.kernel.kind == TRITON and run.kernel.name.split(".")[0] != self.package:
+            return
+        entry = self._entry(run.kernel)
+        entry.states |= run.states
+        values = {f"{name}={run.arguments[name]!r}" for name in entry.numbers}
+        self._values.setdefault(run.kernel, set()).update(values)
+        if self._audit:
+            self._audit.states |= run.states
+        if self._fault and self._fault[0] == run.kernel:
+            faults.spoil(run, self._fault[1])
+
+    def _watch_audits(self) -> None:
+        find = Session.finding
+
+        def finding(session: Session, name: str) -> Finding:
+            tensors = session.subject.samples[0].tensors.values()
+            key = session.operator, "cuda" if any(t.is_cuda for t in tensors) else "cpu"
+            audit = self._audit = self.record.audits.setdefault(key, Audit(*key))
+            try:
+                result = find(session, name)
+            finally:
+                self._audit = None
+            audit.findings[name] = asdict(result)
+            return result
+
+        Session.finding = finding  # type: ignore[method-assign, assignment]

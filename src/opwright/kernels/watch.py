@@ -1,0 +1,178 @@
+"""Stands between a caller and a kernel, and reports each run after it has happened.
+
+There are three ways into a kernel: PyTorch's dispatcher, the C++ template's emulator, and a Triton
+launch. A watch lasts as long as the process.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree as pytree
+
+from opwright.kernels import states
+
+DEVICE_KEYS = tuple(
+    layout + device
+    for layout in ("", "Sparse", "SparseCsr", "Quantized", "NestedTensor")
+    for device in ("CPU", "CUDA")
+)
+# A kernel under one of these keys serves each device that has none of its own. A `triton_op` and a
+# `custom_op` without `device_types` are registered so.
+ANY_DEVICE_KEYS = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+ANY_DEVICE, TRITON = "any device", "Triton"
+
+
+class Kernel(NamedTuple):
+    name: str  # such as my_ops::add.out, or the module and name of a Triton function
+    kind: str  # one of DEVICE_KEYS, ANY_DEVICE or TRITON
+
+
+@dataclass
+class Run:
+    kernel: Kernel
+    states: set[str]
+    arguments: dict[str, Any] = field(default_factory=dict)
+    result: Any = None  # the caller gets what this holds after the report
+
+
+def overloads(namespace: str) -> list[OpOverload]:
+    names = sorted(torch._C._dispatch_get_all_op_names())
+    return [overload(name) for name in names if name.startswith(f"{namespace}::")]
+
+
+def overload(name: str) -> OpOverload:
+    namespace, _, rest = name.partition("::")
+    packet, _, variant = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), variant or "default")
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class Watcher:
+    """Calls `report` with each run. Each method starts a watch, and returns what it watches."""
+
+    def __init__(self, report: Callable[[Run], None]) -> None:
+        self._report = report
+        self._libraries: list[torch.library.Library] = []
+        self._launchers: set[Kernel] = set()
+        self._thread = threading.local()
+
+    def dispatcher(
+        self, namespace: str, keys: tuple[str, ...] = (*DEVICE_KEYS, *ANY_DEVICE_KEYS)
+    ) -> list[Kernel]:
+        library, kernels = torch.library.Library(namespace, "IMPL"), []
+        self._libraries.append(library)
+        taken = set(torch.library._impls)
+        for op in overloads(namespace):
+            for key in keys:
+                if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                    continue
+                kernel = Kernel(op.name(), key if key in DEVICE_KEYS else ANY_DEVICE)
+                # A kernel for any device is what serves a device that nobody writes one for.
+                original = torch.library.get_kernel(op, key if key in DEVICE_KEYS else "Lazy")
+                call = functools.partial(self._dispatch, kernel, original)
+                with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+                    library.impl(op, call, key, with_keyset=True, allow_override=True)
+                kernels.append(kernel)
+        # Otherwise the next override from Python, such as the emulator's, would be refused.
+        torch.library._impls.intersection_update(taken)
+        return kernels
+
+    def emulator(self, emulator: ModuleType) -> list[Kernel]:
+        def kernel(name: str) -> Kernel:
+            return Kernel(f"{emulator.NAMESPACE}::{name}", "CUDA")
+
+        def observe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+            return self._finish(kernel(name), {states.EMULATED}, args, kwargs, result)
+
+        emulator.OBSERVERS.append(observe)
+        sources = sorted(emulator.CSRC.glob("cuda/*.cu"))
+        return [kernel(name) for source in sources for name in emulator.operators(source)]
+
+    def triton(self, package: str = "") -> list[Kernel]:
+        from triton.runtime import JITFunction, KernelInterface
+
+        self._wrap_launch(JITFunction, lambda: states.on_gpu(torch.cuda.get_device_name()))
+        with contextlib.suppress(ImportError):  # the interpreter needs NumPy
+            from triton.runtime.interpreter import InterpretedFunction
+
+            self._wrap_launch(InterpretedFunction, lambda: states.INTERPRETED)
+
+        modules = [m for name, m in list(sys.modules.items()) if name.split(".")[0] == package]
+        values = [value for module in modules for value in vars(module).values()]
+        functions = {_source(value) for value in values if isinstance(value, KernelInterface)}
+        # A function that another one calls is a part of that kernel, and is never launched.
+        called = {name for function in functions for name in function.__code__.co_names}
+        return sorted(
+            _triton_kernel(function)
+            for function in functions
+            if function.__module__.split(".")[0] == package and function.__name__ not in called
+        )
+
+    def _wrap_launch(self, launcher: Any, state: Callable[[], str]) -> None:
+        launch = launcher.run
+
+        @functools.wraps(launch)
+        def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = launch(function, *args, **kwargs)
+            if not kwargs.get("warmup"):  # which compiles, and launches nothing
+                getattr(self._thread, "launches", set()).add(state())
+                self._report(Run(_triton_kernel(_source(function)), {state()}))
+            return result
+
+        launcher.run = run
+
+    def _dispatch(self, kernel: Kernel, original: Any, keys: Any, /, *args: Any, **kw: Any) -> Any:
+        outer = getattr(self._thread, "launches", set())
+        self._thread.launches = launches = set[str]()
+        try:
+            result = original.call_boxed(keys, *args, **kw)
+        finally:
+            self._thread.launches = outer
+        tensors = tensors_in((result, args, kw))
+        if any(t.is_meta or is_fake(t) for t in tensors):
+            return result  # it was traced, which computes nothing
+        gpu = next((t.device for t in tensors if t.is_cuda), None)
+        where = states.on_gpu(torch.cuda.get_device_name(gpu)) if gpu else states.ON_THE_CPU
+        is_empty = not all(t.numel() for t in tensors)
+        if launches:
+            self._launchers.add(kernel)
+        # An operator that launches Triton kernels ran wherever they did. On an empty tensor it
+        # may return before it shows that it is one.
+        if kernel in self._launchers or (kernel.kind == ANY_DEVICE and is_empty):
+            return self._finish(kernel, launches, args, kw, result)
+        return self._finish(kernel, {where}, args, kw, result)
+
+    def _finish(
+        self, kernel: Kernel, where: set[str], args: Any, kwargs: dict[str, Any], result: Any
+    ) -> Any:
+        schema = overload(kernel.name)._schema.arguments
+        defaults = {argument.name: argument.default_value for argument in schema}
+        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        run = Run(kernel, where, arguments, result)
+        self._report(run)
+        return run.result
+
+
+def _source(function: Any) -> Any:
+    """The Python function under Triton's decorators."""
+    while not inspect.isfunction(function):
+        function = function.fn
+    return function
+
+
+def _triton_kernel(function: Any) -> Kernel:
+    return Kernel(f"{function.__module__}.{function.__name__}", TRITON)
