@@ -2,9 +2,16 @@
 VENV ?= .venv
 PYTHON ?= python3
 PORT ?= 8000
+# How many processes run the tests. Each needs about 2 GB.
+JOBS ?= 2
+
+ifeq ($(OS),Windows_NT)
+$(error Opwright does not build on Windows itself. Run make in WSL, the Windows Subsystem for Linux)
+endif
 
 PY = "$(VENV)/bin/python"
 SUITES = extension_cpp extension_triton extension_aten tests
+WORKFLOWS = .github/workflows/*.yml extension_*/.github/workflows/*.yml
 NATIVE = find extension_cpp extension_aten -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \)
 
@@ -13,14 +20,23 @@ export TORCHINDUCTOR_AUTOGRAD_CACHE = 0
 export TORCHINDUCTOR_FX_GRAPH_CACHE = 0
 # The graphs here are small, and a pool of compile workers would import torch once more each.
 export TORCHINDUCTOR_COMPILE_THREADS ?= 1
+# Each page runs in a fork, which macOS would end when it first draws or looks up a font.
+export OBJC_DISABLE_INITIALIZE_FORK_SAFETY = YES
 
-.PHONY: help html test lint bench matrix gpu-check serve clean environment extensions
+# Runs the tests that the marker expression $(1) selects. The tests of one file share their builds,
+# so they stay in one process. OpenMP's idle threads must sleep, or they take the others' cores.
+PYTEST = status=0; for suite in $(SUITES); do echo "== $$suite"; \
+	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -q -n $(JOBS) --dist loadfile -m "$(1)" $$suite \
+	|| status=1; done; exit $$status
+
+.PHONY: help html test check lint bench matrix gpu-check serve clean environment extensions
 .NOTPARALLEL:
 
 help: ## show this list
 	@sed -n 's/^\([a-z-]*\):.* ## \(.*\)/\1:\2/p' Makefile | awk -F: '{printf "make %-10s %s\n", $$1, $$2}'
 	@echo
 	@echo "VENV=path uses an environment that you already have. USE_CUDA=0 or 1 and DEBUG=1 reach the build."
+	@echo "JOBS=8 runs the tests in that many processes."
 
 html: extensions ## build the extensions, run the tutorials, write _build/html (PAGE=name runs one page)
 	@# Sphinx forgets a warning about a file that it does not read again, so start afresh after a failure.
@@ -28,12 +44,15 @@ html: extensions ## build the extensions, run the tutorials, write _build/html (
 	@$(PY) -m sphinx -W -a -b html -d _build/doctrees -D page="$(PAGE)" . _build/html
 	@touch _build/html.ok
 
-test: html ## the same, then every test
-	@status=0; for suite in $(SUITES); do \
-		echo "== $$suite"; $(PY) -m pytest -q $$suite || status=1; \
-	done; exit $$status
+# The site's build has run the kernel tests and the audits, provided that it was whole.
+test: override PAGE =
+test: html ## the same, then every other test
+	@$(call PYTEST,not (kernel or audit))
 
-lint: environment ## ruff, mypy and clang-format
+check: lint extensions ## lint and the quick tests, with no site
+	@$(call PYTEST,not (slow or audit))
+
+lint: environment ## ruff, mypy, clang-format, and actionlint if it is on PATH
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
@@ -41,11 +60,13 @@ lint: environment ## ruff, mypy and clang-format
 		$(PY) -m mypy --scripts-are-modules $$template/*.py || exit 1; \
 	done
 	$(NATIVE) -exec "$(VENV)/bin/clang-format" --dry-run -Werror {} +
+	@if command -v actionlint >/dev/null; then echo actionlint; actionlint $(WORKFLOWS); \
+	else echo "The workflows were not checked, because actionlint is not on PATH."; fi
 
 bench: extensions ## time the kernels beside eager PyTorch and Inductor, into _build/bench
 	@$(PY) -m benchmarks --out _build/bench
 
-matrix: environment ## build and test on other torch and Python releases (slow; ROWS=names runs some)
+matrix: environment ## build and test on other releases, compilers and machines (slow; ROWS=names runs some)
 	@$(PY) -m scripts.matrix $(ROWS)
 
 gpu-check: ## on a GPU, test and time the kernels and write the record; installs nothing

@@ -5,6 +5,7 @@ The library is not a Python module. It links no part of Python, so a C++ program
 
 import contextlib
 import os
+import platform
 import shlex
 import shutil
 import sys
@@ -21,6 +22,10 @@ HOW_TO_BUILD = f"""In the environment where you will use it, run:
 
 def check_tools() -> None:
     """Stop with one message that says what to do, unless the build has all that it needs."""
+    if sys.platform == "win32":
+        sys.exit(
+            "extension_aten does not build on Windows. Use WSL, the Windows Subsystem for Linux."
+        )
     try:
         import torch
     except ModuleNotFoundError as error:
@@ -78,10 +83,18 @@ def build_options() -> dict:
             for name in ("linker_so", "linker_so_cxx"):
                 flags = getattr(self.compiler, name, [])
                 flags[:] = [flag for flag in flags if not flag.startswith("-Wl,-rpath")]
+                # On macOS Python links a bundle, which a program cannot link against.
+                flags[:] = ["-dynamiclib" if flag == "-bundle" else flag for flag in flags]
             super().build_extensions()
 
         def get_ext_filename(self, name: str) -> str:
             return os.path.join(*name.split(".")) + ".so"
+
+    own_name = "-Wl,-soname,libextension_aten.so"
+    if sys.platform == "darwin":
+        own_name = "-Wl,-install_name,@rpath/libextension_aten.so"
+        # Python may ask for two architectures, where torch has one.
+        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
     debug = os.environ.get("DEBUG") == "1"
     library = CppExtension(
@@ -100,11 +113,12 @@ def build_options() -> dict:
             "-fvisibility=hidden",
             "-Wno-attributes",  # this and the next: false alarms in torch's headers
             "-Wno-maybe-uninitialized",
+            "-Wno-unknown-warning-option",  # Clang lacks the one above
             # Error messages quote __FILE__: keep this machine's folders out of them.
             f"-fmacro-prefix-map={ROOT}=extension_aten",
             f"-fmacro-prefix-map={Path(torch.__file__).parent}=torch",
         ],
-        extra_link_args=["-Wl,-soname,libextension_aten.so"] if sys.platform == "linux" else [],
+        extra_link_args=[own_name],
         py_limited_api=True,  # leaves libtorch_python out
     )
     return {

@@ -93,6 +93,7 @@ def build_command(info: dict[str, Any]) -> type:
 
 def prepare() -> dict[str, Any]:
     """Check the tools, set the stage for torch's build helpers, and return the build's record."""
+    toolchain.check_system()
     info: dict[str, Any] = {
         "torch": toolchain.check_packages(),
         "compiler": toolchain.find_compiler(),
@@ -128,5 +129,6 @@ if compiling():
     # [/setup]
 else:
     if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
+        toolchain.check_system()
         toolchain.check_packages()
     setup()

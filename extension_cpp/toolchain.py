@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import re
 import runpy
 import shlex
@@ -64,6 +65,13 @@ def check_packages() -> str:
                 f'Run `pip install "{name}>={OLDEST[name]}"`.'
             )
     return torch
+
+
+def check_system() -> None:
+    if sys.platform == "win32":
+        stop("Windows is not supported. Build it in WSL, the Windows Subsystem for Linux.")
+    if sys.platform == "darwin":  # Python may ask for two architectures, where torch has one
+        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 
 def find_compiler() -> str:

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from scripts.sources import ROOT
@@ -45,6 +46,11 @@ def run(
         print(result.stdout, result.stderr, sep="\n", flush=True)
         raise Failed(f"exit status {result.returncode} from: {shlex.join(words)}")
     return result.stdout + result.stderr if fails else result.stdout
+
+
+def require(program: str, advice: str) -> None:
+    if not shutil.which(program):
+        raise Failed(f"this row needs {program} on PATH ({advice})")
 
 
 def fresh(name: str) -> Path:
@@ -97,4 +103,14 @@ def with_torch(torch: str, name: str | None = None) -> Path:
             raise Failed(CPU_ADVICE) from error
     run(*install, requirement, *TOOLS)
     run(*install, "--no-deps", "--reinstall", ROOT)
+    return python
+
+
+def like_this_one() -> Path:
+    """Return the Python of a second environment, with this one's torch and requirements.txt."""
+    python = FOLDER / "envs" / "machines" / "bin" / "python"
+    if not python.exists():
+        bare("machines")
+    torch = f"torch=={metadata.version('torch')}"
+    run(*UV, "pip", "install", "--python", python, torch, "-r", ROOT / "requirements.txt")
     return python

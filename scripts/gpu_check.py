@@ -12,51 +12,49 @@ import platform
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from scripts.gpu_steps import Record, Result, Step, execute, not_run, run_step
 from scripts.sources import ROOT, is_leftover, kernel_digest
 
 RECORD = ROOT / "benchmarks" / "gpu_record.json"
 # Seconds from the start by which each phase is stopped, so that the whole stays under ten minutes.
-BUILD_BY, TESTS_BY, BENCHMARK_BY = 150, 420, 560
+BUILD_BY, TESTS_BY, LARGE_BY, PAGES_BY, BENCHMARK_BY = 150, 330, 380, 480, 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+BUILD = "build extension_cpp"
+LARGE_GB, GB_FOR_EACH_PROCESS = 16, 2
 
 
-def run_step(name: str, command: list[str], folder: Path, deadline: float) -> dict[str, str]:
-    print(f"{name}: started", flush=True)
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            command, cwd=folder, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            outcome = "passed" if process.wait(deadline - time.monotonic()) == 0 else "failed"
-        except subprocess.TimeoutExpired:
-            outcome = "timed out"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        log.seek(0)
-        output = log.read()
-    detail = ", ".join(re.findall(r"\d+ (?:passed|failed|skipped|errors?)\b", output[-400:]))
-    print(f"{name}: {outcome} {detail}", "" if outcome == "passed" else output[-5000:], flush=True)
-    return {"name": name, "outcome": outcome, "detail": detail}
+def tutorials_with_a_gpu_branch() -> list[Path]:
+    pages = sorted(ROOT.glob("tutorials/*/*.py"))
+    return [p for p in pages if re.search(r"is_available\(|kernel_device\(", p.read_text())]
 
 
-def not_run(name: str, reason: str) -> dict[str, str]:
-    print(f"{name}: not run, because {reason}", flush=True)
-    return {"name": name, "outcome": "not run", "detail": reason}
+def sanitize(tool: str, folder: Path, deadline: float) -> Result:
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        return not_run("it is not on PATH")
+    # With the caching allocator an overrun would land in memory that torch owns.
+    command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, f"--tool={tool}"]
+    command += ["--error-exitcode=1", "--kernel-name=kns=extension_cpp"]
+    # In some containers it refuses every program, which says nothing about our kernels.
+    harmless = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda').item()"]
+    status, output = execute([*command, *harmless], folder, deadline)
+    complaint = re.search(r"^=+ (?:Error|Internal Sanitizer Error): *(.+)", output, re.M)
+    if status or complaint:
+        cause = complaint[1] if complaint else f"exit status {status}"
+        return not_run(f"it refused a program with none of our kernels: {cause}")
+    command += [*PYTEST, "-m", "kernel and gpu"]
+    return run_step(f"compute-sanitizer {tool}", command, folder, deadline)
 
 
-def check(work: Path, device: str = "cuda") -> tuple[list[dict[str, str]], Any]:
-    """Run every step in copies under `work`. Return their results, and the benchmark's figures."""
+def check(work: Path, path: Path, facts: dict[str, Any], gigabytes: float) -> list[Result]:
+    """Run every step in copies under `work`, with a GPU of this size, and write the record."""
     start = time.monotonic()
     cpp, triton = work / "extension_cpp", work / "extension_triton"
     for copy in (cpp, triton):
@@ -64,44 +62,78 @@ def check(work: Path, device: str = "cuda") -> tuple[list[dict[str, str]], Any]:
             ROOT / copy.name, copy, ignore=lambda _, names: list(filter(is_leftover, names))
         )
     os.environ["PYTHONPATH"] = os.pathsep.join(str(p / "src") for p in (cpp, triton, ROOT))
-    os.environ["USE_CUDA"] = "1"
+    os.environ |= {"USE_CUDA": "1", "MPLBACKEND": "Agg"}
     os.environ.pop("TRITON_INTERPRET", None)
+    processes = max(1, min(os.cpu_count() or 1, int(gigabytes // GB_FOR_EACH_PROCESS)))
+
+    def needing(template: Path | None, step: Step) -> Step:
+        def run(deadline: float) -> Result:
+            if template == cpp and record.results[BUILD]["outcome"] != "passed":
+                return not_run("extension_cpp was not built")
+            if template == triton and not importlib.util.find_spec("triton"):
+                return not_run("Triton is not installed")
+            return step(deadline)
+
+        return run
+
+    def step(name: str, command: list[str], folder: Path, needs: Path | None) -> dict[str, Step]:
+        return {name: needing(needs, partial(run_step, name, command, folder))}
+
+    if importlib.util.find_spec("xdist"):
+        spread = [f"--numprocesses={max(1, processes // 2)}", "--dist=worksteal"]
+    else:
+        spread = []
+        print("Without pytest-xdist, each template's tests run in one process, and may time out.")
+
+    tests: dict[str, Step] = {}
+    large: dict[str, Step] = {}
+    # The CPU kernels are tested too, since every kernel must be. The emulator has no place here.
+    for folder, wanted, huge in [
+        (cpp, "gpu or (kernel and not emulated)", "large and gpu"),
+        (triton, "not large", "large"),
+    ]:
+        command = [*PYTEST, *spread, "-m", wanted, "-p", "opwright.kernels.plugin"]
+        command += [f"--check-kernels={folder.name}", f"--kernel-record={folder}.json"]
+        tests |= step(f"{folder.name} tests", command, folder, folder)
+        name = f"{folder.name} beyond 2^31 elements"
+        large |= step(name, ["env", "LARGE_TESTS=1", *PYTEST, "-m", huge], folder, folder)
+        if gigabytes < LARGE_GB:
+            large[name] = lambda _: not_run(f"it needs a GPU with {LARGE_GB} GB")
+
+    pages = {
+        f"compute-sanitizer {tool}": needing(cpp, partial(sanitize, tool, cpp))
+        for tool in ("memcheck", "racecheck")
+    }
+    for page in tutorials_with_a_gpu_branch():
+        needs = cpp if "import extension_cpp" in page.read_text() else None
+        pages |= step(f"tutorial {page.stem}", [sys.executable, str(page)], work, needs)
 
     build = [sys.executable, "setup.py", "build_ext", "--inplace"]
-    results = [run_step("build extension_cpp", build, cpp, start + BUILD_BY)]
-    if results[0]["outcome"] != "passed":
-        return results, None
-
-    # The CUDA cases are those with the device in their name. One process an operator saves time.
-    on_device = [*PYTEST, "-k", f"{device} and not asan"]
-    steps = [
-        (f"extension_cpp {file.stem}", [*on_device, str(file)], cpp)
-        for file in sorted(cpp.glob("tests/test_*.py"))
+    bench = [sys.executable, "-m", "benchmarks", "--device", "cuda", "--short", "--out", str(work)]
+    phases = [
+        (step(BUILD, build, cpp, None), BUILD_BY, 1),
+        (tests, TESTS_BY, 2),
+        (large, LARGE_BY, 1),
+        (pages, PAGES_BY, processes),
+        (step("benchmark", bench, ROOT, cpp), BENCHMARK_BY, 1),
     ]
-    if importlib.util.find_spec("triton"):
-        steps += [
-            (f"extension_triton {file.stem}", [*PYTEST, str(file)], triton)
-            for file in sorted(triton.glob("tests/test_*.py"))
-        ]
-    else:
-        results.append(not_run("extension_triton", "Triton is not installed"))
-    sanitizer = shutil.which("compute-sanitizer")
-    for tool in ("memcheck", "racecheck"):
-        if sanitizer:
-            # With the caching allocator an overrun would land in memory that torch owns.
-            command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, f"--tool={tool}"]
-            command += ["--error-exitcode=1", "--kernel-name=kns=extension_cpp"]
-            steps.append((f"compute-sanitizer {tool}", [*command, *on_device, "-m", "kernel"], cpp))
-        else:
-            results.append(not_run(f"compute-sanitizer {tool}", "it is not on PATH"))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        running = [pool.submit(run_step, *step, deadline=start + TESTS_BY) for step in steps]
-    results += [step.result() for step in running]
+    record = Record(path, facts, [name for steps, _, _ in phases for name in steps])
+    for steps, seconds, at_once in phases:
+        record.run(steps, start + seconds, at_once, partial(gather, work))
+    return list(record.results.values())
 
-    bench = [sys.executable, "-m", "benchmarks", "--device", device, "--short", "--out", str(work)]
-    results.append(run_step("benchmark", bench, ROOT, start + BENCHMARK_BY))
+
+def gather(work: Path) -> dict[str, Any]:
+    """Read what the steps have left so far: where the GPU kernels ran, and the benchmark."""
     figures = work / "results.json"
-    return results, json.loads(figures.read_text()) if figures.exists() else None
+    kernels = [
+        {field: kernel[field] for field in ("name", "kind", "states")}
+        for path in sorted(work.glob("extension_*.json"))
+        for kernel in json.loads(path.read_text())["kernels"]
+        if kernel["kind"] in ("CUDA", "Triton")
+    ]
+    benchmarks = json.loads(figures.read_text()) if figures.exists() else None
+    return {"kernels": kernels, "benchmarks": benchmarks}
 
 
 def main() -> None:
@@ -119,17 +151,16 @@ def main() -> None:
     }
     if importlib.util.find_spec("triton"):
         versions["Triton"] = metadata.version("triton")
-    record = {
+    facts = {
         "date": datetime.date.today().isoformat(),
         "gpu": f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}",
         "versions": versions,
         "sources": kernel_digest(),
     }
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: stopped; the record says how far."))
+    gigabytes = torch.cuda.get_device_properties().total_memory / 1e9
     with tempfile.TemporaryDirectory() as work:
-        results, benchmarks = check(Path(work))
-    RECORD.write_text(
-        json.dumps(record | {"results": results, "benchmarks": benchmarks}, indent=1) + "\n"
-    )
+        results = check(Path(work), RECORD, facts, gigabytes)
     print(f"Wrote {RECORD.relative_to(ROOT)}")
     if any(step["outcome"] in ("failed", "timed out") for step in results):
         sys.exit("error: some steps did not pass; the record says which.")

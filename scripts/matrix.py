@@ -1,4 +1,4 @@
-"""`make matrix`: the templates on the oldest and newest torch, and under real build isolation.
+"""`make matrix`: the project on other releases of torch, other compilers and other machines.
 
 Name the rows to run, or none for all. The rows download several GB, and keep their environments in
 $MATRIX_DIR (by default _build/matrix). PYTHON_3_12 and the like name an interpreter that is not
@@ -9,22 +9,32 @@ import argparse
 import functools
 import hashlib
 import os
+import re
 import shutil
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from opwright.new import project
 from opwright.templates import TEMPLATES
-from scripts.environments import FOLDER, UV, Failed, bare, fresh, run, with_torch
+from scripts import arm
+from scripts.environments import (
+    FOLDER,
+    UV,
+    Failed,
+    bare,
+    fresh,
+    like_this_one,
+    require,
+    run,
+    with_torch,
+)
 from scripts.sources import ROOT
 
-KERNEL_TESTS = {
-    "cpp": ("-m", "kernel", "-k", "not emulated"),
-    "triton": ("-m", "kernel"),
-    "aten": ("-k", "not (inductor or compile or audit or export or graph or no_python)"),
-}
+KERNEL_TESTS = ("-m", "kernel and not emulated")
+STAND_IN = str(ROOT / "scripts" / "stand_in")
 
 
 def copy_of(template: str, parent: Path) -> Path:
@@ -73,7 +83,7 @@ def source_row(torch: str) -> str:
         folder = copy_of(template, parent)
         options = ["--python", str(python), "--no-build-isolation", "--no-deps", "--reinstall"]
         run(*UV, "pip", "install", *options, folder)
-        results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS[template])}")
+        results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS)}")
     return f"{versions(python)}: {'; '.join(results)}"
 
 
@@ -89,7 +99,7 @@ def isolated_row(installer: str) -> str:
         name = f"my-{template}-ops"
         run(python.with_name("opwright"), "new", name, "--template", template, cwd=parent)
         run(*install, f"./{name}[test]", cwd=parent)
-        results.append(f"{template}: {pytest(python, parent / name, *KERNEL_TESTS[template])}")
+        results.append(f"{template}: {pytest(python, parent / name, *KERNEL_TESTS)}")
     refusal = run(*install, "--no-deps", copy_of("aten", parent), fails=True)
     if "must be built against your own torch" not in refusal:
         raise Failed(f"extension_aten did not ask for --no-build-isolation:\n{refusal}")
@@ -99,17 +109,63 @@ def isolated_row(installer: str) -> str:
     return summary
 
 
-def site_row(torch: str) -> str:
-    """`make html` in a copy of the checkout, so that nothing here is rebuilt for another torch."""
-    python, copy = with_torch(torch, name=f"site-{torch}"), fresh(f"site-{torch}")
+def checkout(name: str) -> Path:
+    """A copy of the checkout to run make in, so that nothing here is rebuilt for another row."""
+    copy = fresh(name)
     listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     paths = [Path(name) for name in listed.split("\0") if (ROOT / name).is_file()]
     project.write({path: (ROOT / path).read_bytes() for path in paths}, copy)
+    return copy
+
+
+def site_row(torch: str) -> str:
+    python, copy = with_torch(torch, name=f"site-{torch}"), checkout(f"site-{torch}")
     before = versions(python)
     run("make", "html", f"VENV={python.parents[1]}", cwd=copy)
     if versions(python) != before:
         raise Failed(f"make html replaced {before} with {versions(python)}")
     return f"{before}: built {copy / '_build' / 'html'}"
+
+
+def machine_row(name: str, **variables: Any) -> str:
+    """`make test`, which includes `make html`, with this torch on another kind of machine."""
+    python, copy = like_this_one(), checkout(name)
+    output = run("make", "test", f"VENV={python.parents[1]}", cwd=copy, **variables)
+    outcomes = re.findall(r"(\d+) (passed|skipped)(?=.* in [\d.]+s)", output)
+    passed, skipped = (sum(int(n) for n, o in outcomes if o == w) for w in ("passed", "skipped"))
+    return f"{versions(python)}: built the site; {passed} passed, {skipped} skipped"
+
+
+def clang_row(release: int) -> str:
+    compiler = f"clang++-{release}"
+    require(compiler, f"apt install clang-{release} libomp-{release}-dev")
+    variables = {"CXX": compiler}
+    # Debian lets only one Clang have its OpenMP installed, and Inductor needs it. So borrow it.
+    headers = sorted(Path("/usr/lib").glob("llvm-*/lib/clang/*/include/omp.h"))
+    if headers and not any(f"llvm-{release}" in header.parts for header in headers):
+        folder = fresh(f"openmp-{release}")
+        (folder / "omp.h").symlink_to(headers[-1])
+        (folder / "libomp.so").symlink_to(headers[-1].parents[3] / "libomp.so")
+        variables |= {"CPLUS_INCLUDE_PATH": str(folder), "LIBRARY_PATH": str(folder)}
+    return machine_row(f"clang-{release}", **variables)
+
+
+def arm_row() -> str:
+    """extension_cpp, cross-compiled, and its kernel tests under qemu."""
+    python, folder = arm.emulated_python(), copy_of("cpp", fresh("arm"))
+    variables: dict[str, Any] = {
+        "USE_CUDA": "0",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # ninja
+        "PYTHONPATH": os.pathsep.join([str(folder / "src"), str(ROOT / "src")]),
+        **dict.fromkeys(("CC", "CXX"), arm.COMPILER),
+        **dict.fromkeys(("LDSHARED", "LDCXXSHARED"), f"{arm.COMPILER} -shared"),
+    }
+    run(*python, "setup.py", "build_ext", "--inplace", cwd=folder, **variables)
+    code = "import platform, torch; print(platform.machine(), 'torch', torch.__version__)"
+    machine = run(*python, "-c", code).strip()
+    check = ["-p", "opwright.kernels.plugin", "--check-kernels=extension_cpp"]
+    output = run(*python, "-m", "pytest", "-q", "-m", "kernel", *check, cwd=folder, **variables)
+    return f"{machine} under qemu: {output.splitlines()[-1].rpartition(' in ')[0]}"
 
 
 def ask(python: Path, code: str) -> str:
@@ -132,6 +188,13 @@ ROWS: dict[str, Callable[[], str]] = {
     "isolated-pip": lambda: isolated_row("pip"),
     "isolated-uv": lambda: isolated_row("uv"),
     "site-2.16": lambda: site_row("2.16"),
+    "gpu-no-nvcc": lambda: machine_row(
+        "gpu-no-nvcc", PYTHONPATH=STAND_IN, STAND_IN="gpu", USE_CUDA="0", TRITON_INTERPRET="1"
+    ),
+    "old-driver": lambda: machine_row("old-driver", PYTHONPATH=STAND_IN, STAND_IN="old-driver"),
+    "clang-16": lambda: clang_row(16),
+    "clang-19": lambda: clang_row(19),
+    "arm": arm_row,
 }
 
 

@@ -28,9 +28,26 @@ def is_current(stamp: Path, state: str) -> bool:
     return stamp.is_file() and stamp.read_text() == state
 
 
-def prepare_environment(venv: Path) -> None:
+def check_compiler() -> None:
     if not shutil.which(compiler()[0]):
         sys.exit(f"error: no C++ compiler: {compiler()[0]} was not found. Install g++, or set CXX.")
+    # Inductor compiles with OpenMP. g++ brings its own, but Clang's is a package apart.
+    if sys.platform == "darwin":
+        homes = [os.environ.get(name) for name in ("OMP_PREFIX", "CONDA_PREFIX")]
+        homes += ["/opt/homebrew/opt/libomp", "/usr/local/opt/libomp"]
+        found = any(home and Path(home, "include", "omp.h").exists() for home in homes)
+        advice = "Run `brew install libomp`, or set OMP_PREFIX to where it is."
+    else:
+        command = [*compiler(), "-fopenmp", "-fsyntax-only", "-x", "c++", "-"]
+        source = b"#include <omp.h>\n"
+        found = subprocess.run(command, input=source, capture_output=True).returncode == 0
+        advice = "On Debian, install libomp-dev, or libomp-N-dev for clang++-N."
+    if not found:
+        sys.exit(f"error: {compiler()[0]} has no OpenMP, which torch.compile needs. {advice}")
+
+
+def prepare_environment(venv: Path) -> None:
+    check_compiler()
     python, stamp = str(venv / "bin" / "python"), venv / ".opwright-requirements"
     if not Path(python).exists():
         if venv.exists() and any(venv.iterdir()) and not (venv / "pyvenv.cfg").exists():

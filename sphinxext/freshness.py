@@ -33,10 +33,15 @@ def _environment() -> str:
     gpus = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
     settings = [os.environ.get(name) for name in _SETTINGS]
     site = ["conf.py", *(f"sphinxext/{p.name}" for p in sorted(ROOT.glob("sphinxext/*.py")))]
+    site += ["src/opwright/kernels"]  # which every footer comes from
     return digest(site, sys.version, packages, compiler_version(), gpus, settings)
 
 
 def fingerprint(script: Path) -> str:
     text = script.read_text()
     folders = sorted({folder for word, used in _USES.items() if word in text for folder in used})
-    return digest(folders, text, _environment())
+    return fingerprint_of(folders, text)
+
+
+def fingerprint_of(folders: list[str], *facts: object) -> str:
+    return digest(folders, *facts, _environment())

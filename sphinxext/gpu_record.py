@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 from benchmarks.tables import markdown, ratio_table
+from opwright.kernels import states
 from scripts.gpu_check import RECORD
 from scripts.sources import kernel_digest
+from sphinxext.reports.kernels import short_name
 
 _NONE = "**There is no GPU record.** `make gpu-check` has not been run on a GPU"
 
@@ -26,7 +28,14 @@ def describe(path: Path = RECORD) -> str:
         return f"{_NONE}, so nothing here vouches for the kernels on one.\n"
     record = json.loads(path.read_text())
     rows = [[step["name"], step["outcome"], step["detail"]] for step in record["results"]]
-    return f"{_heading(record)}\n\n{markdown(['Step', 'Outcome', 'Detail'], rows)}"
+    parts = [f"{_heading(record)}\n", markdown(["Step", "Outcome", "Detail"], rows)]
+    if kernels := record.get("kernels"):
+        rows = [
+            [f"`{short_name(k['name'])}`", k["kind"], states.describe(k["states"], "**")]
+            for k in kernels
+        ]
+        parts.append(markdown(["Kernel", "Kind", "State"], rows))
+    return "\n".join(parts)
 
 
 def describe_benchmarks(path: Path = RECORD) -> str:

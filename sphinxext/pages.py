@@ -26,7 +26,7 @@ from sphinx_gallery.sorting import ExplicitOrder
 from scripts.sources import ROOT
 from sphinxext import computed, native
 from sphinxext.freshness import fingerprint
-from sphinxext.provenance import describe_run
+from sphinxext.provenance import describe_run, watch_gpu_kernels
 
 _generate = gen_rst.generate_file_rst
 
@@ -96,6 +96,7 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
     gen_rst.rst_blocks = partial(_with_provenance, gen_rst.rst_blocks, skip, time.monotonic())
     gen_rst.jupyter_notebook = partial(_with_native_code, gen_rst.jupyter_notebook)
     scrapers._matplotlib_fig_titles = _alt_text
+    watch_gpu_kernels()
     try:
         result = _generate(*arguments)
         sender.send(("\n".join(warnings)[-8000:], None) if warnings else (None, result))

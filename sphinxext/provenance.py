@@ -1,48 +1,63 @@
-"""Says what ran a page, and where its GPU kernels ran. Called in the page's own process."""
+"""Says what ran a page, and shows where its GPU kernels were seen to run."""
 
+import functools
 import platform
 import sys
+from collections import defaultdict
+from importlib import metadata
+from typing import TYPE_CHECKING
 
+import wrapt
+
+from opwright.kernels import states
 from sphinxext.freshness import compiler_version
 
+if TYPE_CHECKING:
+    from opwright.kernels.watch import Run, Watcher
 
-def cuda_kernel_state(emulated: bool) -> str:
-    import torch
+_SEEN: dict[str, set[str]] = defaultdict(set)  # for "CUDA" and "Triton"
 
-    import extension_cpp
 
-    info = extension_cpp.build_info()
-    states = []
-    if "no_cuda" in info:
-        states.append(f"**not built**, because {info['no_cuda']}")
-    elif torch.cuda.is_available():
-        states.append(f"built for, and able to run on, {torch.cuda.get_device_name()}")
-    else:
-        states.append(
-            f"**compiled only** (nvcc {info['nvcc']}, for {', '.join(info['architectures'])})"
-        )
-    if emulated:
-        states.append("their sources **ran on the CPU**, emulated")
-    return "; ".join(states)
+def watch_gpu_kernels() -> None:
+    """Note each run of a CUDA or Triton kernel in this process, from now on.
+
+    This imports nothing itself: a page has variables to set before Triton is imported.
+    """
+
+    def note(run: "Run") -> None:
+        _SEEN[run.kernel.kind] |= run.states
+
+    @functools.cache
+    def watcher() -> "Watcher":
+        from opwright.kernels.watch import Watcher
+
+        return Watcher(note)
+
+    when_imported = wrapt.when_imported
+    when_imported("extension_cpp")(lambda _: watcher().dispatcher("extension_cpp", ("CUDA",)))
+    when_imported("emulator")(lambda emulator: watcher().emulator(emulator))
+    when_imported("triton")(lambda _: watcher().triton())
+
+
+def describe_tools() -> str:
+    return (
+        f"Run with torch {metadata.version('torch')}, Python {platform.python_version()} and "
+        f"{compiler_version()}, on {platform.system()} {platform.machine()}."
+    )
 
 
 def describe_run() -> str:
-    """A few sentences, valid as rST and as Markdown."""
+    """A few sentences about this process in rST."""
     import torch
 
-    device = f"the CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
-    device += f" and {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ", no GPU"
-    text = (
-        f"Run with torch {torch.__version__}, Python {platform.python_version()} and "
-        f"{compiler_version()}, on {device}."
-    )
-    if "extension_cpp" in sys.modules:
-        text += (
-            f" The CUDA kernels of extension_cpp: {cuda_kernel_state('emulator' in sys.modules)}."
-        )
-    if "extension_triton" in sys.modules:
-        where = (
-            "**ran on a GPU**" if torch.cuda.is_available() else "**ran on the CPU**, interpreted"
-        )
-        text += f" The Triton {sys.modules['triton'].__version__} kernels {where}."
-    return text
+    sentences = [describe_tools(), f"CPU threads: {torch.get_num_threads()}."]
+    if torch.cuda.is_initialized():
+        sentences.append(f"GPU: {torch.cuda.get_device_name()}.")
+    if package := sys.modules.get("extension_cpp"):
+        build = states.describe(states.of_cuda_build(package.build_info()), "**")
+        sentences.append(f"The CUDA library of extension_cpp was {build}.")
+        if "CUDA" not in _SEEN:
+            sentences.append("This page used none of its CUDA kernels.")
+    for kind, seen in sorted(_SEEN.items()):
+        sentences.append(f"On this page, {kind} kernels {states.describe(seen, '**')}.")
+    return " ".join(sentences)

@@ -35,7 +35,8 @@ foreach(source IN LISTS sources)
   # By path: with a CUDA build of torch, find_package(Torch) demands a whole CUDA toolkit.
   target_include_directories(${program} SYSTEM PRIVATE "${TORCH_FOLDER}/include")
   target_link_directories(${program} PRIVATE "${TORCH_FOLDER}/lib" "${EXTENSION_ATEN_FOLDER}")
-  target_link_libraries(${program} PRIVATE extension_aten torch torch_cpu c10)
+  target_link_libraries(${program} PRIVATE "${EXTENSION_ATEN_FOLDER}/libextension_aten.so")
+  target_link_libraries(${program} PRIVATE torch torch_cpu c10)
   # The program names no symbol of our library, so the linker may drop it, operators and all.
   target_link_options(${program} PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>")
 endforeach()

@@ -1,1 +1,1 @@
-"""Scripts that compute parts of the look-up pages. sphinxext/computed.py runs them."""
+"""The computed parts of the look-up pages. sphinxext/computed.py writes them."""

@@ -2,7 +2,7 @@
 
 from benchmarks.run import run
 from scripts.sources import ROOT
-from sphinxext.provenance import describe_run
+from sphinxext.provenance import describe_tools
 
 if __name__ == "__main__":
     tables = run("cpu", short=True, out=ROOT / "_build" / "reports" / "bench")
@@ -10,4 +10,4 @@ if __name__ == "__main__":
     print(":alt: Our time over that of eager PyTorch, Inductor and the memory limit, for each case")
     print(":class: plot\n```\n")
     print(tables)
-    print(describe_run())
+    print(describe_tools())

@@ -1,67 +1,49 @@
-"""Audits every operator of the templates, and prints the outcomes as a table."""
+"""What the audits in the templates' tests found, as tables."""
 
-import importlib.util
-import os
-import sys
-from typing import Any
-
-import torch
-import torch.nn.functional as F
-
-import opwright
 from benchmarks.tables import markdown
-from sphinxext.provenance import describe_run
-
-GPU = torch.cuda.is_available()
-os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"  # before the audit loads, and with it Triton
-
-
-def cases(device: str) -> dict[str, tuple[tuple[Any, ...], Any]]:
-    """A sample and a reference for each operator's name."""
-    a, b, out = (torch.randn(4, 6, device=device) for _ in range(3))
-
-    def add_out(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        torch.add(a, b, out=out)
-
-    return {
-        "mymuladd": ((a, b, 0.5), lambda a, b, c: a * b + c),
-        "mymul": ((a, b), torch.mul),
-        "myadd_out": ((a, b, out), add_out),
-        "rms_norm": ((a, b[0].clone(), 1e-6), lambda x, w, eps: F.rms_norm(x, w.shape, w, eps)),
-        "mysquare": ((a,), torch.square),
-        "mynormal": ((0.0, 1.0, [4, 6]), None),
-    }
+from opwright.kernels import states
+from opwright.kernels.record import Audit
+from sphinxext.provenance import describe_tools
+from sphinxext.reports.kernels import NO_TRITON, short_name
+from sphinxext.template_tests import Records
 
 
-def main() -> None:
-    torch.manual_seed(0)
-    for template in ("extension_cpp", "extension_triton", "extension_aten"):
-        print(f"## {template}\n")
-        if template == "extension_triton" and not importlib.util.find_spec("triton"):
-            print("This audit was **not run**, because Triton is not installed.\n")
+def table(records: Records) -> str:
+    parts = []
+    for template, record in records.items():
+        parts.append(f"## {template}\n")
+        if record is None:
+            parts.append(f"No audit ran: the kernels were {NO_TRITON}.\n")
             continue
-        package = importlib.import_module(template)
-        device = "cuda" if GPU and template != "extension_aten" else "cpu"
-        reports = {}
-        for name, (sample, reference) in cases(device).items():
-            if hasattr(package.ops, name):
-                op = getattr(getattr(torch.ops, template), name).default
-                reports[name] = opwright.audit(op, [sample], reference)
-                if not reports[name].ok:
-                    sys.exit(str(reports[name]))
-
-        checks = next(iter(reports.values())).outcomes
-        rows = [[f"`{check}`", *(r[check].outcome for r in reports.values())] for check in checks]
-        print(markdown(["Check", *(f"`{name}`" for name in reports)], rows))
-        print(":::{dropdown} Why a check is unsupported or was not run\n")
-        for name, report in reports.items():
-            for finding in report.findings:
-                if finding.outcome != "passed":
-                    message = " ".join(finding.message.split()).replace("<", r"\<")
-                    print(f"- `{name}`, `{finding.check}`: {message}")
-        print(":::\n")
-    print(describe_run())
+        devices = sorted({audit.device for audit in record.audits.values()})
+        for device in devices:
+            parts += _outcomes([a for a in record.audits.values() if a.device == device])
+        if "cuda" not in devices and any(e.kind == "CUDA" for e in record.kernels.values()):
+            parts.append(
+                "The CUDA kernels were not audited, since that needs them to run on a GPU. "
+                "[Kernels](kernels.md) says how they were tested.\n"
+            )
+    return "\n".join([*parts, describe_tools(), ""])
 
 
-if __name__ == "__main__":
-    main()
+def _outcomes(audits: list[Audit]) -> list[str]:
+    where = states.describe((state for audit in audits for state in audit.states), "**")
+    names = [f"`{short_name(audit.operator)}`" for audit in audits]
+    checks = dict.fromkeys(check for audit in audits for check in audit.findings)
+    rows = [
+        [f"`{check}`", *(a.findings.get(check, {}).get("outcome", "not run") for a in audits)]
+        for check in checks
+    ]
+    reasons = [
+        f"- {name}, `{check}`: " + " ".join(finding["message"].split()).replace("<", r"\<")
+        for name, audit in zip(names, audits, strict=True)
+        for check, finding in audit.findings.items()
+        if finding["outcome"] != "passed"
+    ]
+    return [
+        f"The samples were {audits[0].device.upper()} tensors, and the kernels {where}.\n",
+        markdown(["Check", *names], rows),
+        ":::{dropdown} Why a check is unsupported or was not run\n",
+        *reasons,
+        ":::\n",
+    ]

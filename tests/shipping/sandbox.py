@@ -14,6 +14,7 @@ from pathlib import Path
 from opwright.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
+QUICK = "not (slow or audit)"
 OFFLINE = ("--no-build-isolation", "--no-deps", "--no-index")
 SWITCHES = ("USE_CUDA", "DEBUG", "TORCH_CUDA_ARCH_LIST", "PYTHONPATH", "VIRTUAL_ENV")
 

@@ -93,6 +93,15 @@ def test_no_compiler(env, template, tmp_path):
     assert "C++ compiler" in output and "'c++' was not found" in output and "set CXX" in output
 
 
+@pytest.mark.parametrize("template", ["cpp", "aten"])
+def test_windows_is_pointed_to_wsl(env, template, tmp_path):
+    put_torch(env)
+    code = "import runpy, sys, setuptools; sys.platform = 'win32'; sys.argv = ['', 'bdist_wheel']\n"
+    code += "runpy.run_path('setup.py')"
+    output = env.code(code, cwd=new("my-ops", tmp_path / template, template), fails=True)
+    assert len(output.splitlines()) == 1 and "WSL" in output
+
+
 def test_no_ninja(env, project):
     put_torch(env)
     assert "Run `pip install ninja`" in failure(env, project, PATH="", CXX=sys.executable)

@@ -2,9 +2,10 @@
 
 import re
 import shutil
+import sys
 
 import pytest
-from sandbox import Environment, add_an_operator, contents, git_url, new, remove_the_examples
+from sandbox import QUICK, Environment, add_an_operator, contents, git_url, new, remove_the_examples
 
 USE = """
 import torch, {0}
@@ -38,7 +39,7 @@ def history(env, home):
     history["after a kernel"] = install()
     edit("myadd_out.h")
     history["after a header"] = install()
-    history["passed with examples"] = env.pytest(project, "-m", "kernel", "-k", "cpu and sizes")
+    history["passed with examples"] = env.pytest(project, "-m", "kernel and not emulated")
     remove_the_examples(project)
     history["new wheel"] = contents(env.wheel(project, home / "new wheel", DEBUG="1"))
     (project / "src/my_ops/_cuda.abi3.so").touch()  # as if it had once been built with CUDA
@@ -73,14 +74,13 @@ def test_removed_examples_leave_nothing_behind(history):
         assert not [name for name in names if re.search("mymul|myadd|rms_norm|bak", name)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS leaves them in the object files")
 def test_a_debug_build_has_symbols(history):
     assert b".debug_info" in history["new wheel"]["my_ops/_cpu.abi3.so"]
 
 
 def test_the_added_operator_passes_its_tests(env, history):
-    # Every test file is collected. Those left out compile with Inductor or start pytest again.
-    slow = "inductor or compile or audit or asan or instruction_set or opcheck or export or graph"
-    assert env.pytest(history["project"], "-k", f"not ({slow})") > 100
+    assert env.pytest(history["project"], "-m", QUICK) > 100
 
 
 def test_building_and_testing_leave_only_ignored_files(env, history, home):

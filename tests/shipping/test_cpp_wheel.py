@@ -52,7 +52,7 @@ def test_the_sdist_holds_every_source_and_nothing_built(source):
 
 
 def test_the_installed_wheel_passes_the_kernel_tests(env, wheel, source):
-    assert env.pytest(source, "-m", "kernel", "-k", "cpu and not emulated") > 0
+    assert env.pytest(source, "-m", "kernel and not (emulated or gpu)") > 0
 
 
 def test_the_wheel_is_typed_and_bundles_no_library_of_torch(wheel, libraries):
@@ -62,10 +62,14 @@ def test_the_wheel_is_typed_and_bundles_no_library_of_torch(wheel, libraries):
     assert set(libraries) == {f"extension_cpp/{name}.abi3.so" for name in names}
 
 
-def test_the_wheel_holds_no_path_of_this_machine(wheel, libraries, home):
+def test_the_wheel_holds_no_path_of_this_machine(wheel, home):
     folders = {home, ROOT, Path(torch.__file__).parent, Path(sys.base_prefix, "lib"), "/tmp/"}
     for name, data in contents(wheel).items():
         assert not [folder for folder in folders if os.fsencode(folder) in data], name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF files")
+def test_the_libraries_have_no_search_path_and_need_no_python(libraries):
     for data in libraries.values():
         tags = list(ELFFile(io.BytesIO(data)).get_section_by_name(".dynamic").iter_tags())
         assert not {"DT_RPATH", "DT_RUNPATH"} & {tag.entry.d_tag for tag in tags}

@@ -1,9 +1,7 @@
 """The Triton and ATen templates: copied, and renamed with their READMEs' steps followed."""
 
 import pytest
-from sandbox import add_an_operator, contents, git_url, new, plain_copy, remove_the_examples
-
-QUICK = "not (inductor or compile or audit or opcheck or export or graph or no_python)"
+from sandbox import QUICK, add_an_operator, contents, git_url, new, plain_copy, remove_the_examples
 
 
 def test_a_plain_copy_of_the_triton_template_works_from_a_git_url(env, tmp_path):
@@ -11,7 +9,7 @@ def test_a_plain_copy_of_the_triton_template_works_from_a_git_url(env, tmp_path)
     env.install(git_url(tmp_path) + "#subdirectory=extension_triton")
     assert (env.packages / "extension_triton/py.typed").is_file()
     pytest.importorskip("triton", reason="this torch comes without Triton")
-    assert env.pytest(project, "-m", "kernel", "-k", "nan") > 0
+    assert env.pytest(project, "-m", f"kernel and {QUICK}", "tests/test_mymuladd.py") > 0
 
 
 def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(env, home):
@@ -21,7 +19,7 @@ def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(env, home):
     assert "extension_aten/py.typed" in files
     assert [name for name in files if ".so" in name] == ["extension_aten/libextension_aten.so"]
     env.install(wheel)
-    assert env.pytest(project, "-k", f"(mysquare or package) and {QUICK}") > 0
+    assert env.pytest(project, "-m", QUICK) > 0
 
 
 @pytest.mark.parametrize("template", ["triton", "aten"])
@@ -32,6 +30,6 @@ def test_the_readme_adds_an_operator_and_removes_the_examples(template, env, hom
     test = add_an_operator(project)
     remove_the_examples(project)
     env.install("-e", project)
-    output = env.module("pytest", "-v", "-k", QUICK, cwd=project)
+    output = env.module("pytest", "-v", "-m", QUICK, cwd=project)
     assert [line for line in output.splitlines() if line.startswith(test) and "PASSED" in line]
     assert "mymuladd" not in output

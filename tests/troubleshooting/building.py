@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,11 @@ def library(folder, source, *flags):
     command = [*CXX, "-std=c++17", "-shared", "-fPIC", "ops.cpp", "-o", "ops.so", *flags]
     run(*command, cwd=folder, succeeds=True)
     return str(folder / "ops.so")
+
+
+def needs_linux():
+    if sys.platform != "linux":
+        pytest.skip("this message comes from the linker or the loader of Linux")
 
 
 def toolkit(folder, release):
@@ -82,6 +88,7 @@ def no_architecture(monkeypatch):
 
 @error("cannot find -lcudart")
 def nvcc_is_a_wrapper(tmp_path, monkeypatch):
+    needs_linux()
     if run(*CXX, "-print-file-name=libcudart.so", succeeds=True).strip() != "libcudart.so":
         pytest.skip("this machine's linker finds libcudart without being told where it is")
     for variable in ("CUDA_HOME", "CUDA_PATH"):
@@ -105,12 +112,14 @@ def int_argument(tmp_path):
 
 @error("undefined symbol: _ZN3c10")
 def another_abi(tmp_path):
+    needs_linux()
     flags = [f"-L{TORCH}/lib", "-Wl,--no-as-needed", "-lc10"]
     torch.ops.load_library(library(tmp_path, USES_C10, "-D_GLIBCXX_USE_CXX11_ABI=0", *flags))
 
 
 @error("libc10.so: cannot open shared object file")
 def loaded_before_torch(tmp_path):
+    needs_linux()
     path = library(tmp_path, USES_C10, f"-L{TORCH}/lib", "-lc10")
     output = python("-c", "import ops", cwd=tmp_path, LD_LIBRARY_PATH="")
     torch.ops.load_library(path)  # after torch, the same file loads

@@ -84,7 +84,7 @@ def compile_library(name: str, source: str, *flags: str) -> Path:
     home = Path(torch.__file__).parent
     (work / f"{name}.cpp").write_text(source)
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-shared", "-fPIC"]
-    link = [f"-L{home / 'lib'}", "-lc10", "-o", f"{name}.so"]
+    link = [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-o", f"{name}.so"]
     run(*compiler, f"-I{home / 'include'}", *flags, f"{name}.cpp", *link)
     return work / f"{name}.so"
 
@@ -98,14 +98,17 @@ torch.ops.load_library(tied)  # Here it loads, so no test on this machine would 
 # once used an older ``std::string``, which a flag brings back. Now you are the user who upgraded.
 
 OLD_STRINGS = "-D_GLIBCXX_USE_CXX11_ABI=0"
-try:
-    torch.ops.load_library(compile_library("outdated", TIED, OLD_STRINGS))
-except OSError as error:
-    message = str(error.__cause__ or error).replace(f"{work}/", "")
-    assert "undefined symbol" in message
-    print(message)
+if sys.platform == "linux":
+    try:
+        torch.ops.load_library(compile_library("outdated", TIED, OLD_STRINGS))
+    except OSError as error:
+        message = str(error.__cause__ or error).replace(f"{work}/", "")
+        assert "undefined symbol" in message
+        print(message)
+    else:
+        raise AssertionError("a library built for another C++ ABI loaded")
 else:
-    raise AssertionError("a library built for another C++ ABI loaded")
+    print("not run: only the C++ library of Linux has the older strings")
 
 # %%
 # The fix: name the oldest torch that you support

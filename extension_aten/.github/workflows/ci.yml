@@ -14,8 +14,8 @@ jobs:
         # The library works only with the torch that built it, so each release gets its own build.
         torch: ["torch==2.11.*", "torch"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install "${{ matrix.torch }}" "setuptools>=77" ninja

@@ -10,8 +10,8 @@ jobs:
   wheel:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install build abi3audit torch-abi-audit
@@ -23,7 +23,7 @@ jobs:
           python -m zipfile --extract dist/*.whl build/unpacked
           torch-abi-audit --check torch build/unpacked/extension_cpp
       # [/audit]
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist
           path: dist
@@ -39,11 +39,11 @@ jobs:
           - { python: "3.11", torch: "torch==2.11.*" }
           - { python: "3.13", torch: "torch" }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist

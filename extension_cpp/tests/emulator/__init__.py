@@ -130,7 +130,6 @@ def build(source: Path, sanitize: bool = False) -> Path:
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             partial = Path(folder, library.name)
             link = [f"-L{torch_home / 'lib'}", "-ltorch_cpu", "-o", str(partial)]
-            link += [f"-Wl,-rpath,{torch_home / 'lib'}"] if sys.platform == "darwin" else []
             _compile(source, *flags, *includes, f"-DEMULATED_NAMESPACE={library.stem}", *link)
             partial.replace(library)
     return library

@@ -14,8 +14,8 @@ jobs:
       matrix:
         torch: ["torch==2.11.*", "torch"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install "${{ matrix.torch }}" ".[test]"

@@ -96,6 +96,7 @@ class Observer:
             return
         entry = self._entry(run.kernel)
         entry.states |= run.states
+        entry.launches |= {launch.kernel.name for launch in run.launches}
         values = {f"{name}={run.arguments[name]!r}" for name in entry.numbers}
         self._values.setdefault(run.kernel, set()).update(values)
         if self._audit:

@@ -80,7 +80,9 @@ class Check:
             return
         if path := self.config.option.kernel_record:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(self.record.to_json())
+            partial = path.with_name(f".{path.name}")  # so that a reader never finds half of it
+            partial.write_text(self.record.to_json())
+            partial.replace(path)
         # After a failure, a kernel without a passing test is no news.
         finished = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         if finished and not self.config.option.collectonly:

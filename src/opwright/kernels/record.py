@@ -11,6 +11,8 @@ class Entry:
     kind: str
     states: set[str] = field(default_factory=set)
     """Where it ran, and what it was compiled for. See states.py."""
+    launches: set[str] = field(default_factory=set)
+    """The Triton kernels that it launched."""
     tests: set[str] = field(default_factory=set)
     """The tests with the marker `kernel` that ran it and passed."""
     outputs: set[str] = field(default_factory=set)
@@ -58,7 +60,7 @@ class Record:
         return [f"{name} ({kind}): {gap}" for (name, kind), e in entries for gap in e.gaps()]
 
     def to_json(self) -> str:
-        parts = {"kernels": self.kernels, "audits": self.audits}
+        parts: dict[str, Any] = {"kernels": self.kernels, "audits": self.audits}
         lists = {name: [asdict(part[key]) for key in sorted(part)] for name, part in parts.items()}
         return json.dumps(lists, default=sorted, indent=1) + "\n"
 

@@ -44,6 +44,7 @@ class Run:
     states: set[str]
     arguments: dict[str, Any] = field(default_factory=dict)
     result: Any = None  # the caller gets what this holds after the report
+    launches: list["Run"] = field(default_factory=list)  # of Triton kernels, during this run
 
 
 def overloads(namespace: str) -> list[OpOverload]:
@@ -96,7 +97,7 @@ class Watcher:
             return Kernel(f"{emulator.NAMESPACE}::{name}", "CUDA")
 
         def observe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-            return self._finish(kernel(name), {states.EMULATED}, args, kwargs, result)
+            return self._finish(Run(kernel(name), {states.EMULATED}, result=result), args, kwargs)
 
         emulator.OBSERVERS.append(observe)
         sources = sorted(emulator.CSRC.glob("cuda/*.cu"))
@@ -129,15 +130,17 @@ class Watcher:
         def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = launch(function, *args, **kwargs)
             if not kwargs.get("warmup"):  # which compiles, and launches nothing
-                getattr(self._thread, "launches", set()).add(state())
-                self._report(Run(_triton_kernel(_source(function)), {state()}))
+                launched = Run(_triton_kernel(_source(function)), {state()})
+                if (launches := getattr(self._thread, "launches", None)) is not None:
+                    launches.append(launched)  # for the operator that this thread is in
+                self._report(launched)
             return result
 
         launcher.run = run
 
     def _dispatch(self, kernel: Kernel, original: Any, keys: Any, /, *args: Any, **kw: Any) -> Any:
-        outer = getattr(self._thread, "launches", set())
-        self._thread.launches = launches = set[str]()
+        outer = getattr(self._thread, "launches", None)
+        self._thread.launches = launches = list[Run]()
         try:
             result = original.call_boxed(keys, *args, **kw)
         finally:
@@ -145,24 +148,23 @@ class Watcher:
         tensors = tensors_in((result, args, kw))
         if any(t.is_meta or is_fake(t) for t in tensors):
             return result  # it was traced, which computes nothing
-        gpu = next((t.device for t in tensors if t.is_cuda), None)
-        where = states.on_gpu(torch.cuda.get_device_name(gpu)) if gpu else states.ON_THE_CPU
-        is_empty = not all(t.numel() for t in tensors)
         if launches:
             self._launchers.add(kernel)
         # An operator that launches Triton kernels ran wherever they did. On an empty tensor it
         # may return before it shows that it is one.
+        is_empty = not all(t.numel() for t in tensors)
         if kernel in self._launchers or (kernel.kind == ANY_DEVICE and is_empty):
-            return self._finish(kernel, launches, args, kw, result)
-        return self._finish(kernel, {where}, args, kw, result)
+            where = {state for launch in launches for state in launch.states}
+        elif gpu := next((t.device for t in tensors if t.is_cuda), None):
+            where = {states.on_gpu(torch.cuda.get_device_name(gpu))}
+        else:
+            where = {states.ON_THE_CPU}
+        return self._finish(Run(kernel, where, result=result, launches=launches), args, kw)
 
-    def _finish(
-        self, kernel: Kernel, where: set[str], args: Any, kwargs: dict[str, Any], result: Any
-    ) -> Any:
-        schema = overload(kernel.name)._schema.arguments
+    def _finish(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        schema = overload(run.kernel.name)._schema.arguments
         defaults = {argument.name: argument.default_value for argument in schema}
-        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        run = Run(kernel, where, arguments, result)
+        run.arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         self._report(run)
         return run.result
 
