@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from torchgen import local, model
 from torchgen.api import dispatcher
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[1] / "docs" / "cheat_sheet.md").read_text(encoding="utf-8")
 NAMES = {"torch": torch, "Tensor": torch.Tensor, "Optional": Optional, "Sequence": Sequence}
 

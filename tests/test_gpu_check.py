@@ -2,17 +2,19 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 
 import pytest
 
-from scripts import gpu_check
+from scripts import gpu_check, gpu_steps
 from scripts.sources import ROOT, kernel_digest
 from sphinxext import gpu_record
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_stops_and_writes_nothing():
     def record():
         return gpu_check.RECORD.read_text() if gpu_check.RECORD.exists() else None
@@ -31,13 +33,92 @@ def test_without_a_gpu_it_stops_and_writes_nothing():
         ("print('3 passed, 1 skipped in 2s')", 60, "passed", "3 passed, 1 skipped"),
         ("print('1 failed'); exit(1)", 60, "failed", "1 failed"),
         ("import time; time.sleep(60)", 0.2, "timed out", ""),
+        ("print('9 skipped')", 60, "not run", "every test was skipped"),
+        ("exit('This page needs scipy.')", 60, "not run", "This page needs scipy."),
+        ("print('1 passed')", -1, "not run", "the time was up before it could start"),
     ],
 )
 def test_a_step_reports_what_happened(tmp_path, program, seconds, outcome, detail):
-    step = gpu_check.run_step(
+    step = gpu_steps.run_step(
         "x", [sys.executable, "-c", program], tmp_path, time.monotonic() + seconds
     )
     assert step == {"name": "x", "outcome": outcome, "detail": detail}
+
+
+STOPPED = """
+import signal, sys, time
+from functools import partial
+from pathlib import Path
+from scripts.gpu_steps import Record, run_step
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+folder = Path(sys.argv[1])
+endless = "import os, time; print(os.getpid(), file=open('pid', 'w'), flush=True); time.sleep(600)"
+programs = {"first": "print('2 passed')", "second": endless, "third": ""}
+record = Record(folder / "record.json", {"gpu": "a GPU"}, list(programs))
+for name, program in programs.items():
+    step = partial(run_step, name, [sys.executable, "-c", program], folder)
+    record.run({name: step}, time.monotonic() + 600, 1, dict)
+"""
+
+
+def test_a_check_that_is_stopped_keeps_its_results_and_leaves_no_process(tmp_path):
+    pid = tmp_path / "pid"
+    with subprocess.Popen([sys.executable, "-c", STOPPED, tmp_path], cwd=ROOT) as process:
+        while process.poll() is None and not (pid.exists() and pid.read_text()):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGTERM)
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert [step["outcome"] for step in record["results"]] == ["passed", "not run", "not run"]
+    assert record["results"][0]["detail"] == "2 passed"
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.read_text()), 0)
+
+
+@pytest.mark.parametrize(
+    ("on_any_program", "on_our_tests", "outcome", "detail"),
+    [
+        ("echo '========= Error: Device not supported'; exit 1", "", "not run", "not supported"),
+        ("echo '========= Error: Device not supported'", "", "not run", "not supported"),
+        ("", "echo '7 passed'; exit 1", "failed", "7 passed"),
+        ("", "echo '7 passed'", "passed", "7 passed"),
+    ],
+)
+def test_a_sanitizer(tmp_path, monkeypatch, on_any_program, on_our_tests, outcome, detail):
+    program = tmp_path / "compute-sanitizer"
+    program.write_text(
+        f'#!/bin/sh\ncase "$*" in *"-m pytest"*) {on_our_tests};; *) {on_any_program};; esac'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    result = gpu_check.sanitize("memcheck", tmp_path, time.monotonic() + 60)
+    assert result["outcome"] == outcome
+    assert detail in result["detail"]
+
+
+@pytest.mark.parametrize("builds", [True, False])
+def test_the_plan(tmp_path, monkeypatch, builds):
+    def run_step(name, command, folder, deadline):
+        commands[name] = " ".join(command)
+        return {
+            "outcome": "passed" if builds or name != gpu_check.BUILD else "failed",
+            "detail": "",
+        }
+
+    commands = {}
+    monkeypatch.setattr(gpu_check, "run_step", run_step)
+    monkeypatch.setattr(gpu_check, "sanitize", lambda *_: gpu_steps.not_run("refused"))
+    monkeypatch.setattr(gpu_check.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    gpu_check.check(tmp_path, tmp_path / "record.json", {}, gigabytes=80)
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert not [step for step in record["results"] if "was stopped" in step["detail"]]
+    assert "--numprocesses=8" in commands["extension_triton tests"]
+    assert "LARGE_TESTS=1" in commands["extension_triton beyond 2^31 elements"]
+    assert "tutorial triton_rms_norm" in commands
+    for name in ("extension_cpp tests", "tutorial cuda_kernel", "benchmark"):
+        assert (name in commands) == builds
 
 
 def test_the_site_says_whether_there_is_a_record_and_whether_it_holds(tmp_path):
@@ -53,6 +134,10 @@ def test_the_site_says_whether_there_is_a_record_and_whether_it_holds(tmp_path):
             assert "a GPU" in text
             assert ("stale" in text) == stale
         assert "| a step | failed" in gpu_record.describe(path)
+
+    kernel = {"name": "ours::add.out", "kind": "CUDA", "states": ["ran on a GPU (T4)"]}
+    path.write_text(json.dumps(record | {"sources": "", "kernels": [kernel]}))
+    assert "| `add.out` | CUDA | **ran on a GPU** (T4) |" in gpu_record.describe(path)
 
 
 def test_the_hash_follows_the_kernels_alone(tmp_path):

@@ -41,6 +41,7 @@ for text in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", SCHEMAS)
 def test_released_schemas_still_hold(template):
     if template == "extension_triton" and not importlib.util.find_spec("triton"):

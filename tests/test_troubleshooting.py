@@ -13,6 +13,8 @@ import torch
 from troubleshooting import building, compiling, derivatives, operators, shipping, templates  # noqa: F401
 from troubleshooting.entries import ERRORS, ROOT, SYMPTOMS, text_of
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
 ENTRIES = re.findall(r"^### ([^\n]+)\n(.*?)(?=^##|\Z)", PAGE, flags=re.MULTILINE | re.DOTALL)
 NEEDS_A_GPU = "Not reproduced by the tests: it needs a GPU."

@@ -10,6 +10,8 @@ from audit_operators import randn
 
 from opwright import audit
 
+pytestmark = pytest.mark.slow
+
 SOURCE = r"""
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>

@@ -11,7 +11,7 @@ import torch
 from scripts.sources import ROOT
 
 CSRC = ROOT / "extension_cpp" / "csrc"
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")]
 
 
 @pytest.mark.parametrize("stem", ["mymuladd", "rms_norm"])

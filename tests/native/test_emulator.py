@@ -15,6 +15,8 @@ TESTS = ROOT / "extension_cpp" / "tests"
 sys.path.append(str(TESTS))
 import emulator  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def plant(tmp_path):

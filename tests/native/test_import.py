@@ -11,6 +11,8 @@ import torch
 
 import extension_cpp
 
+pytestmark = pytest.mark.slow
+
 
 def run(program, folder=None):
     command = [sys.executable, "-c", program]

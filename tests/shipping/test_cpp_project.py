@@ -7,6 +7,8 @@ import sys
 import pytest
 from sandbox import QUICK, Environment, add_an_operator, contents, git_url, new, remove_the_examples
 
+pytestmark = pytest.mark.slow
+
 USE = """
 import torch, {0}
 assert {0}.ops.mygate(torch.tensor([2.0]), torch.tensor([3.0])).item() == 18

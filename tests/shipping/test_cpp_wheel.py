@@ -15,6 +15,8 @@ import torch
 from elftools.elf.elffile import ELFFile
 from sandbox import ROOT, contents, plain_copy
 
+pytestmark = pytest.mark.slow
+
 CUDA = bool(torch.version.cuda and shutil.which("nvcc")) and os.environ.get("USE_CUDA") != "0"
 needs_cuda = pytest.mark.skipif(not CUDA, reason="needs nvcc and a CUDA build of torch")
 

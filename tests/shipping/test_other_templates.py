@@ -3,6 +3,8 @@
 import pytest
 from sandbox import QUICK, add_an_operator, contents, git_url, new, plain_copy, remove_the_examples
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_plain_copy_of_the_triton_template_works_from_a_git_url(env, tmp_path):
     project = plain_copy("triton", tmp_path)

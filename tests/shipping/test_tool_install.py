@@ -11,6 +11,8 @@ from sandbox import ROOT, Environment, contents, git_url
 from opwright.new import project
 from opwright.templates import TEMPLATES
 
+pytestmark = pytest.mark.slow
+
 BUILD_TOOLS = ["pip", "pip-*", "hatchling*", "packaging*", "pathspec*", "pluggy*"]
 BUILD_TOOLS += ["tomlkit*", "trove_classifiers*"]
 

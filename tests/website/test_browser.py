@@ -13,7 +13,10 @@ from PIL import Image, ImageStat
 CHROMIUM = next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
 )
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH"),
+]
 
 SURVEY = """() => ({
     links: [...document.querySelectorAll('a[href]')].map(a => a.href),

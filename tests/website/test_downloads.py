@@ -15,6 +15,8 @@ import pytest
 from scripts.sources import ROOT
 from sphinxext.native import excerpt
 
+pytestmark = pytest.mark.slow
+
 TUTORIALS = sorted(ROOT.glob("tutorials/*/*.py"))
 
 

@@ -14,6 +14,8 @@ import torch
 
 from scripts.sources import ROOT, is_leftover
 
+pytestmark = pytest.mark.slow
+
 PAGE = '''"""
 {name}
 ======
@@ -125,12 +127,6 @@ class Site:
         )
         return result.returncode == 0, result.stdout, self.log.read_text().split()
 
-    def assert_fails_twice(self, complaint):
-        for _ in range(2):
-            passed, output, _ = self.make()
-            assert not passed
-            assert complaint in output, output
-
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
@@ -171,9 +167,12 @@ def test_nothing_runs_again_unless_asked(built):
     assert "PAGE=nonsense is none of: plain, kernel" in output
 
 
-def test_a_sphinx_warning_fails(built):
-    with built.edited("index.md", "# Probe", "# Probe\n\n{unknown}`role`"):
-        built.assert_fails_twice("unknown")
+def test_a_missing_marker_fails_as_any_warning_does_and_is_not_forgotten(built):
+    with built.edited("index.md", "# Probe", "# Probe\n\n```{native} conf.py absent\n```"):
+        for _ in range(2):
+            passed, output, _ = built.make()
+            assert not passed
+            assert "has the marker [absent] 0 times" in output, output
 
 
 def test_a_wrong_backward_fails_despite_inductors_cache(built):
@@ -181,25 +180,6 @@ def test_a_wrong_backward_fails_despite_inductors_cache(built):
         passed, output, ran = built.make()
     assert (passed, ran) == (False, ["kernel"])
     assert "AssertionError: wrong gradient" in output
-
-
-def test_a_wrong_kernel_fails(built):
-    with built.edited("extension_cpp/csrc/cpu/mymuladd.cpp", "x * y + offset", "x * y - offset"):
-        built.assert_fails_twice("AssertionError: wrong result")
-
-
-def test_a_missing_marker_fails(built):
-    with built.edited("extension_cpp/csrc/cpu/mymuladd.cpp", "// [/kernel]", ""):
-        built.assert_fails_twice("has the marker [/kernel] 0 times")
-
-
-def test_a_wrong_header_fails(built):
-    with built.edited(
-        "extension_cpp/csrc/cpu/elementwise.h", "lanes.load(y + i)", "lanes.load(x + i)"
-    ):
-        passed, output, _ = built.make()
-    assert not passed
-    assert "AssertionError: wrong result" in output
 
 
 def test_a_wrong_cuda_kernel_fails_without_nvcc_or_a_gpu(built):
@@ -220,10 +200,26 @@ def test_a_page_that_crashes_fails(built):
     assert "tutorials/start/plain.py failed" in output
 
 
+# Last, so that no other test pays for building the right header again.
+def test_a_wrong_header_fails(built):
+    with built.edited(
+        "extension_cpp/csrc/cpu/elementwise.h", "lanes.load(y + i)", "lanes.load(x + i)"
+    ):
+        passed, output, _ = built.make()
+    assert not passed
+    assert "AssertionError: wrong result" in output
+    assert not (built.root / "course/start/kernel.py.uses").exists()  # so it will run again
+
+
 @pytest.mark.parametrize(
     ("setting", "complaint"),
     [
         ("CXX=no-such-compiler", "no C++ compiler"),
+        pytest.param(
+            "CXX=false",
+            "has no OpenMP",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="macOS keeps OpenMP apart"),
+        ),
         ("PYTHON=false", "Python 3.11 or later is needed"),
     ],
 )

@@ -275,7 +275,7 @@ scratch.cleanup()
 # ------
 # - Symbols show that a library loads, not that it works. This page ran one torch. The package's
 #   Python half depends on torch too, so run the tests with the same wheel on the oldest and the
-#   newest release that you claim. The template's workflow does, and :doc:`/docs/shipping` lists the
+#   newest release that you claim. The template's workflow does, and :doc:`/docs/machines` lists the
 #   releases on which we did.
 # - "Builds on" is another claim than "runs on". Newer headers add wrappers that work on old
 #   releases, but that the old headers lack.

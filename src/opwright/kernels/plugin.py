@@ -1,6 +1,7 @@
 """The pytest plugin: `pytest -p opwright.kernels.plugin --check-kernels my_ops`.
 
-It imports no torch until the tests are collected, since a conftest.py may have variables to set.
+The watch starts once the tests are collected, since a conftest.py may have variables to set before
+Triton or the compiler is imported.
 """
 
 from collections.abc import Generator
@@ -31,6 +32,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="an output or argument that need not be checked, such as scratch memory",
     )
     group.addoption("--kernel-record", metavar="FILE", type=Path, help="write the findings as JSON")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.check_kernels:
+        from opwright.kernels.originals import remember_python_kernels
+
+        remember_python_kernels()
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
 from opwright.kernels import states
+from opwright.kernels.originals import original
 
 DEVICE_KEYS = tuple(
     layout + device
@@ -82,9 +83,7 @@ class Watcher:
                 if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
                     continue
                 kernel = Kernel(op.name(), key if key in DEVICE_KEYS else ANY_DEVICE)
-                # A kernel for any device is what serves a device that nobody writes one for.
-                original = torch.library.get_kernel(op, key if key in DEVICE_KEYS else "Lazy")
-                call = functools.partial(self._dispatch, kernel, original)
+                call = functools.partial(self._dispatch, kernel, original(op, key))
                 with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
                     library.impl(op, call, key, with_keyset=True, allow_override=True)
                 kernels.append(kernel)
@@ -138,11 +137,11 @@ class Watcher:
 
         launcher.run = run
 
-    def _dispatch(self, kernel: Kernel, original: Any, keys: Any, /, *args: Any, **kw: Any) -> Any:
+    def _dispatch(self, kernel: Kernel, call: Any, keys: Any, /, *args: Any, **kw: Any) -> Any:
         outer = getattr(self._thread, "launches", None)
         self._thread.launches = launches = list[Run]()
         try:
-            result = original.call_boxed(keys, *args, **kw)
+            result = call(keys, *args, **kw)
         finally:
             self._thread.launches = outer
         tensors = tensors_in((result, args, kw))

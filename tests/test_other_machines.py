@@ -1,0 +1,102 @@
+"""Machines that are not this one, through stand-ins. `make matrix` runs all of `make test` so."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from scripts.sources import ROOT
+
+NO_NVCC = {"no_cuda": "nvcc was not found"}
+
+
+@pytest.fixture(scope="module")
+def gpu_without_nvcc(tmp_path_factory):
+    """Runs Python beside a GPU, with an extension_cpp whose build found no nvcc."""
+    folder = tmp_path_factory.mktemp("no nvcc")
+    package = shutil.copytree(ROOT / "extension_cpp/src/extension_cpp", folder / "extension_cpp")
+    (package / "_build_info.json").write_text(json.dumps(NO_NVCC))
+    path = os.pathsep.join(map(str, [folder, ROOT / "scripts/stand_in"]))
+    variables = {"PYTHONPATH": path, "STAND_IN": "gpu", "CUDA_VISIBLE_DEVICES": "0"}
+
+    def run(*arguments, cwd=folder, **more):
+        environment = os.environ | variables | {"MPLBACKEND": "Agg"} | more
+        command = [sys.executable, *arguments]
+        result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.slow
+def test_without_nvcc_every_gpu_test_skips_and_says_why(gpu_without_nvcc):
+    output = gpu_without_nvcc("-m", "pytest", "-q", "-m", "gpu", cwd=ROOT / "extension_cpp")
+    assert re.match(r"\d{3} skipped, \d+ deselected", output.splitlines()[-1])
+    assert "the CUDA kernels are not built, because nvcc was not found" in output
+    assert "ran on a GPU" not in output
+
+
+@pytest.mark.slow
+def test_without_nvcc_a_page_keeps_to_the_cpu(gpu_without_nvcc):
+    program = "import runpy, sys, torch; assert torch.cuda.is_available()\n"
+    program += "print(runpy.run_path(sys.argv[1])['device'])"
+    output = gpu_without_nvcc("-c", program, ROOT / "tutorials/python/forward_mode.py")
+    assert output.splitlines()[-1] == "cpu"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_triton_may_be_interpreted_beside_a_gpu(gpu_without_nvcc):
+    test = "tests/test_mymuladd.py::test_any_number_for_c"
+    output = gpu_without_nvcc(
+        "-m", "pytest", "-q", test, cwd=ROOT / "extension_triton", TRITON_INTERPRET="1"
+    )
+    assert "Triton kernels: ran on the CPU (interpreted)\n" in output
+
+
+@pytest.mark.parametrize(
+    ("info", "cuda", "has_gpu", "expected"),
+    [
+        ({"nvcc": "13.0"}, "13.0", True, "cuda"),
+        ({"nvcc": "13.0"}, "13.0", False, "cpu"),  # no GPU, or a driver that is too old
+        ({"nvcc": "13.0"}, None, True, "cpu"),  # ROCm, with a wheel that has CUDA kernels
+        (NO_NVCC, "13.0", True, "cpu"),
+    ],
+)
+def test_the_device_of_the_cuda_kernels(monkeypatch, info, cuda, has_gpu, expected):
+    from extension_cpp import _native
+
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    monkeypatch.setattr(_native, "_load", lambda name: None)
+    monkeypatch.setattr(_native, "_CUDA_STATUS", _native._load_cuda(info))
+    assert _native.kernel_device() == expected
+
+
+def test_nothing_that_uses_a_template_picks_its_own_device():
+    files = [
+        p
+        for folder in ("tutorials", "sphinxext", "benchmarks")
+        for p in ROOT.glob(f"{folder}/**/*.py")
+    ]
+    files += ROOT.glob("extension_*/tests/*.py")
+    users = [p for p in files if re.search(r"(import|from) extension_(cpp|triton)", p.read_text())]
+    assert len(users) > 20
+    picks = r"""["']cuda["'] if .*is_available|= torch\.cuda\.is_available"""
+    assert [path.name for path in users if re.search(picks, path.read_text())] == []
+
+
+def test_make_on_windows_points_to_wsl():
+    environment = os.environ | {"OS": "Windows_NT"}
+    result = subprocess.run(
+        ["make", "html"], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert "WSL" in line

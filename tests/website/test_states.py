@@ -1,0 +1,59 @@
+"""The pages agree about where each kernel ran."""
+
+import importlib.util
+import re
+from html import unescape
+
+import pytest
+
+import extension_cpp
+from opwright.kernels import states
+from sphinxext import template_tests
+
+pytestmark = pytest.mark.slow  # they need the site
+
+
+def text(html, page):
+    source = (html / f"{page}.html").read_text()
+    return " ".join(unescape(re.sub(r"<[^>]+>", "", source)).split())
+
+
+def footer(html, page):
+    return text(html, f"course/{page}").partition("How this page ran")[2]
+
+
+@pytest.fixture(scope="module")
+def records(html):
+    return template_tests.current() or pytest.skip("the site is out of date: run `make html`")
+
+
+def test_every_table_shows_the_recorded_states(html, records):
+    kernels = [k for record in records.values() if record for k in record.kernels.values()]
+    assert {"CPU", "CUDA"} <= {kernel.kind for kernel in kernels}
+    for kernel in (kernel for kernel in kernels if not kernel.launches):
+        assert kernel.states
+        row = f"{kernel.kind} {states.describe(kernel.states)}"
+        for page in ("index", "docs/api", "docs/kernels"):
+            assert row in text(html, page), (page, kernel.name)
+
+
+def test_the_support_table_has_every_overload(html, records):
+    support = text(html, "docs/support")
+    assert "mynormal.out" in support and "rms_norm_backward" in support
+    assert f"CPU tensors, and the kernels {states.ON_THE_CPU}." in support
+
+
+def test_a_footer_tells_of_its_own_page(html, records):
+    build = states.describe(states.of_cuda_build(extension_cpp.build_info()))
+    for page in ("cpp/cuda_kernel", "cpp/fast_cpu_kernel"):
+        assert f"The CUDA library of extension_cpp was {build}." in footer(html, page)
+    assert states.EMULATED in footer(html, "cpp/cuda_kernel")
+    assert "used none of its CUDA kernels" in footer(html, "cpp/fast_cpu_kernel")
+    assert "kernels" not in footer(html, "python/vmap")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_the_triton_pages_ran_where_the_tests_did(html, records):
+    kernel = records["extension_triton"].kernels["extension_triton::rms_norm", "any device"]
+    for page in ("first_triton_operator", "triton_rms_norm"):
+        assert f"Triton kernels {states.describe(kernel.states)}." in footer(html, f"triton/{page}")

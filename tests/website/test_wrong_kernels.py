@@ -1,0 +1,68 @@
+"""The site's gate, on copies of the templates with a kernel that is wrong or has no check."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from scripts.sources import ROOT
+from sphinxext.template_tests import check
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def copy_of(tmp_path, monkeypatch):
+    def copy(template, *unwanted):
+        leftovers = shutil.ignore_patterns("build", *unwanted)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / template / "src"))
+        return shutil.copytree(ROOT / template, tmp_path / template, ignore=leftovers)
+
+    return copy
+
+
+def edit(path, old, new):
+    before, found, after = path.read_text().rpartition(old)
+    assert found
+    path.write_text(before + new + after)
+
+
+def complaint(project):
+    with pytest.raises(SystemExit) as error:
+        check(project, project.name, project / "record.json")
+    return str(error.value)
+
+
+def test_an_out_kernel_that_ignores_its_mean(copy_of, monkeypatch):
+    project = copy_of("extension_aten", "*mymuladd*", "*mysquare*")
+    edit(project / "src/extension_aten/ops.py", "_ops.mymuladd.default", "None")
+    edit(project / "src/extension_aten/ops.py", "_ops.mysquare.default", "None")
+    edit(project / "csrc/mynormal.cpp", "draw(out, mean,", "draw(out, 0,")
+    monkeypatch.setenv("DEBUG", "1")
+    build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    subprocess.run(build, cwd=project, check=True, capture_output=True)
+    text = complaint(project)
+    assert "A kernel of extension_aten is wrong" in text
+    assert "test_follows_manual_seed" in text
+
+
+def test_kernels_without_a_test(copy_of):
+    project = copy_of("extension_cpp", "test_rms_norm.py", "test_myadd_out.py", "test_mymul.py")
+    # A CUDA kernel counts whether or not it was built, and so does an overload's.
+    with (project / "src/extension_cpp/ops/mymul.py").open("a") as file:
+        file.write('torch.library.define("extension_cpp::mymul.same", "(Tensor a) -> Tensor")\n')
+    with (project / "csrc/cuda/myadd_out.cu").open("a") as file:
+        file.write('// m.impl("mymul.same", TORCH_BOX(&square));\n')
+    text = complaint(project)
+    assert "A kernel of extension_cpp has no check that can fail" in text
+    for kernel in ("rms_norm_backward (CPU)", "rms_norm_backward (CUDA)", "mymul.same (CUDA)"):
+        assert f"UNCHECKED extension_cpp::{kernel}" in text
+    assert "UNCHECKED extension_cpp::mymuladd" not in text
+
+
+def test_an_overload_without_an_audit(copy_of):
+    project = copy_of("extension_aten")
+    old = "@pytest.mark.audit\ndef test_audit_of_out"
+    edit(project / "tests/test_mynormal.py", old, "def test_audit_of_out")
+    assert "audits extension_aten::mynormal.out." in complaint(project)
