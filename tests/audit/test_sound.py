@@ -8,6 +8,8 @@ from audit_sound import SOUND
 
 from opwright import audit
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 X, Y = randn(4, 8), randn(4, 8, seed=1)
 POSITIVE = X.abs() + 0.1
