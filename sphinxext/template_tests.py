@@ -28,7 +28,9 @@ def check(project: Path, package: str, path: Path) -> Record:
         [*command, f"--kernel-record={path}"], cwd=project, capture_output=True, text=True
     )
     if result.returncode != 0:
-        cause = "has no check that can fail" if "\nUNCHECKED " in result.stdout else "is wrong"
+        cause = "is wrong" if result.returncode == 1 else "could not be tested"
+        if "\nUNCHECKED " in result.stdout:
+            cause = "has no check that can fail"
         # Not an ExtensionError, which Sphinx would bury in a report about itself.
         sys.exit(
             f"{result.stdout[-6000:]}{result.stderr[-2000:]}\nerror: A kernel of {package} {cause}."

@@ -124,6 +124,13 @@ def test_a_wrong_name_does_not_pass(project):
     assert (status, gaps) == (1, ["there is no kernel under torch.ops.thiers: is that the name?"])
 
 
+def test_a_package_that_does_not_import_is_named(project):
+    (project / "theirs.py").write_text("raise ImportError('it is not built')")
+    status, lines, _ = run(project, "--check-kernels=theirs")
+    assert status == pytest.ExitCode.USAGE_ERROR
+    assert "ERROR: cannot import theirs: ImportError('it is not built')" in lines
+
+
 def test_an_option_alone_is_refused(project):
     status, lines, _ = run(project, "--kernel-record=a.json")
     assert status == pytest.ExitCode.USAGE_ERROR

@@ -50,10 +50,10 @@ def test_an_out_kernel_that_ignores_its_mean(copy_of, monkeypatch):
 def test_kernels_without_a_test(copy_of):
     project = copy_of("extension_cpp", "test_rms_norm.py", "test_myadd_out.py", "test_mymul.py")
     # A CUDA kernel counts whether or not it was built, and so does an overload's.
+    edit(project / "csrc/cuda/myadd_out.cu", "m.impl(", 'm.impl("mymul.same", 0); m.impl(')
+    assert "registers extension_cpp::mymul.same, which extension_cpp does not" in complaint(project)
     with (project / "src/extension_cpp/ops/mymul.py").open("a") as file:
         file.write('torch.library.define("extension_cpp::mymul.same", "(Tensor a) -> Tensor")\n')
-    with (project / "csrc/cuda/myadd_out.cu").open("a") as file:
-        file.write('// m.impl("mymul.same", TORCH_BOX(&square));\n')
     text = complaint(project)
     assert "A kernel of extension_cpp has no check that can fail" in text
     for kernel in ("rms_norm_backward (CPU)", "rms_norm_backward (CUDA)", "mymul.same (CUDA)"):

@@ -26,12 +26,22 @@ class Observer:
         self._fault: tuple[Kernel, str] | None = None
 
         if not overloads(package) and importlib.util.find_spec(package):
-            importlib.import_module(package)
+            try:
+                importlib.import_module(package)
+            except Exception as error:
+                raise pytest.UsageError(f"cannot import {package}: {error!r}") from error
         self._watcher = Watcher(self._saw)
         kernels = self._watcher.dispatcher(package)
         emulator = sys.modules.get("emulator")
-        if emulator and hasattr(emulator, "OBSERVERS"):
+        if emulator and hasattr(emulator, "OBSERVERS") and package == emulator.NAMESPACE:
             kernels += self._watcher.emulator(emulator)
+        if unknown := {kernel.name for kernel in kernels} - {
+            op.name() for op in overloads(package)
+        }:
+            raise pytest.UsageError(
+                f"a .cu file registers {min(unknown)}, which {package} does not define. If you "
+                "have just added it, install the package again."
+            )
         if "triton" in sys.modules:
             kernels += self._watcher.triton(package)
         # Beside kernels for devices, one for any device is often there only to raise a clear
