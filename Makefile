@@ -20,7 +20,7 @@ export TORCHINDUCTOR_AUTOGRAD_CACHE = 0
 export TORCHINDUCTOR_FX_GRAPH_CACHE = 0
 # The graphs here are small, and a pool of compile workers would import torch once more each.
 export TORCHINDUCTOR_COMPILE_THREADS ?= 1
-# Each page runs in a fork, which macOS would end when it first draws or looks up a font.
+# Each page runs in a fork, and macOS may otherwise end a fork that uses a system framework.
 export OBJC_DISABLE_INITIALIZE_FORK_SAFETY = YES
 
 # Runs the tests that the marker expression $(1) selects. The tests of one file share their builds,

@@ -13,14 +13,13 @@ import extension_cpp
 
 pytest.register_assert_rewrite("contract", "elementwise", "helpers")
 
-STATUS = extension_cpp.cuda_status()
-NO_GPU = pytest.mark.skipif(
+GPU = pytest.mark.skipif(
     extension_cpp.kernel_device() != "cuda",
-    reason="needs a GPU" if STATUS == "loaded" else f"the CUDA kernels are {STATUS}",
+    reason="needs a GPU"
+    if extension_cpp.cuda_status() == "loaded"
+    else f"the CUDA kernels are {extension_cpp.cuda_status()}",
 )
-CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])
-EMULATED = pytest.param("emulated", marks=pytest.mark.emulated)
-REVERSE = pytest.param("emulated_reverse", marks=[pytest.mark.emulated, pytest.mark.reverse])
+CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, GPU])
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +38,14 @@ def gpu(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", EMULATED, REVERSE, CUDA])
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("emulated", marks=pytest.mark.emulated),
+        pytest.param("emulated_reverse", marks=[pytest.mark.emulated, pytest.mark.reverse]),
+        CUDA,
+    ]
+)
 def backend(request):
     """A device again, but also for the CUDA sources on the CPU, in both thread orders."""
     # torch.empty now fills with NaN, so an element that a kernel skips cannot be right by luck.
@@ -56,14 +62,12 @@ def backend(request):
 
 
 def pytest_terminal_summary(terminalreporter):
+    import helpers
+
     info, states = extension_cpp.build_info(), []
-    passed = terminalreporter.stats.get("passed", [])
-    ran = {
-        value for report in passed for name, value in report.user_properties if name == "backend"
-    }
-    if "cuda" in ran:
+    if "cuda" in helpers.recorded(terminalreporter, "backend"):
         states.append(f"ran on a GPU ({torch.cuda.get_device_name()})")
-    if ran & {"emulated", "emulated_reverse"}:
+    if {"emulated", "emulated_reverse"} & helpers.recorded(terminalreporter, "backend"):
         states.append("ran on the CPU (emulated)")
     if "no_cuda" in info:
         states.append(f"not built, because {info['no_cuda']}")

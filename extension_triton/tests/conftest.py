@@ -85,13 +85,13 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_terminal_summary(terminalreporter):
+    import helpers
+
     states = [] if TRITON else ["not built, because Triton is not installed"]
-    passed = terminalreporter.stats.get("passed", [])
-    facts = [fact for report in passed for fact in report.user_properties]
-    if ("device", "cuda") in facts:
+    if "cuda" in helpers.recorded(terminalreporter, "device"):
         states.append(f"ran on a GPU ({torch.cuda.get_device_name()})")
-    if ("device", "cpu") in facts:
+    if "cpu" in helpers.recorded(terminalreporter, "device"):
         states.append("ran on the CPU (interpreted)")
-    if targets := {value[1] for name, value in facts if name == "compiled"}:
+    if targets := {target for _, target in helpers.recorded(terminalreporter, "compiled")}:
         states.append(f"compiled for {', '.join(sorted(targets))}")
     terminalreporter.write_line(f"Triton kernels: {'; '.join(states) or 'not run'}")

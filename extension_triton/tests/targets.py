@@ -16,7 +16,7 @@ TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip
 
 
 class Build(NamedTuple):
-    module: str
+    name: str  # the kernel's, with its module
     kernel: str
     constants: dict  # the constexpr arguments
     written: list  # the arguments that PyTorch's analysis finds the kernel to write
@@ -35,7 +35,7 @@ class Compiler(ProcessPoolExecutor):
     def build(self, op, specs, constants, target, every_config=False):
         """Return a Build for each launch of `op` on tensors of these (shape, dtype) pairs."""
         builds = self.submit(_build, op.name(), specs, constants, target, every_config).result()
-        self.facts += {("compiled", (f"{b.module}.{b.kernel}", target)) for b in builds}
+        self.facts += {("compiled", (build.name, target)) for build in builds}
         return builds
 
     def call_on_cpu(self, op, specs, constants):
@@ -105,7 +105,7 @@ def _build(name, specs, constants, target, every_config):
             code = kernel.run(**given, grid=(1,), warmup=True).asm
             text, binary = ("ptx", "cubin") if "ptx" in code else ("amdgcn", "hsaco")
             build = Build(
-                kernel.fn.__module__,
+                f"{kernel.fn.__module__}.{kernel.__name__}",
                 kernel.__name__,
                 {p.name: given[p.name] for p in kernel.params if p.is_constexpr},
                 sorted(node.kwargs["tensors_to_clone"]),
