@@ -31,6 +31,8 @@ library.impl("sound", swap, "CUDA")
 
 library.define("count(Tensor x, Tensor(a!) scratch) -> int")
 library.impl("count", lambda x, scratch: int(scratch.copy_(x).sum()), "CPU")
+library.define("rows(Tensor x) -> Tensor")  # whose result cannot be written to
+library.impl("rows", lambda x: x.clone().expand(2, 3), "CPU")
 library.define("twice(Tensor x) -> Tensor")
 library.define("twice.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)")
 library.impl("twice", lambda x: 2 * x, "CompositeImplicitAutograd")
@@ -57,6 +59,7 @@ class TestKernels:
     def test_one_result(self, cache): check(ops.one_result, cache, results=1)
     def test_no_cache(self, cache): check(ops.no_cache, cache, writes=False)
     def test_one_slot(self, cache): check(ops.one_slot, cache, slots=[0])
+    def test_rows(self): ops.rows(torch.ones(3))
     def test_count(self): assert ops.count(torch.ones(3), torch.empty(3)) == 3
 
     def test_twice(self):
@@ -82,6 +85,7 @@ GAPS = [
     "theirs::one_slot (CPU): every test with the marker `kernel` gives it slot=0, so it could "
     "ignore `slot`",
     *(f"theirs::only_once (CPU): {UNNOTICED(o)}" for o in ("cache", "result[0]", "result[1]")),
+    f"theirs::rows (CPU): {UNNOTICED('result')}",
     f"theirs::skipped (CPU): {NOT_RUN}",
     f"theirs::sound (CUDA): {NOT_RUN}",
     f"theirs::twice.out (CPU): {NOT_RUN}",
@@ -111,7 +115,7 @@ def test_each_weak_test_is_found(project, processes):
     options = ["--check-kernels=theirs", "--kernel-ignore=scratch", "--kernel-record=out/a.json"]
     status, lines, gaps = run(project, *options, "-n", processes)
     assert (status, gaps) == (1, GAPS)
-    assert lines[-1].startswith("8 passed, 1 skipped")  # the further runs are not counted
+    assert lines[-1].startswith("9 passed, 1 skipped")  # the further runs are not counted
     assert "theirs::sound (CPU): ran on the CPU" in lines
     assert "theirs::sound (CUDA): not run" in lines
     kernels = json.loads((project / "out/a.json").read_text())["kernels"]

@@ -1,5 +1,6 @@
 """Makes a kernel's output wrong on purpose, to learn whether a test would notice."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -52,7 +53,9 @@ def _spoiled(output: Any) -> Any:
     def change(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             data = value.data  # so that the version counter does not give the change away
-            data.copy_(data == 0)
+            # An error here would fail the test, and so pass for a test that noticed.
+            with contextlib.suppress(RuntimeError):
+                data.copy_(data == 0)
         elif isinstance(value, bool | int | float):
             return type(value)(value == 0)
         return value

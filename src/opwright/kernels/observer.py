@@ -35,9 +35,8 @@ class Observer:
         emulator = sys.modules.get("emulator")
         if emulator and hasattr(emulator, "OBSERVERS") and package == emulator.NAMESPACE:
             kernels += self._watcher.emulator(emulator)
-        if unknown := {kernel.name for kernel in kernels} - {
-            op.name() for op in overloads(package)
-        }:
+        defined = {op.name() for op in overloads(package)}
+        if unknown := {kernel.name for kernel in kernels} - defined:
             raise pytest.UsageError(
                 f"a .cu file registers {min(unknown)}, which {package} does not define. If you "
                 "have just added it, install the package again."
