@@ -4,8 +4,8 @@ Starting it takes seconds and memory on a GPU that others may be using, and a pr
 so cannot use CUDA in a fork.
 """
 
-import importlib
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -19,6 +19,14 @@ _EAGER_MODULES = (
     "torch._dynamo.variables.streams",
     "torch.testing._utils",
 )
+# Dynamo and export ask these for every graph, and each starts CUDA to learn how new the GPU is.
+_QUESTIONS = (
+    ("torch._dynamo.utils", "has_triton"),
+    ("torch._export.serde.serialize", "has_triton"),
+    ("torch.utils._triton", "has_triton"),
+    ("torch.utils._triton", "has_triton_experimental_host_tma"),
+    ("torch.utils._triton", "has_triton_tensor_descriptor_host_tma"),
+)
 
 
 class _Overlay:
@@ -31,21 +39,41 @@ class _Overlay:
         return getattr(self._module, name)
 
 
+def _guessing(name: str, ask: Callable[..., bool]) -> Callable[..., bool]:
+    """Until CUDA starts, answer for an ordinary GPU. The guess stays out of torch's cache."""
+
+    def answer(*args: Any, **kwargs: Any) -> bool:
+        if torch.cuda.is_initialized():
+            return ask(*args, **kwargs)
+        return name == "has_triton" and importlib.util.find_spec("triton") is not None
+
+    return answer
+
+
 @contextmanager
 def without_starting_cuda() -> Iterator[None]:
-    """Unless CUDA has started, tell those modules that there is no GPU.
+    """Unless CUDA has started, keep those parts of torch from asking the GPU.
 
     Everything else gets the true answer, since the kernel may want it and torch caches it.
     """
     with ExitStack() as stack:
-        if not torch.cuda.is_initialized():
+        if torch.cuda.is_available() and not torch.cuda.is_initialized():
             no_gpu = _Overlay(
                 torch,
                 cuda=_Overlay(torch.cuda, is_available=lambda: False),
-                accelerator=_Overlay(torch.accelerator, is_available=lambda: False),
+                accelerator=_Overlay(
+                    torch.accelerator,
+                    is_available=lambda: False,
+                    current_accelerator=lambda check_available=False: None,
+                ),
             )
             for name in _EAGER_MODULES:
                 with suppress(ImportError, AttributeError):  # another torch may lack one
                     module = importlib.import_module(name)
                     stack.enter_context(mock.patch.object(module, "torch", no_gpu))
+            for name, question in _QUESTIONS:
+                with suppress(ImportError, AttributeError):
+                    module = importlib.import_module(name)
+                    guess = _guessing(question, getattr(module, question))
+                    stack.enter_context(mock.patch.object(module, question, guess))
         yield
