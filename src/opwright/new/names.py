@@ -95,11 +95,13 @@ def _use_in_template(package: str, old: str, files: Files) -> str | None:
     """Find a module that would shadow the package, or a variable that would hide it."""
     if package == old:
         return None
-    for path in (path for path in files if path.suffix == ".py"):
+    modules = [path for path in files if path.suffix == ".py"]
+    for path in modules:
         # The project's folder and tests/ are on sys.path while it is built and tested.
         importable = path.relative_to("tests") if path.parts[0] == "tests" else path
         if package in (path.parts[0], importable.parts[0].removesuffix(".py")):
             return f"taken by the template's {path.as_posix()}"
+    for path in modules:
         if {old, package} <= _variables(files[path]):
             return f"a variable in the template's {path.as_posix()}"
     return None
