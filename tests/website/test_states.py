@@ -8,6 +8,7 @@ import pytest
 
 import extension_cpp
 from opwright.kernels import states
+from opwright.kernels.record import Record
 from sphinxext import template_tests
 
 pytestmark = pytest.mark.slow  # they need the site
@@ -24,11 +25,12 @@ def footer(html, page):
 
 @pytest.fixture(scope="module")
 def records(html):
-    return template_tests.current() or pytest.skip("the site is out of date: run `make html`")
+    paths = template_tests.FOLDER.glob("extension_*.json")
+    return {path.stem: Record().add_json(path.read_text()) for path in paths}
 
 
 def test_every_table_shows_the_recorded_states(html, records):
-    kernels = [k for record in records.values() if record for k in record.kernels.values()]
+    kernels = [k for record in records.values() for k in record.kernels.values()]
     assert {"CPU", "CUDA"} <= {kernel.kind for kernel in kernels}
     for kernel in (kernel for kernel in kernels if not kernel.launches):
         assert kernel.states
