@@ -18,14 +18,17 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 template <typename T>
 constexpr int kPackSize = 16 / sizeof(T);
 
+// Both go through a reference, since that is where Clang's sanitizer checks the alignment.
 template <int N, typename T>
 __device__ Pack<T, N> load(const T* p) {
-  return *reinterpret_cast<const Pack<T, N>*>(p);
+  const auto& memory = *reinterpret_cast<const Pack<T, N>*>(p);
+  return memory;
 }
 
 template <int N, typename T>
 __device__ void store(T* p, const Pack<T, N>& pack) {
-  *reinterpret_cast<Pack<T, N>*>(p) = pack;
+  auto& memory = *reinterpret_cast<Pack<T, N>*>(p);
+  memory = pack;
 }
 
 // A contiguous tensor need not be aligned: x[1:] is not.
