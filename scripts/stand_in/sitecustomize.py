@@ -25,6 +25,8 @@ def _sees_the_gpu() -> bool:
         return False
     if caller.f_globals.get("__name__", "").split(".")[0] in ("torch", "triton"):
         return False
+    if "get_ipython" in caller.f_globals:  # a tutorial as a notebook, and its cells so far
+        return "extension_" in "".join(caller.f_globals["In"])
     path = Path(caller.f_code.co_filename)
     return "tutorials" not in path.parts or "extension_" in path.read_text()
 
