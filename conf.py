@@ -5,6 +5,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from sphinxext.site.addresses import find_addresses
+
+# Where the repository and the site are: from REPOSITORY_URL, or else from the git remote.
+addresses = find_addresses()
+
 project = "Opwright"
 copyright = "The Opwright contributors. MIT licence. Independent of the PyTorch project"
 
@@ -37,6 +42,7 @@ course = {
         "fake_kernels",
         "data_dependent_shapes",
         "autograd",
+        "arguments",
         "mutation",
         "vmap",
         "forward_mode",
@@ -82,6 +88,7 @@ html_title = "Opwright"
 html_favicon = "_static/favicon.svg"
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
+html_js_files = ["site.js"]
 html_show_sourcelink = False
 html_copy_source = False
 html_theme_options = {
@@ -96,4 +103,4 @@ html_theme_options = {
         "color-brand-visited": "#ff9e64",
     },
 }
-copybutton_selector = "div:not(.sphx-glr-script-out) > div.highlight pre"
+copybutton_selector = "div:not(.sphx-glr-script-out, .no-copy) > div.highlight pre"

@@ -99,7 +99,11 @@ def _hide_checks(
     can_hide = assertions_too and (is_top or not all(map(is_assertion, body)))
     for statement in body:
         first, last = statement.lineno, statement.end_lineno or statement.lineno
-        if can_hide and is_assertion(statement):
+        shares_a_line = any(
+            other is not statement and first <= (other.end_lineno or 0) and other.lineno <= last
+            for other in body
+        )
+        if can_hide and is_assertion(statement) and not shares_a_line:
             while lines.get(first - 1, "").lstrip().startswith("#"):  # the comment above it
                 first -= 1
             for number in range(first, last + 1):

@@ -1,16 +1,11 @@
-"""The `native` directive: shows part of a file that the build compiles, so nothing is pasted.
+"""Cuts excerpts out of the files that the build compiles, so that nothing is pasted.
 
-`.. native:: PATH MARKER` shows the lines between the comments `[MARKER]` and `[/MARKER]`.
-Without a marker it shows the whole file.
+An excerpt is the lines between the comments `[MARKER]` and `[/MARKER]`, or a whole file.
 """
 
 import re
 import textwrap
 from pathlib import PurePath
-
-from docutils import nodes
-from sphinx.directives.code import container_wrapper
-from sphinx.util.docutils import SphinxDirective
 
 from scripts.sources import ROOT
 
@@ -31,45 +26,31 @@ def language(path: str) -> str:
     return _LANGUAGES.get(PurePath(path).suffix, "text")
 
 
-def excerpt(path: str, marker: str | None = None) -> str:
+def markers(lines: list[str]) -> list[str | None]:
+    """Return, for each line, the marker that it is: `name`, `/name` or None."""
+    return [match[1] if (match := _MARKER.fullmatch(line)) else None for line in lines]
+
+
+def line_numbers(path: str, marker: str | None = None) -> list[int]:
+    """Return the numbers of an excerpt's lines, counting from 1."""
     if not (ROOT / path).is_file():
         raise ValueError(f"{path} does not exist")
-    lines = (ROOT / path).read_text().splitlines()
-    markers = [match[1] if (match := _MARKER.fullmatch(line)) else None for line in lines]
-    begin, end = 0, len(lines)
+    found = markers((ROOT / path).read_text().splitlines())
+    begin, end = 0, len(found)
     if marker:
         for name in (marker, f"/{marker}"):
-            if markers.count(name) != 1:
+            if found.count(name) != 1:
                 raise ValueError(
-                    f"{path} has the marker [{name}] {markers.count(name)} times, not once"
+                    f"{path} has the marker [{name}] {found.count(name)} times, not once"
                 )
-        begin, end = markers.index(marker), markers.index(f"/{marker}")
-    text = textwrap.dedent("\n".join(lines[i] for i in range(begin, end) if not markers[i]))
+        begin, end = found.index(marker), found.index(f"/{marker}")
+    return [i + 1 for i in range(begin, end) if not found[i]]
+
+
+def excerpt(path: str, marker: str | None = None) -> str:
+    numbers = line_numbers(path, marker)
+    lines = (ROOT / path).read_text().splitlines()
+    text = textwrap.dedent("\n".join(lines[number - 1] for number in numbers))
     if not text.strip():
         raise ValueError(f"{path} has nothing between [{marker}] and [/{marker}]")
     return text.strip("\n")
-
-
-def expand_in_markdown(text: str) -> str:
-    """Replace each directive with its code, for a notebook."""
-
-    def fence(match: re.Match[str]) -> str:
-        path, marker = match.groups()
-        return f"`{path}`:\n\n```{language(path)}\n{excerpt(path, marker)}\n```"
-
-    return re.sub(r"^ *\.\. native:: (\S+)(?: +(\S+))? *$", fence, text, flags=re.M)
-
-
-class NativeDirective(SphinxDirective):
-    required_arguments = 1
-    optional_arguments = 1
-
-    def run(self) -> list[nodes.Node]:
-        path = self.arguments[0]
-        self.env.note_dependency(str(ROOT / path))
-        try:
-            code = excerpt(*self.arguments)
-        except ValueError as error:
-            raise self.error(str(error)) from error
-        block = nodes.literal_block(code, code, language=language(path), force=True)
-        return [container_wrapper(self, block, path)]

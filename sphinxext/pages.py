@@ -11,6 +11,7 @@ import logging
 import multiprocessing
 import re
 import sys
+import textwrap
 import time
 import traceback
 from functools import partial
@@ -24,7 +25,7 @@ from sphinx_gallery import gen_rst, scrapers
 from sphinx_gallery.sorting import ExplicitOrder
 
 from scripts.sources import ROOT
-from sphinxext import computed, native
+from sphinxext import cells, computed, opening, rules
 from sphinxext.freshness import fingerprint
 from sphinxext.provenance import describe_run, watch_gpu_kernels
 
@@ -63,6 +64,14 @@ def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, con
     stamp.unlink(missing_ok=True)
     gallery_stamp.unlink(missing_ok=True)
 
+    try:
+        problems = list(rules.broken_by(cells.read(script)))
+    except SyntaxError as error:
+        problems = [f"a cell is not whole Python: {error.msg} in {error.text!r}"]
+    if problems:
+        heading = f"\nerror: {script.relative_to(ROOT)} breaks the rules in docs/writing.md:"
+        sys.exit("\n  ".join([heading, *problems]))
+
     skip = ""
     if only and only != script.stem:
         skip = f"this build ran only the page {only}"
@@ -93,8 +102,11 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
     logging.getLogger("sphinx").addHandler(handler)
 
     arguments[-1]["plot_gallery"] = not skip
-    gen_rst.rst_blocks = partial(_with_provenance, gen_rst.rst_blocks, skip, time.monotonic())
-    gen_rst.jupyter_notebook = partial(_with_native_code, gen_rst.jupyter_notebook)
+    script = Path(arguments[2], arguments[0])
+    gen_rst.rst_blocks = partial(_write_page, script, skip, time.monotonic())
+    gen_rst.identify_names = lambda *_: {}  # sphinxext/site/links.py links the names in code
+    capture = gen_rst._LoggingTee.set_std_and_reset_position
+    gen_rst._LoggingTee.set_std_and_reset_position = lambda tee: _capture_only_stdout(capture, tee)
     scrapers._matplotlib_fig_titles = _alt_text
     watch_gpu_kernels()
     try:
@@ -107,24 +119,28 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
         atexit._run_exitfuncs()  # a fork skips them, and they remove temporary files
 
 
-def _with_provenance(rst_blocks: Any, skip: str, start: float, *args: Any, **kwargs: Any) -> str:
-    page = rst_blocks(*args, **kwargs)
+def _write_page(
+    script: Path, skip: str, start: float, _: Any, outputs: list[str], *__: Any, **___: Any
+) -> str:
+    """Return the page in rST. sphinxext/site/lesson.py has the directives that it uses."""
+    parts = []
+    for number, (cell, output) in enumerate(zip(cells.read(script), outputs, strict=False)):
+        code = f".. cell:: {number}\n\n{textwrap.indent(output, '   ')}"
+        parts.append(cell.source if cell.kind == "text" else code)
+    page = opening.PATTERN.sub(".. opening::\n", "\n\n".join(parts), count=1)
     if skip:
         notice = f".. warning:: This page was **not run**, because {skip}.\n"
         return re.sub(r"^=+\n", lambda rule: f"{rule[0]}\n{notice}", page, count=1, flags=re.M)
     footer = f"{describe_run()} It took {time.monotonic() - start:.0f} s."
-    return f"{page}\n\n.. admonition:: How this page ran\n\n   {footer}\n\n"
+    return f"{page}\n\n.. admonition:: How this page ran\n   :class: provenance\n\n   {footer}\n\n"
 
 
-def _with_native_code(jupyter_notebook: Any, *args: Any) -> Any:
-    notebook = jupyter_notebook(*args)
-    for cell in notebook["cells"]:
-        if cell["cell_type"] == "markdown":
-            # A notebook has no site to link to: keep the link's text, or the page's name.
-            text = re.sub(r":doc:`([^`<]+?)\s*<[^`]+>`", r"\1", "".join(cell["source"]))
-            text = re.sub(r":doc:`/(?:course/|docs/)?([^`]+)`", r"the page `\1`", text)
-            cell["source"] = [native.expand_in_markdown(text)]
-    return notebook
+def _capture_only_stdout(capture: Any, tee: Any) -> Any:
+    """Leave standard error alone, so that no warning or log line ends up in an output."""
+    stderr = sys.stderr
+    capture(tee)
+    sys.stderr = stderr
+    return tee
 
 
 def _alt_text(figure: Any) -> str:

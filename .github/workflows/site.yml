@@ -23,6 +23,10 @@ jobs:
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
       - run: .ci/run
+        env:
+          REPOSITORY_URL: ${{ github.server_url }}/${{ github.repository }}
+          # Set this variable in the repository if the site is not at OWNER.github.io/NAME.
+          SITE_URL: ${{ vars.SITE_URL }}
       - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html

@@ -1,0 +1,59 @@
+// Puts the troubleshooting entry for a pasted error first in the search results.
+//
+// Sphinx wants every word of a query on one page, and a pasted error has words that no page has:
+// paths, and the user's own names. So this asks the reverse: is an entry's message in the query?
+// sphinxext/site/errors.py supplies TROUBLESHOOTING. A message is a list of parts that must come in
+// that order, with anything between them.
+
+// A search box drops line breaks or turns them into spaces, and compilers vary their quotes.
+const squeeze = (text) => text.toLowerCase().replace(/[\s'"`‘’]/g, "");
+const wordsOf = (text) => text.toLowerCase().match(/[a-z_]{3,}/g) ?? [];
+
+// Returns 0 for no match. A whole message beats a piece of one, and a longer one a shorter.
+function scoreMessage(parts, query) {
+  const squeezed = parts.map(squeeze);
+  let from = 0;
+  const isWhole = squeezed.every((part) => {
+    const at = query.squeezed.indexOf(part, from);
+    from = at + part.length;
+    return at >= 0;
+  });
+  if (isWhole) return 1000 + squeezed.join("").length;
+  if (query.squeezed.length >= 12 && squeezed.some((part) => part.includes(query.squeezed))) {
+    return 500;
+  }
+  // Another release may word the message a little differently.
+  const words = wordsOf(parts.join(" "));
+  const found = words.filter((word) => query.words.has(word)).length;
+  return found >= 4 && found >= 0.8 * words.length ? found : 0;
+}
+
+function findEntries(text) {
+  const query = { squeezed: squeeze(text), words: new Set(wordsOf(text)) };
+  return TROUBLESHOOTING.entries
+    .map((entry) => [Math.max(...entry.messages.map((parts) => scoreMessage(parts, query))), entry])
+    .filter(([score]) => score > 0)
+    .sort(([a], [b]) => b - a)
+    .slice(0, 5);
+}
+
+// This listener comes before that of Sphinx's searchtools.js, which starts the search.
+document.addEventListener("DOMContentLoaded", () => {
+  const performSearch = Search._performSearch;
+  Search._performSearch = (query, searchTerms, excludedTerms, highlightTerms, ...rest) => {
+    const { page } = TROUBLESHOOTING;
+    const found = findEntries(new URLSearchParams(location.hash.slice(1)).get("text") ?? query);
+    const first = found.map(([score, { title, anchor, advice }]) => {
+      return [page, `Troubleshooting > ${title}`, `#${anchor}`, advice, score, page, "title"];
+    });
+    const others = performSearch(query, searchTerms, excludedTerms, highlightTerms, ...rest).filter(
+      ([name, , anchor]) => !first.some((result) => name === page && result[2] === anchor),
+    );
+    if (found.length) {
+      // Otherwise every word of the error is marked on the page that opens.
+      highlightTerms.clear();
+      localStorage.removeItem("sphinx_highlight_terms");
+    }
+    return [...others, ...first.reverse()]; // Sphinx shows the last result first
+  };
+});

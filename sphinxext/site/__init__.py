@@ -1,0 +1,16 @@
+"""How pages are shown and downloaded. A change in this package makes no tutorial run again."""
+
+from sphinx.application import Sphinx
+
+from scripts.sources import digest
+
+
+def setup(app: Sphinx) -> None:
+    from sphinxext.site import downloads, errors, install, lesson, lexer, links, notebooks, sources
+
+    app.add_config_value("addresses", {"repository": "", "site": ""}, "env")
+    # Sphinx reads every page again when a setting of this kind changes.
+    app.add_config_value("site_code", digest(["sphinxext/site", "pyproject.toml"]), "env")
+    app.add_lexer("python", lexer.PythonWithNativeCode)
+    for module in (lesson, install, sources, links, errors, notebooks, downloads):
+        module.setup(app)

@@ -1,0 +1,48 @@
+"""Gives the search page the messages of docs/troubleshooting.md. _static/errors.js matches them."""
+
+import json
+import re
+from typing import Any
+
+from docutils import nodes
+from sphinx.application import Sphinx
+
+from scripts.sources import TEMPLATES
+
+PAGE = "docs/troubleshooting"
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("html-page-context", _add_to_search_page)
+
+
+def entries(doctree: nodes.document) -> list[dict[str, Any]]:
+    """An entry's messages are its heading, and the code in a paragraph that starts "Also reads"."""
+    found = []
+    for section in doctree.findall(nodes.section):
+        if section.next_node(nodes.section):
+            continue
+        title, messages = section[0].astext(), []
+        paragraphs = [node for node in section.children if isinstance(node, nodes.paragraph)]
+        for paragraph in paragraphs:
+            if paragraph.astext().startswith("Also reads"):
+                messages += [code.astext() for code in paragraph.findall(nodes.literal)]
+        # A project made by `opwright new` has its own name where the template has its.
+        wildcard = "|".join([r"\.\.\.", *TEMPLATES])
+        found.append(
+            {
+                "title": title,
+                "anchor": section["ids"][0],
+                "advice": " ".join(paragraphs[0].astext().split()),
+                "messages": [re.split(wildcard, message) for message in [title, *messages]],
+            }
+        )
+    return found
+
+
+def _add_to_search_page(app: Sphinx, page: str, *_: Any) -> None:
+    if page == "search" and PAGE in app.env.all_docs:
+        data = json.dumps({"page": PAGE, "entries": entries(app.env.get_doctree(PAGE))})
+        escaped = data.replace("<", r"\u003c")
+        app.add_js_file(None, body=f"const TROUBLESHOOTING = {escaped};")
+        app.add_js_file("errors.js")

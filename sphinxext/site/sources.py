@@ -1,0 +1,97 @@
+"""Shows excerpts of the project's files, and gives each such file a page of its own."""
+
+import html
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pygments
+from docutils import nodes
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from sphinx.application import Sphinx
+from sphinx.environment import BuildEnvironment
+from sphinx.util.docutils import ReferenceRole, SphinxDirective
+
+from scripts.sources import ROOT, TEMPLATES
+from sphinxext import native
+
+
+def setup(app: Sphinx) -> None:
+    app.add_directive("native", NativeDirective)
+    app.add_role("source", SourceRole())
+    app.connect("html-collect-pages", _pages)
+
+
+def page_of(path: str) -> str:
+    return "source/" + re.sub(r"(^|/)\.", r"\1dot-", path)  # hosts leave out hidden folders
+
+
+def _link(env: BuildEnvironment, path: str, marker: str | None, text: nodes.Node) -> nodes.Node:
+    env.note_dependency(str(ROOT / path))
+    env.metadata[env.docname].setdefault("sources", []).append(path)
+    address = f"{'../' * env.docname.count('/')}{page_of(path)}.html"
+    return nodes.reference("", "", text, refuri=f"{address}#{marker}" if marker else address)
+
+
+class NativeDirective(SphinxDirective):
+    """`native:: PATH MARKER` shows an excerpt, or without a marker the whole file."""
+
+    required_arguments = 1
+    optional_arguments = 1
+
+    def run(self) -> list[nodes.Node]:
+        path, marker = [*self.arguments, None][:2]
+        assert path is not None
+        try:
+            code, numbers = native.excerpt(path, marker), native.line_numbers(path, marker)
+        except ValueError as error:
+            self.env.note_reread()
+            raise self.error(str(error)) from error
+        title = path
+        if marker:
+            first, last = numbers[0], numbers[-1]
+            title += f", line {first}" if first == last else f", lines {first} to {last}"
+        caption = nodes.caption("", "", _link(self.env, path, marker, nodes.Text(title)))
+        block = nodes.literal_block(code, code, language=native.language(path), force=True)
+        wrapper = nodes.container(
+            "", caption, block, literal_block=True, classes=["literal-block-wrapper"]
+        )
+        self.state.document.note_implicit_target(wrapper)
+        return [wrapper]
+
+
+class SourceRole(ReferenceRole):
+    def run(self) -> tuple[list[nodes.Node], list[nodes.system_message]]:
+        if not (ROOT / self.target).is_file():
+            text = f"{self.target} does not exist"
+            return [], [self.inliner.reporter.error(text, line=self.lineno)]
+        title = nodes.Text(self.title) if self.has_explicit_title else nodes.literal("", self.title)
+        return [_link(self.env, self.target, None, title)], []
+
+
+def _pages(app: Sphinx) -> Iterator[tuple[str, dict[str, Any], str]]:
+    paths = {path for page in app.env.metadata.values() for path in page.get("sources", ())}
+    for path in sorted(paths):
+        body, folder = f"<h1>{html.escape(path)}</h1>", path.partition("/")[0]
+        if folder in TEMPLATES:
+            readme = app.builder.get_relative_uri(page_of(path), f"docs/{folder}")
+            body += f'<p>This file is part of <a href="{readme}">the {folder} template</a>.</p>'
+        body += f'<div class="source"><div class="highlight"><pre>{_code(path)}</pre></div></div>'
+        yield page_of(path), {"title": path, "body": body}, "page.html"
+
+
+def _code(path: str) -> str:
+    """Return the highlighted lines. Each excerpt's are in an element with its marker as the id."""
+    text = (ROOT / path).read_text()
+    lexer = get_lexer_by_name(native.language(path), stripnl=False)
+    lines = pygments.highlight(text, lexer, HtmlFormatter(nowrap=True)).splitlines()
+    result = ""
+    for line, marker in zip(lines, native.markers(text.splitlines()), strict=True):
+        line = f'<span class="line">{line}\n</span>'
+        if marker and marker.startswith("/"):
+            line = f"</span>{line}"
+        elif marker:
+            line += f'<span class="excerpt" id="{marker}">'
+        result += line
+    return result
