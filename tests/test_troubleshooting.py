@@ -19,6 +19,7 @@ PAGE = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
 ENTRIES = re.findall(r"^### ([^\n]+)\n(.*?)(?=^##|\Z)", PAGE, flags=re.MULTILINE | re.DOTALL)
 NEEDS_A_GPU = "Not reproduced by the tests: it needs a GPU."
 GPU_ONLY = [heading for heading, body in ENTRIES if NEEDS_A_GPU in body]
+TEXTS = {}
 
 
 def matches(heading, text):
@@ -38,14 +39,25 @@ def reproduce(request):
     return call
 
 
+@pytest.fixture
+def real_error(reproduce):
+    """Return the whole text of an entry's error. Each is reproduced once."""
+
+    def text(heading):
+        if heading not in TEXTS:
+            try:
+                TEXTS[heading] = reproduce(ERRORS[heading])
+            except (Exception, SystemExit) as error:
+                TEXTS[heading] = text_of(error)
+        assert isinstance(TEXTS[heading], str), "the mistake no longer fails"
+        return TEXTS[heading]
+
+    return text
+
+
 @pytest.mark.parametrize("heading", ERRORS)
-def test_the_heading_is_in_the_real_error(heading, reproduce):
-    try:
-        text = reproduce(ERRORS[heading])
-    except (Exception, SystemExit) as error:
-        text = text_of(error)
-    assert isinstance(text, str), "the mistake no longer fails"
-    assert matches(heading, text), text
+def test_the_heading_is_in_the_real_error(heading, real_error):
+    assert matches(heading, real_error(heading)), real_error(heading)
 
 
 @pytest.mark.parametrize("heading", SYMPTOMS)
@@ -78,3 +90,40 @@ def test_a_gpu_message_is_in_the_library_that_would_give_it(heading):
     loaded = Path("/proc/self/maps").read_text()
     libraries = set(re.findall(r"/.*/lib(?:cudart|torch_cuda)\.so.*", loaded))
     assert any(map(holds, sorted(libraries, key=lambda path: Path(path).stat().st_size)))
+
+
+@pytest.mark.parametrize("heading", ERRORS)
+def test_search_puts_the_entry_first_for_the_real_error(heading, real_error, search):
+    whole = real_error(heading).replace("extension_cpp", "my_ops")
+    lines = [
+        line
+        for line in whole.splitlines()
+        if matches(heading.replace("extension_cpp", "my_ops"), line)
+    ]
+    for pasted in (whole, *lines[:1]):
+        assert search(pasted).first.inner_text() == f"Troubleshooting > {heading}", pasted
+
+
+@pytest.mark.parametrize(
+    ("pasted", "anchor"),
+    [
+        (
+            "torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
+            "an-illegal-memory-access-was-encountered",
+        ),
+        (
+            "ImportError: /opt/kv_ops/_C.so: undefined symbol: _ZN2at4_ops5zeros4callEN3c108Array",
+            "undefined-symbol-zn3c10",
+        ),
+        ("cannot open shared object", "libc10-so-cannot-open-shared-object-file"),
+        ("jvp and jacfwd return zeros", "jvp-and-jacfwd-return-zeros"),
+        (
+            "There was no fake implementation registered for <CustomOpDef(kv::write)>",
+            "there-was-no-fake-impl-registered-for",
+        ),
+        ("a log line\n" * 5000 + "Jacobian mismatch for output 0", "jacobian-mismatch-for-output"),
+    ],
+    ids=["a GPU's", "another wording", "a few words", "a symptom", "reworded", "a long log"],
+)
+def test_search_leads_to_the_entry(search, pasted, anchor):
+    assert search(pasted).first.get_attribute("href") == f"docs/troubleshooting.html#{anchor}"

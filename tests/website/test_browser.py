@@ -1,22 +1,17 @@
-"""The built site, served on loopback and read in Chromium."""
+"""What every page of the built site does in a browser, on a phone and on a laptop."""
 
-import functools
-import http.server
 import io
-import shutil
-import threading
+from pathlib import Path
 from urllib.parse import unquote, urldefrag, urlparse
 
 import pytest
 from PIL import Image, ImageStat
 
-CHROMIUM = next(
-    filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-)
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH"),
-]
+from scripts.sources import ROOT
+from sphinxext import cells
+from sphinxext.native import excerpt
+
+pytestmark = pytest.mark.slow
 
 SURVEY = """() => ({
     links: [...document.querySelectorAll('a[href]')].map(a => a.href),
@@ -24,40 +19,26 @@ SURVEY = """() => ({
     images: [...document.images].map(i => [i.src, i.alt, i.naturalWidth]),
     overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
     copy_buttons: document.querySelectorAll('.copybtn').length,
+    copyable_mistakes: document.querySelectorAll('.mistake .copybtn').length,
+    closed_figures: [...document.querySelectorAll('article img.sphx-glr-single-img')]
+        .filter(image => !image.closest('a[href$=".png"]')).map(image => image.src),
+    wrong_hints: [...document.querySelectorAll('article .table-wrapper')]
+        .filter(box => box.previousSibling.hidden == box.scrollWidth > box.clientWidth + 1).length,
+    hints: document.querySelectorAll('.scroll-hint:not([hidden])').length,
 })"""
-
-
-class QuietHandler(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture(scope="module")
-def origin(html):
-    handler = functools.partial(QuietHandler, directory=html)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+CUT = """() => {
+    document.querySelectorAll('details').forEach(box => box.open = true);
+    return [...document.querySelectorAll('article pre')]
+        .filter(e => e.scrollWidth > e.clientWidth || e.scrollHeight > e.clientHeight + 1)
+        .map(e => e.innerText.slice(0, 80));
+}"""
+NEXT_FRAME = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 @pytest.fixture(scope="module")
 def pages(html, origin, browser):
-    """What each page holds and does, at phone width."""
-    tab, errors, foreign, found = (
-        browser.new_page(viewport={"width": 360, "height": 740}),
-        [],
-        [],
-        {},
-    )
+    """What each page holds and does, at phone width, and which code is cut on a laptop."""
+    tab, errors, foreign, found = browser.new_page(), [], [], {}
     tab.on("console", lambda message: message.type == "error" and errors.append(message.text))
     tab.on("pageerror", lambda error: errors.append(str(error)))
     # A request to another host is noted, and never sent.
@@ -68,16 +49,24 @@ def pages(html, origin, browser):
     for file in sorted(html.rglob("*.html")):
         name = file.relative_to(html).as_posix()
         if not name.startswith("_"):
+            tab.set_viewport_size({"width": 360, "height": 740})
             tab.goto(origin + name)
+            tab.evaluate(NEXT_FRAME)
             found[name] = tab.evaluate(SURVEY) | {"errors": errors[:], "foreign": foreign[:]}
+            tab.set_viewport_size({"width": 1385, "height": 900})  # 1400, less a scroll bar
+            found[name]["cut"] = tab.evaluate(CUT)
+            found[name]["overflow"] += tab.evaluate(SURVEY)["overflow"]
             errors.clear()
             foreign.clear()
     assert len(found) > 30
     return found
 
 
-@pytest.mark.parametrize("fault", ["errors", "foreign", "overflow"])
-def test_no_console_error_foreign_request_or_sideways_scrolling(pages, fault):
+@pytest.mark.parametrize(
+    "fault",
+    ["errors", "foreign", "overflow", "cut", "copyable_mistakes", "closed_figures", "wrong_hints"],
+)
+def test_no_page_has_the_fault(pages, fault):
     assert {name: page[fault] for name, page in pages.items() if page[fault]} == {}
 
 
@@ -109,14 +98,45 @@ def test_images_load_and_have_alt_text(pages):
             assert len(alt) > 20 or source.endswith("_thumb.png"), (name, source)
 
 
-def test_search_finds_an_error_message(origin, browser):
-    tab = browser.new_page()
-    tab.goto(origin + "index.html")
-    tab.fill("input.sidebar-search", "libc10.so: cannot open shared object file")
-    tab.keyboard.press("Enter")
-    result = tab.locator("ul.search a[href*='troubleshooting']").first
-    result.wait_for()
-    assert result.inner_text()
+def test_a_wide_table_says_that_it_scrolls(pages):
+    assert pages["docs/choosing.html"]["hints"]
+
+
+def test_every_released_address_still_leads_somewhere(pages):
+    released = Path(__file__).with_name("addresses.txt").read_text().splitlines()
+    lost = [
+        f"{page}#{anchor}"
+        for page, *anchors in map(str.split, released)
+        for anchor in anchors
+        if anchor not in pages[page]["ids"]
+    ]
+    assert lost == []
+
+
+def test_a_caption_leads_to_those_lines_of_the_whole_file(origin, browser):
+    tab, path = browser.new_page(), "extension_cpp/csrc/cuda/rms_norm.cu"
+    tab.goto(origin + "course/cpp/cuda_kernel.html")
+    tab.click(f".code-block-caption a[href$='{path}.html#launcher']")
+    marked = tab.locator(":target")
+    assert marked.text_content().split() == excerpt(path, "launcher").split()
+    assert 0 <= marked.bounding_box()["y"] < 300
+    assert tab.locator("article pre").text_content() == (ROOT / path).read_text()
+
+
+def test_a_link_in_code_looks_like_one_and_is_not_copied(origin, browser):
+    tab = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+    tab.goto(origin + "course/python/autograd.html")
+    link = tab.locator(".finished pre a", has_text="torch.library.custom_op").first
+    assert link.get_attribute("href").endswith("/library.html#torch.library.custom_op")
+    assert link.evaluate("a => getComputedStyle(a).textDecorationLine") == "underline"
+    tab.click(".finished .copybtn")
+    page = cells.read(ROOT / "tutorials/python/autograd.py")
+    (finished,) = (cell.source for cell in page if cell.kind == "finished")
+    assert tab.evaluate("navigator.clipboard.readText()") == finished
+
+
+def test_search_still_finds_pages(search):
+    assert "course/python/vmap.html" in search("batching vmap").first.get_attribute("href")
 
 
 def test_plots_are_readable_in_dark_mode(origin, browser):

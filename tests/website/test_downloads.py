@@ -1,53 +1,84 @@
-"""The scripts and notebooks, as a reader downloads them."""
+"""The scripts, the notebooks, the wheel and the source archive, as a reader downloads them."""
 
 import ast
-import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import zipfile
+from pathlib import Path
+from urllib.parse import urldefrag, urljoin
 
 import nbclient
 import nbformat
 import pytest
+import torch
+from markdown_it import MarkdownIt
 
 from scripts.sources import ROOT
 from sphinxext.native import excerpt
+from sphinxext.site import install
+from sphinxext.site.addresses import find_addresses
+from sphinxext.site.downloads import FILES, SOURCE_FOLDER
 
 pytestmark = pytest.mark.slow
 
-TUTORIALS = sorted(ROOT.glob("tutorials/*/*.py"))
+each_tutorial = pytest.mark.parametrize(
+    "script", sorted(ROOT.glob("tutorials/*/*.py")), ids=lambda path: path.stem
+)
+RAW_RST = r"\.\. [\w-]+::|:(doc|term|source|get):`"
 
 
 def download(html, name):
     return next(html.glob(f"_downloads/*/{name}"))
 
 
-@pytest.mark.parametrize("script", TUTORIALS, ids=lambda path: path.stem)
-def test_the_notebook_has_the_scripts_code_and_the_native_code(html, script):
-    text = script.read_text()
-    assert download(html, script.name).read_text() == text
-    cells = json.loads(download(html, f"{script.stem}.ipynb").read_text())["cells"]
-    code, prose = (
-        "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == kind)
-        for kind in ("code", "markdown")
-    )
-    assert list(map(ast.dump, ast.parse(code).body)) == list(
-        map(ast.dump, ast.parse(text).body[1:])
-    )
-    for arguments in re.findall(r"\.\. native:: (.*)", text):
-        assert excerpt(*arguments.split()) in prose
-    assert "native::" not in prose
-    assert ":doc:" not in prose
+def statements(code):
+    return list(map(ast.dump, ast.parse(code).body))
 
 
-@pytest.mark.parametrize("name", ["first_operator", "first_cpp_operator"])
-def test_a_notebook_runs(html, tmp_path, name):
-    notebook = nbformat.read(download(html, f"{name}.ipynb"), as_version=4)
-    nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+def excerpts(script):
+    return [excerpt(*words.split()) for words in re.findall(r"native:: (.*)", script.read_text())]
+
+
+@each_tutorial
+def test_the_script_has_the_tutorials_code_and_the_native_code(html, script):
+    text = download(html, script.name).read_text()
+    assert statements(text)[1:] == statements(script.read_text())[1:]
+    assert "pip install" in ast.get_docstring(ast.parse(text))
+    assert not re.search(RAW_RST.replace(r"[\w-]+", "(native|formerly)"), text)
+    comments = "".join(re.sub(r"^#", "", text, flags=re.M).split())
+    for code in excerpts(script):
+        assert "".join(code.split()) in comments
+    with zipfile.ZipFile(download(html, f"{script.stem}.zip")) as archive:
+        assert archive.read(script.name).decode() == text
+
+
+@each_tutorial
+def test_the_notebook_has_them_too_with_links_and_tables(html, script):
+    path = download(html, f"{script.stem}.ipynb")
+    cells = nbformat.read(path, as_version=4).cells
+    code = "\n".join(cell.source for cell in cells if "tags" in cell.metadata)
+    assert statements(code) == statements(script.read_text())[1:]
+
+    prose = "\n\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    assert not re.search(rf"{RAW_RST}|^=== ", prose, re.M)
+    for code in excerpts(script):
+        assert "".join(code.split()) in "".join(prose.split())
+    rendered = MarkdownIt().enable("table").render(prose)
+    page = (html / "course" / script.parent.name / f"{script.stem}.html").read_text()
+    assert rendered.count("<table") == page.count("<table")
+
+    site = find_addresses()["site"] or "https://site.invalid/"
+    here = site + path.relative_to(html).as_posix()
+    links = [urljoin(here, link) for link in re.findall(r'href="([^"]+)"', rendered)]
+    ours = [urldefrag(link.removeprefix(site)) for link in links if link.startswith(site)]
+    assert ours
+    for address, anchor in ours:
+        assert (html / address).is_file()
+        assert not anchor or f'id="{anchor}"' in (html / address).read_text()
 
 
 def run_alone(script, folder):
@@ -69,3 +100,45 @@ def test_a_script_says_what_to_install(html, tmp_path):
     assert result.returncode == 1
     assert "pip install ./extension_cpp" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only git knows the project's files")
+def test_the_source_archive_is_the_project(html):
+    command = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    files = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    with tarfile.open(html / "_downloads" / FILES["source"]) as archive:
+        packed = {name.removeprefix(f"{SOURCE_FOLDER}/") for name in archive.getnames()}
+    tracked = subprocess.check_output(command[:3], cwd=ROOT, text=True).splitlines()
+    assert set(filter(lambda name: (ROOT / name).exists(), tracked)) <= packed
+    assert packed <= {*files, "PKG-INFO"}
+
+
+def test_a_notebooks_first_cell_installs_from_the_site(origin, tmp_path, monkeypatch):
+    # An environment that has torch and Jupyter, but nothing of ours.
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    packages, borrowed = next(venv.glob("lib/*/site-packages")), tmp_path / "borrowed"
+    borrowed.mkdir()
+    for entry in Path(torch.__file__).parents[1].iterdir():
+        if not re.search("opwright|extension_", entry.name):
+            (borrowed / entry.name).symlink_to(entry)
+    (packages / "borrowed.pth").write_text(str(borrowed))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    needs = ["torch", "opwright", "derivatives.py", "extension_cpp"]
+    first = install.notebook_cell(needs, {"repository": "", "site": origin})
+    use = """import derivatives, extension_cpp, opwright, torch
+print(extension_cpp.ops.mymuladd(torch.ones(1), torch.ones(1), 2.0).item())
+print(derivatives.__file__, extension_cpp.__file__, opwright.template_path("aten"), sep="\\n")"""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [first, use])))
+    client = nbclient.NotebookClient(notebook, timeout=600)
+    client.create_kernel_manager().kernel_spec.argv[0] = str(venv / "bin/python")
+    monkeypatch.setenv("USE_CUDA", "0")
+    monkeypatch.setenv("DEBUG", "1")  # which compiles sooner
+    client.execute(cwd=tmp_path)
+
+    result, *paths = "".join(out.text for out in notebook.cells[1].outputs).splitlines()
+    assert result == "3.0"
+    assert [Path(path).is_relative_to(tmp_path) for path in paths] == [True] * 3

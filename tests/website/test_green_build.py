@@ -21,7 +21,12 @@ PAGE = '''"""
 ======
 
 A page that leaves its name in a log, an operator in the registry and a setting changed.
+
+:You will build: Nothing.
+:You need: torch
+:Read first: Nothing.
 """
+# %% finished
 import torch
 
 with open({log!r}, "a") as log:
@@ -33,8 +38,12 @@ torch.library.define("probe::op", "() -> ()")
 USES_THE_KERNEL = """
 # %%
 # .. native:: extension_cpp/csrc/cpu/mymuladd.cpp kernel
+import sys
+
+import torch
 from extension_cpp import ops
 
+print("a log line".upper(), file=sys.stderr)
 a, b = torch.full((3,), 2.0, requires_grad=True), torch.full((3,), 5.0)
 result = torch.compile(lambda a: ops.mymuladd(a, b, 1.0))(a)
 print("the result is", result[0].item())
@@ -86,12 +95,15 @@ class Site:
             "conf.py", r"(?s)course = \{.*?\}", 'course = {"start": ["plain", "kernel"]}'
         )
         (self.root / "index.md").write_text("# Probe\n\n```{toctree}\ncourse/index\n```\n")
+        (self.root / "tutorials/GALLERY_HEADER.rst").write_text("Course\n======\n")
 
         # An environment of its own, which borrows the installed packages.
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", self.venv], check=True)
         packages = next(self.venv.glob("lib/*/site-packages"))
         (packages / "zz_borrowed.pth").write_text(str(Path(torch.__file__).parents[1]))
-        subprocess.run("git init -q && git add -A", shell=True, cwd=self.root, check=True)
+        remote = "git remote add origin https://user:secret@github.com/someone/probe.git"
+        command = f"git init -q && git add -A && {remote}"
+        subprocess.run(command, shell=True, cwd=self.root, check=True)
 
     def substitute(self, path, pattern, replacement):
         text, count = re.subn(pattern, replacement, (self.root / path).read_text(), count=1)
@@ -113,7 +125,7 @@ class Site:
         inherited = {
             k: v
             for k, v in os.environ.items()
-            if not k.startswith(("MAKE", "TORCHINDUCTOR", "PAGE"))
+            if not k.startswith(("MAKE", "TORCHINDUCTOR", "PAGE", "REPOSITORY_URL", "SITE_URL"))
         }
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
         result = subprocess.run(
@@ -141,7 +153,12 @@ def test_a_page_shows_its_code_its_output_and_what_ran_it(built):
     page = (built.root / "_build/html/course/start/kernel.html").read_text()
     for text in ("mymuladd_cpu", "the result is 11.0", "Run with torch", "USE_CUDA=0 was set"):
         assert text in page
-    assert "mymuladd_cpu" in (built.root / "course/start/kernel.ipynb").read_text()
+    for text in ("wrong gradient", "A LOG LINE"):
+        assert text not in page
+    notebook = next(built.root.glob("_build/html/_downloads/*/kernel.ipynb")).read_text()
+    for text in ("mymuladd_cpu", "wrong gradient", "https://someone.github.io/probe/source/"):
+        assert text in notebook
+    assert "secret" not in page + notebook
 
 
 def test_the_checkout_stays_clean(built):
@@ -193,8 +210,15 @@ def test_a_wrong_cuda_kernel_fails_without_nvcc_or_a_gpu(built):
     assert "emulated" in output
 
 
+def test_a_page_that_breaks_a_rule_fails_before_it_runs(built):
+    with built.edited("tutorials/start/plain.py", "# %% finished", "# %%"):
+        passed, output, ran = built.make()
+    assert (passed, ran) == (False, [])
+    assert "plain.py breaks the rules in docs/writing.md" in output
+
+
 def test_a_page_that_crashes_fails(built):
-    with built.edited("tutorials/start/plain.py", "import torch", "import os; os.abort()"):
+    with built.edited("tutorials/start/plain.py", "import torch", "import os, torch; os.abort()"):
         passed, output, _ = built.make()
     assert not passed
     assert "tutorials/start/plain.py failed" in output

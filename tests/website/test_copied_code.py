@@ -1,0 +1,62 @@
+"""Code that a reader copies from a page runs in a new process, with nothing else from the page."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from bs4 import BeautifulSoup
+
+from scripts.sources import ROOT
+
+pytestmark = pytest.mark.slow
+
+PAGES = [f"course/{p.parent.name}/{p.stem}.html" for p in sorted(ROOT.glob("tutorials/*/*.py"))]
+
+
+@pytest.fixture
+def run(html, tmp_path):
+    def run_blocks(page, selector):
+        if "/triton/" in page:
+            pytest.importorskip("triton")
+        blocks = BeautifulSoup((html / page).read_text(), "html.parser").select(selector)
+        code = "\n".join(block.text for block in blocks)
+        # Named so that scripts/stand_in takes it for the tutorial that it comes from.
+        (script := tmp_path / "tutorials" / "copied.py").parent.mkdir()
+        script.write_text(code)
+        shutil.copy(html / "_downloads/derivatives.py", script.parent)
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("TRITON_")}
+        result = subprocess.run(
+            [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return code, result.stdout
+
+    return run_blocks
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_finished_block_runs_alone(run, page):
+    _, output = run(page, ".finished pre")
+    assert output.strip()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if re.search("/(start|python)/", page)])
+def test_the_blocks_with_a_copy_button_run_in_order(run, page):
+    _, output = run(page, ":not(.literal-block-wrapper) > .highlight-python:not(.no-copy) pre")
+    assert output.strip()
+
+
+def test_the_landing_pages_operator_prints_what_it_says(run):
+    code, output = run("index.html", "#opwright > .highlight-python pre")
+    assert code.rstrip().endswith(f"  # {output.strip()}")
+
+
+def test_no_output_holds_a_log_line_or_a_path_of_this_machine(html):
+    leak = rf"^[DIWE]\d{{4}} \d\d:|\.py:\d+: \w*Warning|{re.escape(str(ROOT))}|site-packages|/tmp/"
+    for page in PAGES:
+        soup = BeautifulSoup((html / page).read_text(), "html.parser")
+        for output in soup.select(".sphx-glr-script-out"):
+            assert not re.search(leak, output.text, re.M), page
