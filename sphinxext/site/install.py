@@ -39,7 +39,8 @@ def from_pypi(needs: Sequence[str]) -> str:
     if set(needs) & set(TEMPLATES):
         names += ["setuptools>=77", "ninja"]
     names = [_TORCH if name == "torch" else name for name in dict.fromkeys(names)]
-    return "pip install " + " ".join(f'"{name}"' if ">" in name else name for name in names)
+    words = " ".join(f'"{name}"' if ">" in name else name for name in names)
+    return words and f"pip install {words}"
 
 
 def from_us(need: str, addresses: Addresses) -> str:
