@@ -5,20 +5,17 @@ Fake kernels
 A fake kernel describes an operator's output without computing it. Get the shape, strides, dtype
 and device right, and keep one compiled graph for every batch size.
 
-The compiler, the exporter and the meta device call the fake kernel in place of the real one, and
-believe it. Eager code never calls it, so a wrong fake passes every ordinary test. At the end of
-this page you will have a right one, and will have seen what each kind of wrong one does.
+:You will build: ``my_ops::quantize_rows``, an operator with two outputs and a fake kernel that
+   describes both exactly.
+:You need: torch, numpy, matplotlib, a C++ compiler
+:Read first: :doc:`/course/python/first_operator`
 """
 
+# %% hidden
 import logging
 import re
-import textwrap
-from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.testing import assert_close
 
 try:
@@ -26,30 +23,38 @@ try:
 except ModuleNotFoundError as error:
     raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 # A CUDA build of torch logs a notice when it compiles on a machine with no GPU.
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 
 
-def show(error: Exception, start: str) -> None:
-    """Print the line of an error message that has these words, from the words on."""
-    print(textwrap.fill(re.search(f"{start}.*", str(error))[0], 88, max_lines=2))
+def show_opcheck(error: Exception) -> None:
+    """Print what opcheck found, without the words that lead up to it."""
+    found = re.search(r"found mismatched.*", str(error))[0]
+    print(f"{type(error).__name__}: ... {found.removesuffix(' (scroll up for stack trace)')}")
 
 
 # %%
-# The reference and the kernel
-# ----------------------------
-# The operator quantises each row of a matrix to 8-bit codes and one scale. Its two outputs differ
-# in shape and in dtype. The kernel is NumPy, standing in for any code that PyTorch cannot see.
-# Like most native kernels, it returns contiguous tensors whatever it was given.
+# The right fake
+# --------------
+# Before ``torch.compile`` or ``torch.export`` runs your program, it *traces* the program: it runs
+# the Python code on :term:`fake tensors <fake tensor>`, which have no data, and records each
+# operator in a :term:`graph`. Your :term:`kernel` cannot run without data, so PyTorch calls the
+# operator's :term:`fake kernel`, or "fake" for short, to learn what the result would look like.
+#
+# PyTorch believes whatever the fake says. Ordinary calls never use the fake, so a wrong one passes
+# every ordinary test. This page shows a right fake first, and then each way to get one wrong.
+#
+# The example *quantises* a matrix, which means that it stores the matrix in fewer bits. Each row
+# becomes 8-bit integers, the ``codes``, and one ``scale`` that turns the codes back into roughly
+# the original numbers. The operator therefore has two outputs, which differ in shape and in dtype.
+# The kernel uses NumPy, which stands in for any code that PyTorch cannot see into.
 
-Pair = tuple[Tensor, Tensor]
+import numpy as np
+import torch
+from torch import Tensor
 
-
-def reference(x: Tensor) -> Pair:
-    scales = x.abs().amax(dim=1).clamp(min=1e-12) / 127
-    return (x / scales[:, None]).round().to(torch.int8), scales
+device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def check(x: Tensor) -> None:
@@ -57,123 +62,238 @@ def check(x: Tensor) -> None:
     torch._check(x.shape[1] > 0, lambda: "quantize: expected at least 1 column, got 0")
 
 
-def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
+@torch.library.custom_op("course::quantize", mutates_args=())
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     check(x)
     array = x.numpy(force=True)
+    # Scale each row so that its largest magnitude becomes 127, the most that int8 can hold.
     scales = np.abs(array).max(axis=1).clip(min=1e-12) / 127
-    codes = np.rint(array / scales[:, None]).astype(np.int8, order="C")
+    codes = np.rint(array / scales[:, None]).astype(np.int8, order="C")  # "C": row after row
     return torch.from_numpy(codes).to(x.device), torch.from_numpy(scales).to(x.device)
 
 
-# %%
-# The right fake
-# --------------
-# Run the same checks as the kernel, then allocate the outputs as the kernel does. ``new_empty``
-# takes the device and dtype from ``x`` and makes a contiguous tensor. ``torch._check`` is
-# documented despite its underscore: it is an ``assert`` that the compiler can reason with.
-
-quantize = torch.library.custom_op("course::quantize", kernel, mutates_args=())
-
-
 @quantize.register_fake
-def _(x: Tensor) -> Pair:
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
     check(x)
-    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0])
+    codes = x.new_empty(x.shape, dtype=torch.int8)  # one code for each element
+    scales = x.new_empty(x.shape[0])  # one scale for each row
+    return codes, scales
 
 
 x = torch.randn(3, 4, device=device)
+codes, scales = quantize(x)
+print(x, codes, scales, sep="\n")
+
+# %%
+# The fake follows a recipe that suits most operators.
+#
+# 1. **Take the same arguments as the kernel, and run the same checks.** A bad call is then refused
+#    during tracing too. ``torch._check(condition, message)`` raises ``RuntimeError`` if the
+#    condition is false. It is like ``assert``, except that the compiler can also use the condition
+#    as a fact. It is documented, despite its underscore. The message is a function, so that the
+#    text is built only when the check fails.
+# 2. **Allocate each output as the kernel does, and leave it empty.** ``x.new_empty(shape)`` takes
+#    its device and, unless you name another, its dtype from ``x``. The new tensor is
+#    :term:`contiguous`, which means that it is stored row after row with no gaps. Like most native
+#    kernels, this kernel returns contiguous tensors whatever it was given.
+#
+# To see what a fake returns, call the operator with a tensor on the :term:`meta device`. Such a
+# tensor has no data, so PyTorch runs the fake. Nothing is allocated, even for a huge matrix.
+
+huge_codes, huge_scales = quantize(torch.empty(1_000_000, 1_000_000, device="meta"))
+print(huge_codes, huge_scales, sep="\n")
+assert huge_codes.shape == (1_000_000, 1_000_000) and huge_scales.shape == (1_000_000,)
+
+# %%
+# Compare with a reference
+# ------------------------
+# .. formerly:: The reference and the kernel
+#
+# Before you suspect a fake, make sure that the kernel is right. As on the previous page, compare it
+# with a :term:`reference`, the same computation in plain PyTorch.
+
+
+def reference(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(dim=1).clamp(min=1e-12) / 127
+    return (x / scales[:, None]).round().to(torch.int8), scales
+
+
+print("operator: ", quantize(x)[0].tolist())
+print("reference:", reference(x)[0].tolist())
 assert_close(quantize(x), reference(x))
 
-# A meta tensor has no data, so this runs the fake and allocates nothing.
-codes, scales = quantize(torch.empty(1_000_000, 1_000_000, device="meta"))
-print(codes, scales, sep="\n")
-assert codes.shape == (1_000_000, 1_000_000) and scales.shape == (1_000_000,)
-
 # %%
-# The rest of the page pairs the same kernel with wrong fakes, each under a name of its own.
-
-
-def with_fake(name: str, fake: Callable[[Tensor], Pair]) -> Callable[[Tensor], Pair]:
-    operator = torch.library.custom_op(f"course::{name}", kernel, mutates_args=())
-    operator.register_fake(fake)
-    return operator
-
-
-# %%
+# Each mistake below is a new operator whose kernel just calls ``quantize``. The kernel is therefore
+# always right, and only the fake is at fault.
+#
 # There is no data
 # ----------------
-# A fake may read a tensor's shape, strides, dtype and device, but not its values. The real kernel
-# therefore cannot double as the fake.
+# A fake may read a tensor's shape, dtype, device and layout in memory, but not its values, because
+# there are none. That is why the real kernel cannot double as the fake. The next fake is wrong: it
+# starts as the kernel does, by asking for a NumPy array.
 
-reads_data = with_fake("reads_data", kernel)
+
+@torch.library.custom_op("course::reads_data", mutates_args=())
+def reads_data(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+@reads_data.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    array = x.numpy(force=True)  # WRONG: a fake tensor has no values to hand to NumPy.
+    return x.new_empty(array.shape, dtype=torch.int8), x.new_empty(array.shape[0])
+
+
 try:
     torch.compile(lambda x: reads_data(x), backend="aot_eager", fullgraph=True)(x)
 except RuntimeError as error:
-    print(re.search(r"\.numpy\(\) is not supported[\w ]*", str(error))[0])
+    print("RuntimeError:", re.search(r"\.numpy\(\) is not supported[\w ]*", str(error))[0])
 else:
     raise AssertionError("a fake read its input's data")
 
 # %%
+# That sentence is part of a longer report from ``torch.compile``. The "tensor subclass" in it is
+# the fake tensor. This mistake at least raises an error; the next one does not.
+#
 # Shape, dtype and device
 # -----------------------
-# The compiler makes decisions from the fake and does not revisit them. This fake forgets that the
-# codes are ``int8``. The compiler concludes that ``.float()`` has nothing to do and removes it,
-# so the multiplication overflows.
+# The compiler makes decisions from what the fake says, and does not revisit them when the real
+# result arrives. The next fake is wrong because it forgets that the codes are ``int8``.
 
-wrong_dtype = with_fake("wrong_dtype", lambda x: (x.new_empty(x.shape), x.new_empty(x.shape[0])))
+
+@torch.library.custom_op("course::wrong_dtype", mutates_args=())
+def wrong_dtype(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+@wrong_dtype.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    codes = x.new_empty(x.shape)  # WRONG: this is float32, like x, but the real codes are int8.
+    return codes, x.new_empty(x.shape[0])
+
+
+def doubled_wrongly(x: Tensor) -> Tensor:
+    codes, _ = wrong_dtype(x)
+    return codes.float() * 2
+
+
+found = torch.compile(doubled_wrongly, backend="aot_eager", fullgraph=True)(x)
+print("compiled:", found[0].tolist())
+print("expected:", doubled_wrongly(x)[0].tolist())
+assert not torch.equal(doubled_wrongly(x), found.float())
+
+# %%
+# The compiled function gives wrong numbers and no error. The fake said that the codes were floats
+# already, so the compiler removed ``.float()`` as a step with nothing to do. The multiplication
+# then ran on the real ``int8`` codes, and overflowed. With the right fake, the conversion stays.
 
 
 def doubled(x: Tensor) -> Tensor:
-    return wrong_dtype(x)[0].float() * 2
+    codes, _ = quantize(x)
+    return codes.float() * 2
 
 
-eager, compiled = doubled(x), torch.compile(doubled, backend="aot_eager", fullgraph=True)(x)
-print("eager:   ", eager[0].tolist())
-print("compiled:", compiled[0].tolist())
-assert not torch.equal(eager, compiled.float())
-
-# %%
-# ``opcheck`` runs the real and the fake kernel and compares their outputs' descriptions. It
-# catches that dtype, and a wrong shape.
-
-wrong_shape = with_fake(
-    "wrong_shape", lambda x: (x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], 1))
-)
-for operator in (wrong_dtype, wrong_shape):
-    try:
-        torch.library.opcheck(operator, (x,))
-    except Exception as error:
-        show(error, "found mismatched")
-    else:
-        raise AssertionError("opcheck passed a wrong fake")
+found = torch.compile(doubled, backend="aot_eager", fullgraph=True)(x)
+print("compiled:", found[0].tolist())
+print("expected:", doubled(x)[0].tolist())
+assert_close(found, doubled(x))
 
 # %%
-# A wrong device is harder to see. ``torch.empty`` without ``device=`` makes a CPU tensor, which is
-# right by accident on a machine with no GPU. The meta device exposes it on any machine.
+# ``torch.library.opcheck`` finds such a mistake before your users do. It runs both the kernel and
+# the fake, and compares the descriptions of their outputs, which its message calls "metadata".
 
-wrong_device = with_fake(
-    "wrong_device", lambda x: (torch.empty(x.shape, dtype=torch.int8), torch.empty(x.shape[0]))
-)
-torch.library.opcheck(wrong_device, (x.cpu(),))
-codes, _ = wrong_device(x.to("meta"))
-print("input on meta, output on", codes.device)
-assert not codes.is_meta
+try:
+    torch.library.opcheck(wrong_dtype, (x,))
+except Exception as error:
+    show_opcheck(error)
+else:
+    raise AssertionError("opcheck passed a wrong dtype")
+
+# %%
+# It also catches a wrong shape, like the one in the next fake.
+
+
+@torch.library.custom_op("course::wrong_shape", mutates_args=())
+def wrong_shape(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+@wrong_shape.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.new_empty(x.shape[0], 1)  # WRONG: the real scales have only one dimension.
+    return x.new_empty(x.shape, dtype=torch.int8), scales
+
+
+try:
+    torch.library.opcheck(wrong_shape, (x,))
+except Exception as error:
+    show_opcheck(error)
+else:
+    raise AssertionError("opcheck passed a wrong shape")
+
+# %%
+# A wrong device is harder to see. The next fake is wrong because ``torch.empty`` makes a CPU tensor
+# unless it is given a device. On a machine with no GPU that is right by accident, so ``opcheck``
+# passes. A call on the meta device exposes the mistake on any machine.
+
+
+@torch.library.custom_op("course::wrong_device", mutates_args=())
+def wrong_device(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+@wrong_device.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    # WRONG: these are on the CPU wherever x is. Use x.new_empty.
+    return torch.empty(x.shape, dtype=torch.int8), torch.empty(x.shape[0])
+
+
+print("opcheck on the CPU:", set(torch.library.opcheck(wrong_device, (x.cpu(),)).values()))
+on_meta = x.to("meta")
+print(f"this fake:      output on {wrong_device(on_meta)[0].device}, expected {on_meta.device}")
+print(f"the right fake: output on {quantize(on_meta)[0].device}, expected {on_meta.device}")
+assert not wrong_device(on_meta)[0].is_meta and quantize(on_meta)[0].is_meta
 
 # %%
 # Strides
 # -------
-# A tensor's *strides* say how far apart in memory its neighbouring elements are, along each
-# dimension. ``torch.empty_like(x)`` copies the strides of a transposed ``x``, while the kernel
-# returns a contiguous tensor. It is an easy mistake to make.
+# Memory is one long row of numbers. A tensor's :term:`strides <stride>` say how many places to step
+# along that row to reach the next element in each dimension. A contiguous 3 by 4 matrix has strides
+# ``(4, 1)``: four places to the next row, and one to the next column. Transposing a tensor moves no
+# data and only swaps the strides, so two tensors of the same shape can be laid out differently.
 
-wrong_strides = with_fake(
-    "wrong_strides", lambda x: (torch.empty_like(x, dtype=torch.int8), x.new_empty(x.shape[0]))
-)
 transposed = torch.randn(4, 3, device=device).T
+print(f"x:          shape {tuple(x.shape)}, strides {x.stride()}")
+print(f"transposed: shape {tuple(transposed.shape)}, strides {transposed.stride()}")
+
+# %%
+# A fake promises strides as well as a shape. ``torch.empty_like(x)`` looks like the natural way to
+# write one, but it copies the strides of a transposed ``x``. This kernel always returns a
+# contiguous tensor, so the next fake is wrong.
+
+
+@torch.library.custom_op("course::wrong_strides", mutates_args=())
+def wrong_strides(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+@wrong_strides.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    codes = torch.empty_like(x, dtype=torch.int8)  # WRONG: this copies the strides of x.
+    return codes, x.new_empty(x.shape[0])
+
+
 real = wrong_strides(transposed)[0]
 promised = wrong_strides(transposed.to("meta"))[0]
+print("the kernel returns strides", real.stride())
+print("the fake promises strides ", promised.stride())
 assert real.shape == promised.shape and real.stride() != promised.stride()
 
+# %%
+# The figure numbers each element by its position in memory. Code that trusted the promise would
+# look for most of the elements in the wrong place.
+
+# %% hidden
 fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained")
 fig.set_label("Two grids of memory offsets: the kernel counts along rows, the fake down columns")
 panels = [("the kernel writes", real, "Blues"), ("empty_like promises", promised, "Oranges")]
@@ -187,118 +307,286 @@ fig.supxlabel("Each element's position in memory", fontsize=11)
 plt.show()
 
 # %%
-# The mistake hides well. ``opcheck`` passes on a contiguous sample, and ``aot_eager`` passes even
-# on the transposed one. Inductor writes the promised strides into its generated code, with an
-# assertion, so the failure arrives with the first transposed input in production.
+# This mistake hides well, and the next block shows two tests that miss it. ``opcheck`` passes on a
+# contiguous input, for which the two layouts agree. The ``aot_eager`` backend gives the right
+# result even for the transposed input, because it generates no code from the promised strides.
 
-torch.library.opcheck(wrong_strides, (x,))
-assert_close(
-    torch.compile(lambda x: wrong_strides(x), backend="aot_eager", fullgraph=True)(transposed),
-    reference(transposed),
-)
+# WRONG: neither of these tests can find a mistake in the strides.
+report = torch.library.opcheck(wrong_strides, (x,))
+traced = torch.compile(lambda x: wrong_strides(x), backend="aot_eager", fullgraph=True)
+
+print("opcheck on a contiguous input:", set(report.values()))
+print("aot_eager is right:", torch.equal(traced(transposed)[0], reference(transposed)[0]))
+assert_close(traced(transposed), reference(transposed))
+
+# %%
+# :term:`Inductor`, the compiler that ``torch.compile`` uses by default, does write the promised
+# strides into the code that it generates, together with a test of them. So the failure arrives with
+# the first transposed input, perhaps in production.
 
 try:
     torch.compile(lambda x: wrong_strides(x), fullgraph=True)(transposed)
 except AssertionError as error:
-    show(error, "expected size")
+    print("AssertionError:", re.search(r"expected size.*", str(error))[0])
 else:
     raise AssertionError("Inductor accepted the wrong strides")
 
-assert_close(torch.compile(lambda x: quantize(x))(transposed), reference(transposed))
+# %%
+# In that message, each ``==`` has the real value on its left and the promised value on its right.
+# The sizes agree and the strides do not. The right fake uses ``new_empty``, so Inductor accepts it.
+
+found_codes, found_scales = torch.compile(lambda x: quantize(x), fullgraph=True)(transposed)
+print("compiled:", found_codes.tolist())
+print("expected:", reference(transposed)[0].tolist())
+assert_close((found_codes, found_scales), reference(transposed))
 
 # %%
-# Either layout is allowed. What matters is that the kernel and the fake choose the same one.
+# Either layout is allowed, so ``empty_like`` is right for a kernel that also allocates its result
+# with ``empty_like``. What matters is that the kernel and the fake choose the same layout.
 #
 # Dynamic shapes
 # --------------
-# With ``dynamic=True`` the sizes that a fake sees are symbols. Arithmetic on them gives more
-# symbols, so one graph serves every size. ``len(x)``, ``int(size)`` and ``range(size)`` must give
-# plain integers, so they *specialise* the graph to the size in hand. Nothing fails and ``opcheck``
-# passes; the program recompiles for each new size. To see it, count graphs with a backend of your
-# own.
+# Compiling is slow, so you want one graph to serve every batch size. With ``dynamic=True``,
+# ``torch.compile`` traces with :term:`dynamic shapes <dynamic shape>`: each size that your fake
+# sees is a symbol, like the *n* of algebra, and not a number. Arithmetic on symbols gives more
+# symbols, so a fake that only passes sizes along, or calculates with them, holds for every size.
+#
+# To find out whether yours does, count the graphs. A *backend* is the function to which
+# ``torch.compile`` hands each graph that it has traced, so a backend of your own can count them.
 
-uses_len = with_fake(
-    "uses_len", lambda x: (x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x)))
-)
-torch.library.opcheck(uses_len, (x,))
+# %% test
+from collections.abc import Callable
+from typing import Any
 
 
 def count_graphs(function: Callable[..., Any], calls: list[tuple]) -> int:
+    """Compile the function, call it with each tuple of arguments, and count the graphs."""
     graphs = []
 
     def backend(graph: torch.fx.GraphModule, example_inputs: list) -> Callable[..., Any]:
         graphs.append(graph)
-        return graph
+        return graph  # Run the graph as it is.
 
-    torch.compiler.reset()
+    torch.compiler.reset()  # Forget everything that was compiled before.
     compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
     for args in calls:
-        assert_close(compiled(*args), function(*args))
+        torch.testing.assert_close(compiled(*args), function(*args))
     return len(graphs)
 
 
 batches = [(torch.randn(rows, 16, device=device),) for rows in (2, 3, 5, 8)]
-with_shape = count_graphs(lambda x: quantize(x), batches)
-with_len = count_graphs(lambda x: uses_len(x), batches)
-print(f"graphs for {len(batches)} batch sizes: x.shape[0] {with_shape}, len(x) {with_len}")
-assert (with_shape, with_len) == (1, len(batches))
+count = count_graphs(lambda x: quantize(x), batches)
+print(f"{len(batches)} batch sizes, {count} graph")
+assert count == 1
 
 # %%
-# A schema can also specialise. The annotation ``int`` becomes ``SymInt``, which may stay a symbol.
-# In a schema written by hand, as it is in C++, ``int`` means a plain integer. A ``float`` argument
-# is specialised too: pass a value that changes, such as a learning rate, as a tensor.
+# Python insists that ``len(x)``, ``int(size)`` and ``range(size)`` work with plain integers. Each
+# of them therefore replaces the symbol with the size in hand, and the graph then holds for that
+# size only. The graph is said to be *specialised*. The next fake is wrong in this way.
 
 
+@torch.library.custom_op("course::uses_len", mutates_args=())
+def uses_len(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+@uses_len.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.new_empty(len(x))  # WRONG: len(x) is a plain integer. Use x.shape[0].
+    return x.new_empty(x.shape, dtype=torch.int8), scales
+
+
+print("opcheck:", set(torch.library.opcheck(uses_len, (x,)).values()))
+count = count_graphs(lambda x: uses_len(x), batches)
+print(f"{len(batches)} batch sizes, {count} graphs")
+assert count == len(batches)
+
+# %%
+# The results are right and ``opcheck`` passes, but the program is compiled again for each new size.
+#
+# Arguments that are numbers
+# --------------------------
+# An argument can specialise a graph too. That depends on its type in the :term:`schema`, PyTorch's
+# description of the operator's arguments. The annotation ``int`` becomes :term:`SymInt` there,
+# which means an integer that may stay a symbol. So an operator that takes a length or an index
+# needs nothing special. This one makes a vector of a given length, filled with a given value.
+
+
+@torch.library.custom_op("course::full", mutates_args=())
 def full(x: Tensor, length: int, value: float) -> Tensor:
     return x.new_full((length,), value)
 
 
-def define_full(name: str, schema: str) -> Callable[..., Tensor]:
-    operator = torch.library.custom_op(f"course::{name}", full, mutates_args=(), schema=schema)
-    operator.register_fake(lambda x, length, value: x.new_empty(length))
-    return operator
+@full.register_fake
+def _(x: Tensor, length: int, value: float) -> Tensor:
+    return x.new_empty(length)
 
 
-symbolic = define_full("symbolic", "(Tensor x, SymInt length, float value) -> Tensor")
-plain = define_full("plain", "(Tensor x, int length, float value) -> Tensor")
-values = [(x, value) for value in (0.1, 0.2, 0.3, 0.4)]
-counts = {
-    "SymInt": count_graphs(lambda x: symbolic(x, x.shape[0], 1.0), batches),
-    "int": count_graphs(lambda x: plain(x, x.shape[0], 1.0), batches),
-    "float": count_graphs(lambda x, value: symbolic(x, 2, value), values),
-}
-print("graphs by the type of the argument that changes:", counts)
-assert counts == {"SymInt": 1, "int": len(batches), "float": len(values)}
+count = count_graphs(lambda x: full(x, x.shape[0], 1.0), batches)
+print(f"{len(batches)} lengths, {count} graph")
+assert count == 1
+
+# %%
+# You can also write a schema by hand, and in C++ you do. In such a schema ``int`` means a plain
+# integer, so the next schema is wrong for a length that changes.
+
+
+@torch.library.custom_op(
+    "course::full_with_int",
+    mutates_args=(),
+    schema="(Tensor x, int length, float value) -> Tensor",  # WRONG: write SymInt length.
+)
+def full_with_int(x: Tensor, length: int, value: float) -> Tensor:
+    return x.new_full((length,), value)
+
+
+@full_with_int.register_fake
+def _(x: Tensor, length: int, value: float) -> Tensor:
+    return x.new_empty(length)
+
+
+count = count_graphs(lambda x: full_with_int(x, x.shape[0], 1.0), batches)
+print(f"{len(batches)} lengths, {count} graphs")
+assert count == len(batches)
+
+# %%
+# A ``float`` argument is specialised too. That does no harm for a constant, but it is the wrong way
+# to pass a value that keeps changing, such as a learning rate. The next block passes one that way.
+
+# WRONG: each new value of a float argument needs a new graph.
+as_floats = [(x, value) for value in (0.1, 0.2, 0.3, 0.4)]
+count = count_graphs(lambda x, value: full(x, 2, value), as_floats)
+print(f"{len(as_floats)} values, {count} graphs")
+assert count == len(as_floats)
+
+# %%
+# Pass such a value as a tensor instead. A graph does not depend on what its tensors hold.
+
+
+@torch.library.custom_op("course::full_from_tensor", mutates_args=())
+def full_from_tensor(x: Tensor, length: int, value: Tensor) -> Tensor:
+    return x.new_full((length,), value.item())
+
+
+@full_from_tensor.register_fake
+def _(x: Tensor, length: int, value: Tensor) -> Tensor:
+    return x.new_empty(length)
+
+
+as_tensors = [(x, torch.tensor(value)) for value in (0.1, 0.2, 0.3, 0.4)]
+count = count_graphs(lambda x, value: full_from_tensor(x, 2, value), as_tensors)
+print(f"{len(as_tensors)} values, {count} graph")
+assert count == 1
 
 # %%
 # Check it
 # --------
-# ``opcheck`` sees only the samples that you give it. Vary the layout, the dtype and the size, and
-# keep a graph count like the one above among your tests.
+# ``opcheck`` sees only the samples that you give it, so vary the layout, the dtype and the size.
+# A transposed sample is the one that can expose a mistake in the strides. Keep a count of graphs
+# among your tests as well, because ``opcheck`` does not notice a fake that specialises.
 
-for sample in (x, transposed, x[:, ::2], x.double(), x[:1], x[:0]):
-    assert_close(quantize(sample), reference(sample))
+# %% test
+samples = {
+    "contiguous": x,
+    "transposed": transposed,
+    "every second column": x[:, ::2],
+    "float64": x.double(),
+    "one row": x[:1],
+    "no rows": x[:0],
+}
+for name, sample in samples.items():
+    torch.testing.assert_close(quantize(sample), reference(sample))
     torch.library.opcheck(quantize, (sample,))
+    print(f"passed: {name}")
 
-for where in (device, "meta"):
-    try:
-        quantize(torch.ones(4, device=where))
-    except RuntimeError as error:
-        print(f"{where:5} {error}")
-    else:
-        raise AssertionError("a vector was accepted")
+# %%
+# Try a bad argument too. This vector is on the meta device, so the refusal comes from the fake, in
+# the same words that the kernel would use.
+
+try:
+    quantize(torch.ones(4, device="meta"))
+except RuntimeError as error:
+    assert "expected 2 dimensions, got 1" in str(error)
+    print(f"RuntimeError: {error}")
+else:
+    raise AssertionError("the fake accepted a vector")
+
+# %%
+# The finished operator
+# ---------------------
+# This version also checks the dtype. For an integer input the kernel would return floating-point
+# scales, while the fake would promise integers. Refusing the inputs that you did not plan for is
+# the simplest way to keep a fake true.
+
+# %% finished
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def check_matrix(x: Tensor) -> None:
+    torch._check(x.dim() == 2, lambda: f"quantize_rows: expected 2 dimensions, got {x.dim()}")
+    torch._check(x.shape[1] > 0, lambda: "quantize_rows: expected at least 1 column, got 0")
+    torch._check(
+        x.dtype in (torch.float32, torch.float64),
+        lambda: f"quantize_rows: expected float32 or float64, got {x.dtype}",
+    )
+
+
+@torch.library.custom_op("my_ops::quantize_rows", mutates_args=())
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    check_matrix(x)
+    array = x.numpy(force=True)
+    scales = np.abs(array).max(axis=1).clip(min=1e-12) / 127
+    codes = np.rint(array / scales[:, None]).astype(np.int8, order="C")  # always contiguous
+    return torch.from_numpy(codes).to(x.device), torch.from_numpy(scales).to(x.device)
+
+
+@quantize_rows.register_fake
+def _(x: Tensor) -> tuple[Tensor, Tensor]:
+    check_matrix(x)
+    # new_empty is contiguous and on the device of x. x.shape[0], unlike len(x), may be a symbol.
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0])
+
+
+matrix = torch.tensor([[1.0, -0.25, 0.1], [20.0, 50.0, -5.0]])
+torch.library.opcheck(quantize_rows, (matrix.T,))
+print(*quantize_rows(matrix), sep="\n")
+
+# %% hidden
+for sample in samples.values():
+    assert_close(quantize_rows(sample), reference(sample))
+    torch.library.opcheck(quantize_rows, (sample,), test_utils=("test_schema", "test_faketensor"))
+assert count_graphs(lambda x: quantize_rows(x), batches) == 1
+for operator, bad, words in [
+    (quantize, torch.ones(4), "expected 2 dimensions, got 1"),
+    (quantize_rows, torch.ones(4), "expected 2 dimensions, got 1"),
+    (quantize_rows, torch.ones(4, 0), "at least 1 column"),
+    (quantize_rows, torch.ones(4, 2, dtype=torch.int64), "expected float32 or float64"),
+]:
+    for where in (device, "meta"):
+        try:
+            operator(bad.to(where))
+        except RuntimeError as error:
+            assert words in str(error)
+        else:
+            raise AssertionError("a bad argument was accepted")
 
 # %%
 # Limits
 # ------
-# Sizes 0 and 1 get graphs of their own however the fake is written, because PyTorch treats them
-# specially in broadcasting and in layouts.
+# Sizes 0 and 1 get graphs of their own however the fake is written, because PyTorch treats those
+# sizes specially in :term:`broadcasting` and in layouts. A batch of one row adds a second graph.
 
-assert count_graphs(lambda x: quantize(x), [*batches, (torch.randn(1, 16, device=device),)]) == 2
+with_one_row = [*batches, (torch.randn(1, 16, device=device),)]
+count = count_graphs(lambda x: quantize(x), with_one_row)
+print(f"{len(with_one_row)} batch sizes, {count} graphs")
+assert count == 2
 
 # %%
 # What to read next
 # -----------------
-# Here the output's shape followed from the input's. When it depends on the input's *values*, see
-# :doc:`/course/python/data_dependent_shapes`. :doc:`/docs/audit` describes a tool that tries the
-# layouts and counts the graphs for you.
+# On this page, the shape of each output followed from the shape of the input. When it depends on
+# the input's *values*, see :doc:`/course/python/data_dependent_shapes`. If yours does not, you can
+# go straight to gradients, in :doc:`/course/python/autograd`. :doc:`/docs/audit` describes a tool
+# that tries the layouts and counts the graphs for you.
