@@ -2,22 +2,21 @@
 Mutation and aliasing
 =====================
 
-An operator that writes to a tensor must say so. Declare it, see what the compiler and autograd do
-with the declaration, and see what happens without it.
+An operator that writes to one of its arguments must say so. Declare the write, see what the
+compiler and autograd do with the declaration, and see what goes wrong without it.
 
-PyTorch knows only what the schema says about which tensors a kernel changes and which share
-memory. At the end of this page you will have a running-average update in three forms (returning
-nothing, in place and ``out=``), and will know where they still differ from PyTorch's own.
+:You will build: ``my_ops::write_cache``, an operator that writes rows into a cache at integer
+    indices.
+:You need: torch, numpy, matplotlib
+:Read first: :doc:`/course/python/arguments`
 """
 
+# %% hidden
 import re
-import textwrap
 import warnings
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.testing import assert_close
 
 try:
@@ -25,7 +24,6 @@ try:
 except ModuleNotFoundError as error:
     raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
 
-torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
 torch.manual_seed(0)
 # Some releases warn about their own use of a deprecated class when they export.
 warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
@@ -33,52 +31,120 @@ warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
 
 def show(error: Exception, pattern: str) -> None:
     """Print the part of an error message that matters."""
-    print(textwrap.fill(re.search(pattern, str(error))[0], 88))
+    print(f"{type(error).__name__}: {re.search(pattern, str(error))[0]}")
+
+
+def compiled(function: Callable) -> Callable:
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
 # %%
-# The reference and the kernel
-# ----------------------------
-# The operator moves a running average part of the way towards a new value, as
-# ``average.lerp_(x, rate)`` does. The kernel writes through ``.data``, which hides the write from
-# autograd just as a write through a C++ pointer is hidden.
+# An operator that writes to its argument
+# ---------------------------------------
+# .. formerly:: The reference and the kernel
+#
+# The operators on the earlier pages left their inputs alone and returned new tensors. Some
+# :term:`kernels <kernel>` instead change a tensor that the caller passes in: an optimiser updates a
+# parameter, and an attention layer adds a row to its cache. That is called :term:`mutation`, and it
+# saves allocating and copying a large tensor on every call.
+#
+# PyTorch cannot look inside a kernel, so you have to tell it which arguments the kernel writes to.
+# You do that by naming them in ``mutates_args``. The operator below moves a running average part
+# of the way towards a new value. Its :term:`reference` is PyTorch's ``average.lerp_(x, rate)``.
+
+import numpy as np
+import torch
+from torch import Tensor
+
+torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def kernel(average: Tensor, x: Tensor, rate: float) -> None:
+@torch.library.custom_op("course::update", mutates_args={"average"})
+def update(average: Tensor, x: Tensor, rate: float) -> None:
     if x.shape != average.shape:
         raise ValueError(f"update: expected shape {list(average.shape)}, got {list(x.shape)}")
     average.data.add_(rate * (x.data - average.data))
 
 
+x = torch.tensor([2.0, 4.0, 8.0])
+average = torch.zeros(3)
+update(average, x, 0.5)
+
+expected = torch.zeros(3).lerp_(x, 0.5)
+print(f"average {average.tolist()}, expected {expected.tolist()}")
+assert_close(average, expected)
+
 # %%
+# The operator returns ``None``, because the caller already holds the tensor that changed. It needs
+# no :term:`fake kernel`, because there is no output whose shape a fake would have to describe.
+#
+# The kernel writes through ``.data``, which hides the write from :term:`autograd`. A write through
+# a C++ pointer is hidden in the same way, so this kernel behaves as a native one would.
+#
 # Declare the write
 # -----------------
-# ``mutates_args`` names the arguments that the kernel writes to. In the schema they get a ``!``.
-# An operator that mutates and returns nothing needs no fake kernel.
+# ``mutates_args`` becomes part of the operator's :term:`schema`, where each argument that the
+# kernel writes to is marked with ``!``. The name before the ``!`` is only a label for that
+# argument's memory. The schema is all that the rest of PyTorch knows about the write.
 
-update = torch.library.custom_op("course::update", kernel, mutates_args={"average"})
-print(torch.library.infer_schema(kernel, mutates_args={"average"}))
+print(torch.ops.course.update.default._schema)
+assert "!) average, Tensor x" in str(torch.ops.course.update.default._schema)
 
 # %%
-# Leave the name out and eager mode works as before. The compiler, though, now sees a call that
-# changes nothing and whose result nobody uses, and deletes it.
+# With the write declared, the operator gives the same result under ``torch.compile``.
 
-undeclared = torch.library.custom_op("course::undeclared", kernel, mutates_args=())
-undeclared.register_fake(lambda average, x, rate: None)
+
+def step(average: Tensor, x: Tensor) -> None:
+    update(average, x, 0.5)
+
+
+average = torch.zeros(3)
+torch.compile(step, backend="aot_eager", fullgraph=True)(average, x)
+print(f"compiled {average.tolist()}, expected {(0.5 * x).tolist()}")
+assert_close(average, 0.5 * x)
+
+# %%
+# The next operator is wrong: it has the same kernel, but does not declare the write. In
+# :term:`eager mode`, where each call runs as Python reaches it, the mistake does not show. The
+# compiler, though, sees a call that changes nothing and whose result nobody uses, so it deletes the
+# call. There is no error and no warning.
+
+
+# WRONG: the kernel writes to average, but mutates_args is empty.
+@torch.library.custom_op("course::undeclared", mutates_args=())
+def undeclared(average: Tensor, x: Tensor, rate: float) -> None:
+    average.data.add_(rate * (x.data - average.data))
+
+
+@undeclared.register_fake
+def _(average: Tensor, x: Tensor, rate: float) -> None:
+    return None
+
+
+def undeclared_step(average: Tensor, x: Tensor) -> None:
+    undeclared(average, x, 0.5)
+
+
+in_eager, in_compiled = torch.zeros(3), torch.zeros(3)
+undeclared_step(in_eager, x)
+torch.compile(undeclared_step, backend="aot_eager", fullgraph=True)(in_compiled, x)
+print("eager:   ", in_eager.tolist())
+print("compiled:", in_compiled.tolist())
+assert_close(in_eager, 0.5 * x)
+assert not in_compiled.any()
+
+# %% hidden
+# Here both operators follow a noisy signal in compiled code. The undeclared one never moves.
 
 signal = 1 + torch.sin(torch.linspace(0, 9, 120)) + 0.3 * torch.randn(120)
 
 
-def track(step: Callable[[Tensor, Tensor], object]) -> Tensor:
+def track(write: Callable[[Tensor, Tensor], object]) -> Tensor:
     average, history = torch.zeros(1), []
-    for x in signal.split(1):
-        step(average, x)
+    for value in signal.split(1):
+        write(average, value)
         history.append(average.clone())
     return torch.cat(history)
-
-
-def compiled(function: Callable) -> Callable:
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
 expected = track(lambda average, x: average.lerp_(x, 0.2))
@@ -98,22 +164,27 @@ fig.legend(loc="outside right center", frameon=False)
 plt.show()
 
 # %%
-# ``opcheck`` catches this one, provided that the sample's values really change.
+# ``opcheck`` finds this mistake by comparing each argument before and after the call. So give it
+# arguments whose values the kernel really changes.
 
 try:
     torch.library.opcheck(undeclared, (torch.zeros(3), torch.ones(3), 0.2))
 except Exception as error:
-    show(error, "Argument .* was mutated")
+    show(error, ".*Argument .* was mutated")
 else:
     raise AssertionError("opcheck missed an undeclared write")
 
 # %%
 # What the compiler does with it
 # ------------------------------
-# The compiler works on graphs in which nothing is mutated. *Functionalization* gets there by
-# wrapping a declared write in a node that returns the new value, and by making later steps read
-# that value. Here the write goes to one row, and the sum over the whole table reads the new table.
-# Inductor later turns the node back into a write in place where that is safe.
+# The compiler records your program as a :term:`graph`, and then reorders and removes its steps.
+# That is safe only if no step changes a tensor that another step reads. So the compiler first
+# rewrites the graph to have no mutation at all, which is called :term:`functionalization`. It wraps
+# each declared write in a step that returns the new value, and makes later steps read that value.
+#
+# You have nothing to write for this, but the wrapper's name turns up in graphs and error messages.
+# The module below updates one row of a table and then sums the whole table. ``torch.export`` gives
+# its graph, and ``run_decompositions({})`` functionalizes the graph.
 
 
 class UpdateRow(torch.nn.Module):
@@ -124,10 +195,14 @@ class UpdateRow(torch.nn.Module):
 
 program = torch.export.export(UpdateRow(), (torch.zeros(2, 3), torch.ones(3)))
 functional = program.run_decompositions({})
+for node in functional.graph.nodes:
+    if node.op == "call_function":
+        print(node.name, "reads", node.all_input_nodes)
+
+# %% hidden
 steps = [node for node in functional.graph.nodes if node.op == "call_function"]
-for node in steps:
-    print(f"{node.name}({', '.join(source.name for source in node.all_input_nodes)})")
 assert steps[0].name.startswith("auto_functionalized")
+assert steps[-1].all_input_nodes[0].name.startswith("getitem")
 
 for model in (functional.module(), compiled(UpdateRow())):
     table = torch.zeros(2, 3)
@@ -135,53 +210,87 @@ for model in (functional.module(), compiled(UpdateRow())):
     assert table.tolist() == [[0, 0, 0], [0.5, 0.5, 0.5]]
 
 # %%
+# The first step is the wrapper around ``update``. The ``getitem`` step takes the new table from the
+# wrapper's results, and the sum reads that new table instead of the original. This need not cost a
+# copy: :term:`Inductor`, the compiler's default backend, later turns the wrapper back into a write
+# in place wherever that is safe.
+#
 # The version counter
 # -------------------
-# Every tensor counts the writes made to it. Autograd notes the count when it saves a tensor, and
-# refuses to use the tensor if the count has moved. ``custom_op`` advances the counter for you.
+# Autograd needs to know about writes too. It saves tensors during the forward pass and reads them
+# in the :term:`backward` pass, so a write in between would spoil the gradient. To detect that,
+# every tensor has a :term:`version counter`, which counts the writes made to it. Autograd notes the
+# count when it saves a tensor, and refuses to use the tensor if the count has moved.
+#
+# ``custom_op`` advances the counter of every argument in ``mutates_args``. The next block
+# overwrites a tensor that autograd has saved, and the error is the protection working.
 
-
-def gradient_after(write: Callable[[Tensor, Tensor, float], None]) -> Tensor:
-    weight, average = torch.ones(3, requires_grad=True), torch.ones(3)
-    loss = (weight * average).sum()  # Saves average, which is the gradient: all ones.
-    write(average, torch.zeros(3), 0.5)
-    return torch.autograd.grad(loss, weight)[0]
-
-
+weight, average = torch.ones(3, requires_grad=True), torch.ones(3)
+loss = (weight * average).sum()  # Autograd saves average, which is the gradient of weight.
+update(average, torch.zeros(3), 0.5)
 try:
-    gradient_after(update)
+    loss.backward()
 except RuntimeError as error:
     show(error, "one of the variables.*inplace operation")
 else:
     raise AssertionError("autograd used an overwritten tensor")
 
 # %%
-# The lower-level ``torch.library.define`` does not, and neither does an operator defined in C++.
-# The schema is right and ``opcheck`` passes, but the gradient comes from the overwritten values.
+# If you use only ``custom_op``, that is all you need to know. There are two other ways to define an
+# operator, and neither advances the counter: C++, and the lower-level ``torch.library.define``,
+# which takes a schema that you write by hand.
+#
+# The next operator is wrong for that reason. Its schema declares the write and ``opcheck`` passes,
+# but autograd computes the gradient from the overwritten values. (A ``Library`` object owns the
+# registrations that are made with it. Replacing the object removes them, which lets the block run
+# twice.)
 
-schema = "(Tensor(a!) average, Tensor x, float rate) -> ()"
-torch.library.define("course::uncounted", schema)
-torch.library.register_kernel("course::uncounted", ("cpu", "cuda"), kernel)
-uncounted = torch.ops.course.uncounted.default
+uncounted_library = torch.library.Library("course", "FRAGMENT")
+torch.library.define(
+    "course::uncounted", "(Tensor(a!) average, Tensor x, float rate) -> ()", lib=uncounted_library
+)
 
-torch.library.opcheck(uncounted, (torch.zeros(3), torch.ones(3), 0.2))
-print("should be all ones:", gradient_after(uncounted))
-assert gradient_after(uncounted).tolist() == [0.5, 0.5, 0.5]
+
+@torch.library.register_kernel("course::uncounted", ("cpu", "cuda"), lib=uncounted_library)
+def _(average: Tensor, x: Tensor, rate: float) -> None:
+    # WRONG: nothing advances the version counter of average.
+    average.data.add_(rate * (x.data - average.data))
+
+
+weight, average = torch.ones(3, requires_grad=True), torch.ones(3)
+expected = average.clone()
+loss = (weight * average).sum()
+torch.ops.course.uncounted(average, torch.zeros(3), 0.5)
+loss.backward()
+print(f"gradient {weight.grad.tolist()}, expected {expected.tolist()}")
+assert weight.grad.tolist() == [0.5, 0.5, 0.5]
+
+# %% hidden
+_ = torch.library.opcheck(torch.ops.course.uncounted.default, (torch.zeros(3), torch.ones(3), 0.2))
 
 # %%
-# There, advance the counter yourself.
+# In such an operator, call ``increment_version`` on each tensor that the kernel wrote to.
 
-torch.library.define("course::counted", schema)
+counted_library = torch.library.Library("course", "FRAGMENT")
+torch.library.define(
+    "course::counted", "(Tensor(a!) average, Tensor x, float rate) -> ()", lib=counted_library
+)
 
 
-@torch.library.register_kernel("course::counted", ("cpu", "cuda"))
+@torch.library.register_kernel("course::counted", ("cpu", "cuda"), lib=counted_library)
 def _(average: Tensor, x: Tensor, rate: float) -> None:
-    kernel(average, x, rate)
+    average.data.add_(rate * (x.data - average.data))
     torch.autograd.graph.increment_version(average)
 
 
+# %%
+# Autograd now notices the write, and raises an error instead of returning a wrong gradient.
+
+weight, average = torch.ones(3, requires_grad=True), torch.ones(3)
+loss = (weight * average).sum()
+torch.ops.course.counted(average, torch.zeros(3), 0.5)
 try:
-    gradient_after(torch.ops.course.counted)
+    loss.backward()
 except RuntimeError as error:
     show(error, "one of the variables.*inplace operation")
 else:
@@ -190,47 +299,82 @@ else:
 # %%
 # The in-place and ``out=`` forms
 # -------------------------------
-# PyTorch's own mutating operators return the tensor that they wrote to. Two tags let yours do the
-# same, and both provide the fake kernel.
+# Returning ``None`` is the simplest form, and it is enough for most operators. PyTorch's own
+# mutating operators, such as ``x.add_(y)`` and ``torch.add(x, y, out=z)``, also return the tensor
+# that they wrote to. If you want yours to do the same, give it one of two *tags*, which are labels
+# that tell PyTorch more about an operator. With either tag, PyTorch provides the fake kernel.
 #
-# * ``Tag.inplace``: the operator writes to its first argument, and to no other, and returns it.
-# * ``Tag.out``: it writes to keyword-only arguments, without reading them, and returns them.
+# ``torch.Tag.inplace`` says that the operator writes to its first argument, writes to no other, and
+# returns that first argument. By convention its name ends in an underscore.
 
 
 @torch.library.custom_op("course::blend_", mutates_args={"average"}, tags=torch.Tag.inplace)
 def blend_(average: Tensor, x: Tensor, rate: float) -> Tensor:
-    kernel(average, x, rate)
+    if x.shape != average.shape:
+        raise ValueError(f"blend_: expected shape {list(average.shape)}, got {list(x.shape)}")
+    average.data.add_(rate * (x.data - average.data))
     return average
+
+
+average = torch.zeros(3)
+result = blend_(average, x, 0.5)
+print(f"result {result.tolist()}, expected {(0.5 * x).tolist()}")
+print("the result is the argument itself:", result is average)
+assert_close(result, 0.5 * x)
+assert result is average
+
+# %%
+# ``torch.Tag.out`` says that the operator writes to keyword-only arguments, does not read what they
+# held before, and returns them.
 
 
 @torch.library.custom_op("course::blend_out", mutates_args={"out"}, tags=torch.Tag.out)
 def blend_out(average: Tensor, x: Tensor, rate: float, *, out: Tensor) -> Tensor:
-    if out.shape != average.shape:
-        raise ValueError(f"blend: expected out of {list(average.shape)}, got {list(out.shape)}")
-    result = average.clone()  # The caller may pass an input as out.
-    kernel(result, x, rate)
-    return out.copy_(result)
+    if not average.shape == x.shape == out.shape:
+        shapes = [list(tensor.shape) for tensor in (average, x, out)]
+        raise ValueError(f"blend_out: expected three equal shapes, got {shapes}")
+    # Finish reading the inputs before writing, because the caller may pass one of them as out.
+    blended = average + rate * (x - average)
+    return out.copy_(blended)
+
+
+out = torch.empty(3)
+result = blend_out(torch.zeros(3), x, 0.5, out=out)
+print(f"result {result.tolist()}, expected {(0.5 * x).tolist()}")
+print("the result is out itself:", result is out)
+assert_close(result, 0.5 * x)
+assert result is out
+
+# %% hidden
 
 
 def both(average: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return blend_out(blend_(average, x, 0.5), x, 0.5, out=out)
 
 
-x = torch.randn(3)
 for function in (both, compiled(both)):
     average, out = torch.zeros(3), torch.empty(3)
     assert_close(function(average, x, out), 0.75 * x)
     assert_close((average, out), (0.5 * x, 0.75 * x))
-assert blend_(average, x, 0.5) is average and blend_out(average, x, 0.5, out=out) is out
 
 # %%
-# In eager mode the result is the very tensor that you passed. In compiled code it has the right
-# values but can be a copy, so a further write to the result is lost. Write to the tensor by its
-# own name instead of chaining.
+# These forms differ from PyTorch's own in one way. In compiled code the result has the right
+# values, but it can be a copy of the argument, so a further write to the result is lost. The next
+# function is wrong, because it chains a second write onto the result.
 
 
 def chained(average: Tensor) -> None:
-    blend_(average, torch.ones(1), 0.5).add_(1)
+    blend_(average, torch.ones(1), 0.5).add_(1)  # WRONG: add_ may write to a copy.
+
+
+in_eager, in_compiled = torch.zeros(1), torch.zeros(1)
+chained(in_eager)
+torch.compile(chained, backend="aot_eager", fullgraph=True)(in_compiled)
+print(f"compiled {in_compiled.item()}, expected {in_eager.item()}")
+assert in_eager == 1.5 and in_compiled != in_eager
+
+# %%
+# Write to the tensor by its own name instead.
 
 
 def by_name(average: Tensor) -> None:
@@ -238,24 +382,30 @@ def by_name(average: Tensor) -> None:
     average.add_(1)
 
 
-results = {"eager": torch.zeros(1), "chained": torch.zeros(1), "by name": torch.zeros(1)}
-chained(results["eager"])
-compiled(chained)(results["chained"])
-compiled(by_name)(results["by name"])
-print({name: average.item() for name, average in results.items()})
-assert results["eager"] == results["by name"] != results["chained"]
+in_eager, in_compiled = torch.zeros(1), torch.zeros(1)
+by_name(in_eager)
+torch.compile(by_name, backend="aot_eager", fullgraph=True)(in_compiled)
+print(f"compiled {in_compiled.item()}, expected {in_eager.item()}")
+assert in_eager == in_compiled == 1.5
 
 # %%
 # Aliasing
 # --------
-# Without one of those tags, an output must be new memory: not an input, not a view of one, and not
-# a buffer that the kernel keeps. The usual slip is a shortcut for the case with nothing to do.
-# ``custom_op`` notices it.
+# Two tensors are :term:`aliases <alias>` if they share memory, so that a write to one changes the
+# other. A :term:`view` such as ``table[1]`` is an alias of ``table``. PyTorch learns about aliases
+# only from the schema, just as it learns about writes.
+#
+# Without one of the two tags, the schema promises that every output is new memory. An output must
+# not be an input, a view of an input, or a buffer that the kernel keeps between calls. The usual
+# slip is a shortcut for the case with nothing to do. The next operator is wrong in that way, and
+# ``custom_op`` notices when the shortcut is taken. The fix is to return ``average.clone()``.
 
 
 @torch.library.custom_op("course::shortcut", mutates_args=())
 def shortcut(average: Tensor, x: Tensor, rate: float) -> Tensor:
-    return average if rate == 0 else average.lerp(x, rate)
+    if rate == 0:
+        return average  # WRONG: the output is one of the inputs.
+    return average.lerp(x, rate)
 
 
 try:
@@ -266,57 +416,46 @@ else:
     raise AssertionError("an operator returned its input")
 
 # %%
-# It does not notice when the memory comes back through another library, and nor does ``opcheck``.
-# ``np.ascontiguousarray`` copies only if it has to. Test by writing to the output.
+# Neither ``custom_op`` nor ``opcheck`` notices when the input's memory comes back through another
+# library. The next operator is wrong because ``np.ascontiguousarray`` copies an array only if it
+# has to. To test for a hidden alias, write to the output and see whether the input changes.
+
+
+@torch.library.custom_op("course::shared", mutates_args=(), device_types="cpu")
+def shared(x: Tensor) -> Tensor:
+    # WRONG: if x is already contiguous, this returns the memory of x.
+    return torch.from_numpy(np.ascontiguousarray(x.detach().numpy()))
+
+
+ones = torch.ones(3, device="cpu")
+shared(ones).zero_()
+print(f"input {ones.tolist()}, expected {torch.ones(3).tolist()}")
+assert ones.tolist() == [0, 0, 0]
+
+# %% hidden
+shared.register_fake(lambda x: x.new_empty(x.shape))
+_ = torch.library.opcheck(shared, (torch.randn(3, device="cpu"),))
+
+# %%
+# ``np.array`` always copies, so the input now survives a write to the output.
 
 
 @torch.library.custom_op("course::packed", mutates_args=(), device_types="cpu")
 def packed(x: Tensor) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(x.detach().numpy()))
+    return torch.from_numpy(np.array(x.detach().numpy(), order="C"))
 
 
-packed.register_fake(lambda x: x.new_empty(x.shape))
-
-
-def input_after_clearing_output() -> list[float]:
-    x = torch.ones(3, device="cpu")
-    packed(x).zero_()
-    return x.tolist()
-
-
-torch.library.opcheck(packed, (x.cpu(),))
-print("shared:", input_after_clearing_output())
-assert input_after_clearing_output() == [0, 0, 0]
-
-
-@packed.register_kernel("cpu")
-def _(x: Tensor) -> Tensor:
-    return torch.from_numpy(np.array(x.detach().numpy(), order="C"))  # Always a copy.
-
-
-print("copied:", input_after_clearing_output())
-assert input_after_clearing_output() == [1, 1, 1]
+ones = torch.ones(3, device="cpu")
+packed(ones).zero_()
+print(f"input {ones.tolist()}, expected {torch.ones(3).tolist()}")
+assert ones.tolist() == [1, 1, 1]
 
 # %%
-# Check it
-# --------
-# Write to a view with gaps, and check the elements that should not have changed as well.
-
-for operator in (update, blend_):
-    table = torch.randn(3, 4)
-    expected = table.clone()
-    expected[:, 1].lerp_(x, 0.2)
-    operator(table[:, 1], x, 0.2)
-    assert_close(table, expected)
-    torch.library.opcheck(operator, (table[:, 1], x, 0.2))
-torch.library.opcheck(blend_out, (torch.zeros(3), x, 0.2), {"out": torch.empty(3)})
-
-# %%
-# Limits
-# ------
-# A mutating operator cannot have a gradient: ``register_autograd`` refuses it. Worse, nothing stops
-# you from calling one on a tensor that needs a gradient. Autograd then carries on as if the write
-# had not happened.
+# A mutating operator has no gradient
+# -----------------------------------
+# ``register_autograd`` accepts only a :term:`functional operator`, which is one that changes none
+# of its arguments. For training, write a second operator that returns a new tensor, and give the
+# gradient to that one.
 
 try:
     update.register_autograd(lambda ctx, grad: None)
@@ -324,6 +463,45 @@ except RuntimeError as error:
     show(error, "Cannot register autograd formula for non-functional operator")
 else:
     raise AssertionError("a mutating operator took a gradient formula")
+
+# %%
+# Nothing stops a caller from passing a tensor that needs a gradient, though. The next block is
+# wrong because it does so. Autograd carries on as if the write had not happened, and the gradient
+# differs from the one that ``lerp_`` gives.
+
+weight = torch.ones(3, requires_grad=True)
+(expected,) = torch.autograd.grad(weight.clone().lerp_(x, 0.5).sum(), weight)
+
+average = weight.clone()
+update(average, x, 0.5)  # WRONG: average needs a gradient, and update has none.
+(gradient,) = torch.autograd.grad(average.sum(), weight)
+print(f"gradient {gradient.tolist()}, expected {expected.tolist()}")
+assert not torch.allclose(gradient, expected)
+
+# %%
+# An operator with ``torch.Tag.out`` refuses such tensors by itself, as PyTorch's own ``out=``
+# operators do. An operator that returns ``None`` or has ``torch.Tag.inplace`` does not. So put a
+# plain function in front of it that refuses them, and let your users call that function.
+
+
+def safe_update(average: Tensor, x: Tensor, rate: float) -> None:
+    if torch.is_grad_enabled() and (average.requires_grad or x.requires_grad):
+        raise RuntimeError("update has no gradient: call it under torch.no_grad()")
+    update(average, x, rate)
+
+
+# %%
+# The same mistake now gives an error instead of a wrong gradient.
+
+weight = torch.ones(3, requires_grad=True)
+try:
+    safe_update(weight.clone(), x, 0.5)
+except RuntimeError as error:
+    show(error, ".*no gradient.*")
+else:
+    raise AssertionError("a tensor that needs a gradient was accepted")
+
+# %% hidden
 
 
 def gradient_through(write: Callable[[Tensor, Tensor, float], object]) -> Tensor:
@@ -333,34 +511,119 @@ def gradient_through(write: Callable[[Tensor, Tensor, float], object]) -> Tensor
     return torch.autograd.grad(average.sum(), weight)[0]
 
 
-print("lerp_: ", gradient_through(Tensor.lerp_))
-print("update:", gradient_through(update))
+assert not torch.allclose(gradient_through(blend_), gradient_through(Tensor.lerp_))
+try:
+    gradient_through(lambda *args: blend_out(*args, out=torch.empty(3)))
+except RuntimeError as error:
+    assert "automatic differentiation" in str(error)
+else:
+    raise AssertionError("a tensor that needs a gradient was accepted")
+
+# %% test
+# Check it
+# --------
+# Callers often pass a part of a larger tensor, and a kernel that ignores :term:`strides <stride>`
+# then writes to the wrong elements. So test with a view that has gaps, such as one column of a
+# table. Compare the whole table with the reference, which also checks the elements that should not
+# have changed. Then run ``opcheck``, which checks the declaration.
+
 for operator in (update, blend_):
-    assert not torch.allclose(gradient_through(operator), gradient_through(Tensor.lerp_))
+    table = torch.randn(3, 4)
+    expected = table.clone()
+    expected[:, 1].lerp_(x, 0.2)
 
-# %%
-# ``Tag.out`` refuses such tensors, as built-in ``out=`` operators do. For the other two forms,
-# refuse them in the function that your users call.
+    operator(table[:, 1], x, 0.2)
+    torch.testing.assert_close(table, expected)
+    print(torch.library.opcheck(operator, (table[:, 1], x, 0.2)))
+
+print(torch.library.opcheck(blend_out, (torch.zeros(3), x, 0.2), {"out": torch.empty(3)}))
+
+# %% finished
+# The finished operator
+# ---------------------
+# The most common mutating operator writes rows into a cache, at positions that an integer tensor
+# gives. Only ``cache`` goes in ``mutates_args``, because the kernel just reads ``index`` and
+# ``rows``. The kernel checks the range of the indices, because a native kernel would write outside
+# the cache without any error. Replace the line with ``index_copy_`` by a call of your own kernel.
+
+import torch
+from torch import Tensor
 
 
-def safe_update(average: Tensor, x: Tensor, rate: float) -> None:
-    if torch.is_grad_enabled() and (average.requires_grad or x.requires_grad):
-        raise RuntimeError("update has no gradient: call it under torch.no_grad()")
-    update(average, x, rate)
+@torch.library.custom_op("my_ops::write_cache", mutates_args={"cache"})
+def write_cache_operator(cache: Tensor, index: Tensor, rows: Tensor) -> None:
+    if cache.dim() == 0 or index.dim() != 1 or rows.shape != (len(index), *cache.shape[1:]):
+        shapes = [list(tensor.shape) for tensor in (cache, index, rows)]
+        raise ValueError(f"write_cache: expected shapes [n, ...], [k] and [k, ...], got {shapes}")
+    if index.dtype != torch.int64:
+        raise TypeError(f"write_cache: expected an int64 index, got {index.dtype}")
+    if rows.dtype != cache.dtype:
+        raise TypeError(f"write_cache: expected rows of {cache.dtype}, got {rows.dtype}")
+    if not cache.device == index.device == rows.device:
+        devices = [str(tensor.device) for tensor in (cache, index, rows)]
+        raise ValueError(f"write_cache: expected one device, got {devices}")
+    outside = index[(index < 0) | (index >= len(cache))]
+    if len(outside) > 0:
+        raise IndexError(f"write_cache: expected indices in [0, {len(cache)}), got {outside[0]}")
+
+    # Write to the cache itself. cache.contiguous() may be a copy, and a write to a copy is lost.
+    cache.index_copy_(0, index, rows)
 
 
-for write in (safe_update, lambda *args: blend_out(*args, out=torch.empty(3))):
+def write_cache(cache: Tensor, index: Tensor, rows: Tensor) -> None:
+    """Set cache[index[i]] to rows[i] for every i. The indices must all be different."""
+    if torch.is_grad_enabled() and (cache.requires_grad or rows.requires_grad):
+        raise RuntimeError("write_cache has no gradient: call it under torch.no_grad()")
+    write_cache_operator(cache, index, rows)
+
+
+cache = torch.zeros(4, 2)
+index = torch.tensor([3, 1])
+rows = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+expected = cache.index_copy(0, index, rows)
+
+torch.compile(write_cache, backend="aot_eager", fullgraph=True)(cache, index, rows)
+print("cache:   ", cache.tolist())
+print("expected:", expected.tolist())
+
+# %% hidden
+assert_close(cache, torch.zeros(4, 2).index_copy(0, index, rows))
+
+for count in (2, 0):
+    table = torch.randn(4, 5)
+    expected = table.clone()
+    expected[:, 1::2][index[:count]] = rows[:count]
+    write_cache(table[:, 1::2], index[:count], rows[:count])
+    assert_close(table, expected)
+torch.library.opcheck(write_cache_operator, (torch.randn(4, 5)[:, 1::2], index, rows))
+
+for bad_index, bad_rows, kind in [
+    (index + 1, rows, IndexError),
+    (index - 2, rows, IndexError),
+    (index[:1], rows, ValueError),
+    (index.int(), rows, TypeError),
+    (index, rows.double(), TypeError),
+    (index, rows.clone().requires_grad_(), RuntimeError),
+]:
+    table = torch.zeros(4, 2)
     try:
-        gradient_through(write)
-    except RuntimeError as error:
-        show(error, ".*(no gradient|automatic differentiation).*")
+        write_cache(table, bad_index, bad_rows)
+    except kind as error:
+        assert str(error).startswith("write_cache") and not table.any()
     else:
-        raise AssertionError("a tensor that needs a gradient was accepted")
+        raise AssertionError("write_cache accepted a bad argument")
 
 # %%
-# For training, write an operator that returns a new tensor, and give that one the gradient.
+# Limits
+# ------
+# * A mutating operator cannot have a gradient, so ``write_cache`` is for inference, or for tensors
+#   that training does not differentiate.
+# * If an index appears twice, ``write_cache`` does not say which of the two rows ends up in the
+#   cache. A parallel kernel may write them in either order.
+# * Checking the indices in Python makes the CPU wait for a GPU. A GPU kernel should check each
+#   index itself, as it reads it.
 #
 # What to read next
 # -----------------
-# :doc:`/course/python/vmap` batches an operator. :doc:`/course/cpp/factory_and_out` writes an
-# ``out=`` operator in C++.
+# :doc:`/course/python/vmap` makes an operator work on a whole batch of inputs at once.
+# :doc:`/course/cpp/factory_and_out` writes an ``out=`` operator in C++.
