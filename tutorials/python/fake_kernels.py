@@ -90,8 +90,8 @@ print(x, codes, scales, sep="\n")
 # 1. **Take the same arguments as the kernel, and run the same checks.** A bad call is then refused
 #    during tracing too. ``torch._check(condition, message)`` raises ``RuntimeError`` if the
 #    condition is false. It is like ``assert``, except that the compiler can also use the condition
-#    as a fact. It is documented, despite its underscore. The message is a function, so that the
-#    text is built only when the check fails.
+#    as a fact. Despite its underscore it is meant for you, and PyTorch's own errors recommend it.
+#    The message is a function, so that the text is built only when the check fails.
 # 2. **Allocate each output as the kernel does, and leave it empty.** ``x.new_empty(shape)`` takes
 #    its device and, unless you name another, its dtype from ``x``. The new tensor is
 #    :term:`contiguous`, which means that it is stored row after row with no gaps. Like most native
