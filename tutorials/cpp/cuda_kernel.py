@@ -5,19 +5,18 @@ A CUDA kernel
 RMSNorm in CUDA: a block reduction, the right stream, the right device, CUDA graphs, and a way to
 test the source on a machine without a GPU.
 
-At the end of this page you will have a launcher that is safe to copy, and you will have watched a
-missing barrier get caught on a CPU. The page says at each step where the kernel ran.
+:You will build: A test that runs the CUDA kernel of ``rms_norm``, from the ``extension_cpp``
+   :term:`template`, with or without a GPU.
+:You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
+:Read first: :doc:`/course/cpp/fast_cpu_kernel`
+
+At the end of this page you will have a :term:`launcher` that is safe to copy, and you will have
+watched a missing barrier get caught on a CPU. The page says at each step where the :term:`kernel`
+ran.
 """
 
-import shutil
-import sys
-import tempfile
-from pathlib import Path
-
+# %% hidden
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.testing import assert_close
 
 try:
     import matplotlib.pyplot as plt
@@ -28,35 +27,58 @@ try:
     import opwright
 except ModuleNotFoundError as error:
     raise SystemExit(
-        f"This page needs {error.name}: in the Opwright checkout, `pip install . ./extension_cpp`."
+        f"This page needs {error.name}: run `pip install . ./extension_cpp` in Opwright's source "
+        "folder."
     ) from error
 
 torch.manual_seed(0)
+
+# %%
+# The template builds its CUDA kernels only where it can, so first ask what your copy holds. Most of
+# this page runs either way.
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import extension_cpp
+import opwright
+
 rms_norm, build = extension_cpp.ops.rms_norm, extension_cpp.build_info()
 if "no_cuda" in build:
     print(f"The CUDA kernels were not built, because {build['no_cuda']}")
 else:
     print(f"The CUDA kernels were compiled for {', '.join(build['architectures'])}")
 
-# %%
+# %% test
 # The reference
 # -------------
-# ``check`` compares the result and both gradients with PyTorch's own, computed in float64.
+# The :term:`reference` is PyTorch's own function, computed in float64. ``check`` is the test to
+# write for a kernel of your own: it raises an error unless the result and both gradients match the
+# reference. It returns the largest difference in the result.
+
+from torch.testing import assert_close
 
 
 def reference(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x.double(), weight.shape, weight.double(), 1e-6).to(x.dtype)
 
 
-def check(rows: int, n: int, dtype: torch.dtype, device: str) -> None:
+def check(rows: int, n: int, dtype: torch.dtype, device: str) -> float:
     x = torch.randn(rows, n, dtype=dtype, device=device, requires_grad=True)
     weight = torch.randn(n, dtype=dtype, device=device, requires_grad=True)
     ours, expected, grad = rms_norm(x, weight), reference(x, weight), torch.randn_like(x)
     assert_close(ours, expected)
     assert_close(*(torch.autograd.grad(y, (x, weight), grad) for y in (ours, expected)))
+    return (ours - expected).abs().max().item()
 
 
-# %%
+# %% hidden
 # The kernel
 # ----------
 # A block of threads takes one row. Each thread loads 16 bytes at a time, next to its neighbour's,
@@ -72,8 +94,8 @@ def check(rows: int, n: int, dtype: torch.dtype, device: str) -> None:
 # The reduction
 # -------------
 # The 32 threads of a warp can read each other's registers. In each step a lane adds the value of
-# the lane whose number differs in one bit, and after the last step all have the sum. Here it is on
-# eight lanes:
+# the lane whose number differs in one bit, and after the last step all have the sum. The figure
+# shows this on eight lanes.
 
 values, lanes = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), torch.arange(8)
 total = values.sum()
@@ -98,14 +120,17 @@ plt.show()
 #
 # .. native:: extension_cpp/csrc/cuda/reduce.cuh reduce
 #
-# The backward uses the same sums. It adds up the weight's gradient in a second kernel, because
-# ``atomicAdd`` would add in another order on every run.
+# The :term:`backward` uses the same sums. It adds up the weight's gradient in a second kernel,
+# because ``atomicAdd`` would add in another order on every run.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu backward
 #
 # The launcher
 # ------------
-# Keep one order: check, return if empty, guard, stream, pick the dtype, launch, check the launch.
+# A launcher does the same things every time, in the same order. It checks its arguments, and
+# returns at once if there is nothing to compute. It sets a device guard, which makes the tensor's
+# GPU the current one, and asks for PyTorch's current :term:`stream`. Then it picks the kernel for
+# the dtype, launches it, and checks that the launch succeeded.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu launcher
 #
@@ -126,46 +151,50 @@ template = opwright.template_path("cpp")
 sys.path.insert(0, str(template / "tests"))
 import emulator
 
+dtypes = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+shapes = [(7, 1024), (3, 1027), (2, 5)]
 for reverse in (False, True):
     with emulator.emulate(reverse=reverse) as calls:
-        for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
-            for rows, n in [(7, 1024), (3, 1027), (2, 5)]:
-                check(rows, n, dtype, "cpu")
-    assert calls["rms_norm"] == calls["rms_norm_backward"] == 12
+        errors = {dtype: max(check(*shape, dtype, "cpu") for shape in shapes) for dtype in dtypes}
     print(f"ran on the CPU, emulated, {'last' if reverse else 'first'} thread first: {dict(calls)}")
+    print(f"  all checks passed; largest difference in float32: {errors[torch.float32]:.1e}")
+    assert calls["rms_norm"] == calls["rms_norm_backward"] == 12
 
 # %%
 # The mistake: a missing barrier
 # ------------------------------
 # The second ``__syncthreads`` looks needless. Without it, a fast warp can start the next sum and
 # overwrite a value that a slow warp has yet to read. On a GPU that happens rarely, under load. The
-# emulator lets each warp run as far ahead as it may, so here it happens every time.
+# emulator lets each warp run as far ahead as it may, so here it happens every time. The next block
+# breaks a copy of the kernel in this way, on purpose.
 
 with tempfile.TemporaryDirectory() as folder:
     broken = Path(shutil.copytree(template / "csrc", Path(folder, "csrc")))
     header = broken / "cuda" / "reduce.cuh"
     before, _, after = header.read_text().rpartition("__syncthreads();")
-    header.write_text(before + after)
+    header.write_text(before + after)  # WRONG: the second barrier is gone
 
     with emulator.emulate(csrc=broken):
-        check(1, 64, torch.float32, "cpu")
-        print("with one warp to a block, the broken kernel passes")
+        error = check(1, 64, torch.float32, "cpu")
+        print(f"with one warp to a block, the broken kernel passes: largest difference {error:.1e}")
         try:
-            check(7, 1024, torch.float32, "cpu")
+            check(7, 1024, torch.float32, "cpu")  # several warps to a block
         except AssertionError as error:
-            print("with several:", next(s for s in str(error).splitlines() if "Mismatched" in s))
+            assert "Mismatched" in str(error)
+            print(f"AssertionError: {error}")
         else:
             raise AssertionError("the emulator missed the missing barrier")
 
 # %%
 # Streams and CUDA graphs
 # -----------------------
-# A CUDA graph records the work queued on one stream, and replays it. A kernel that is launched on
-# another is not recorded. A launcher is safe to record if it uses the current stream, takes its
-# memory from PyTorch, and never waits for the GPU, as ``.item()`` does. This step needs a GPU.
+# A :term:`CUDA graph` records the work queued on one stream, and replays it. A kernel that is
+# launched on another is not recorded. A launcher is safe to record if it uses the current stream,
+# takes its memory from PyTorch, and never waits for the GPU, as ``.item()`` does. This step needs a
+# GPU.
 
 if extension_cpp.kernel_device() == "cuda":
-    for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+    for dtype in dtypes:
         check(7, 1024, dtype, "cuda")
         check(3, 1027, dtype, "cuda")
 
@@ -177,8 +206,44 @@ if extension_cpp.kernel_device() == "cuda":
     graph.replay()
     assert_close(y, reference(x, weight))
     print(f"ran on a GPU, also from a CUDA graph: {torch.cuda.get_device_name()}")
+    print(f"largest difference after the replay: {(y - reference(x, weight)).abs().max():.1e}")
 else:
     print("not run: the stream and graph check needs the CUDA library and a GPU")
+
+# %% finished
+# The finished operator
+# ---------------------
+# The kernel and its launcher are in :source:`extension_cpp/csrc/cuda/rms_norm.cu`. This block runs
+# them, forward and backward, on a GPU if the template can use one, and in the emulator otherwise.
+
+import contextlib
+import sys
+
+import torch
+
+import extension_cpp
+import opwright
+
+sys.path.insert(0, str(opwright.template_path("cpp") / "tests"))
+import emulator
+
+device = extension_cpp.kernel_device()
+x = torch.randn(7, 1027, device=device)
+weight = torch.randn(1027, device=device, requires_grad=True)
+
+with contextlib.nullcontext() if device == "cuda" else emulator.emulate():
+    result = extension_cpp.ops.rms_norm(x, weight, eps=1e-6)
+    (grad_weight,) = torch.autograd.grad(result.sum(), weight)
+
+exact = torch.nn.functional.rms_norm(x.double(), weight.shape, weight.double(), eps=1e-6)
+(exact_grad_weight,) = torch.autograd.grad(exact.sum(), weight)
+print("ran on a GPU" if device == "cuda" else "ran on the CPU, emulated")
+print(f"result[0, 0]: {result[0, 0]:.4f}, expected {exact[0, 0]:.4f}")
+print(f"gradient of weight[0]: {grad_weight[0]:.4f}, expected {exact_grad_weight[0]:.4f}")
+
+# %% hidden
+assert_close(result, exact.float())
+assert_close(grad_weight, exact_grad_weight)
 
 # %%
 # Limits
@@ -192,6 +257,7 @@ else:
 #
 # What to read next
 # -----------------
-# - :doc:`/course/triton/triton_rms_norm` is this kernel in Triton, where the compiler writes the
-#   loads and the reduction.
-# - :doc:`/course/cpp/everything_in_cpp` is for operators that must work with no Python.
+# - :doc:`/course/triton/triton_rms_norm` is this kernel in :term:`Triton`, where the compiler
+#   writes the loads and the reduction.
+# - :doc:`/course/cpp/everything_in_cpp` is for :term:`operators <operator>` that
+#   must work with no Python.
