@@ -5,29 +5,27 @@ Everything in C++
 Register shape inference, autograd and vmap in C++, so that an operator needs nothing but its shared
 library. Then run it from a program that has no Python in it.
 
-A rule written in Python exists only once its module is imported. A server written in C++ imports
-nothing, and a tool that loads your library may never have heard of your package. The
+:You will build: A C++ program, with no Python in it, that runs the operators of the
+   ``extension_aten`` :term:`template`, a gradient and a compiled model.
+:You need: torch, cmake, ninja, matplotlib, opwright, extension_aten, extension_cpp, a C++ compiler
+:Read first: :doc:`/course/cpp/first_cpp_operator`
+
+A :term:`rule` written in Python exists only once its module is imported. A server written in C++
+imports nothing, and a tool that loads your library may never have heard of your package. The
 ``extension_aten`` template puts every rule in the library, and pays by being tied to one torch
 release. At the end of this page you will have used each rule, and can choose between this design
 and that of :doc:`/course/cpp/first_cpp_operator`.
 """
 
+# %% hidden
 import importlib.util
 import logging
-import os
 import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 import timeit
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
-from torch import Tensor
-from torch.testing import assert_close
 
 try:
     import cmake
@@ -39,19 +37,82 @@ try:
 except ModuleNotFoundError as error:
     what = {"extension_cpp": "./extension_cpp", "opwright": "."}.get(error.name, error.name)
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install {what}` in the Opwright checkout."
+        f"This page needs {error.name}: run `pip install {what}` in Opwright's source folder."
     ) from error
+package = importlib.util.find_spec("extension_aten")
+if package is None or package.origin is None:
+    raise SystemExit(
+        "This page needs extension_aten: run "
+        "`pip install --no-build-isolation ./extension_aten` in Opwright's source folder."
+    )
+
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+torch.manual_seed(0)
+
+# %% setup: Imports, a folder to build in, and helpers
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import cmake
+import ninja
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+from torch.utils.cpp_extension import load_inline
+
+import opwright
 
 os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, cmake.CMAKE_BIN_DIR, os.environ["PATH"]])
-logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-scratch = tempfile.TemporaryDirectory()
-torch.manual_seed(0)
+if "scratch" not in globals():  # keep what was built, if this block runs again
+    scratch = tempfile.TemporaryDirectory()
+
+
+def count_graphs(square: Callable[[Tensor], Tensor], sizes: list[int]) -> int:
+    """Compile a function that squares, check it on each size, and count the graphs it needed."""
+    graphs = []
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable:
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(square, backend=backend, dynamic=True, fullgraph=True)
+    for size in sizes:
+        x = torch.randn(size)
+        assert_close(compiled(x), x * x)
+    return len(graphs)
+
+
+class Call(torch.nn.Module):
+    """Wraps a function in a module, which is what torch.export takes."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+def run(*command: str | Path) -> str:
+    """Run a command and return what it printed."""
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise RuntimeError(done.stdout + done.stderr)
+    return done.stdout
+
 
 # %%
 # The reference, and the bare library
 # -----------------------------------
 # To prove that no Python is involved, this page never imports the ``extension_aten`` package. It
-# finds the library's file and loads that. The template has no GPU kernels, so all runs on the CPU.
+# finds the library's file and loads that. The template has no GPU :term:`kernels <kernel>`, so all
+# runs on the CPU.
 
 
 def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
@@ -59,27 +120,26 @@ def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
 
 
 package = importlib.util.find_spec("extension_aten")
-if package is None or package.origin is None:
-    raise SystemExit(
-        "This page needs extension_aten: run "
-        "`pip install --no-build-isolation ./extension_aten` in the Opwright checkout."
-    )
 torch.ops.load_library(Path(package.origin).with_name("libextension_aten.so"))
 mymuladd = torch.ops.extension_aten.mymuladd.default
 mysquare = torch.ops.extension_aten.mysquare.default
 
 a, b = torch.randn(4, 3), torch.randn(3)
-assert_close(mymuladd(a, b, 0.5), reference(a, b, 0.5))
+result, expected = mymuladd(a, b, 0.5), reference(a, b, 0.5)
+print(f"largest difference from the reference: {(result - expected).abs().max():.1e}")
+assert_close(result, expected)
 
-# %%
+# %% hidden
 # One kernel for each dispatch key
 # --------------------------------
-# A call passes through the dispatcher's keys in a fixed order, and each rule is a kernel for one
-# key. There is none for autocast: like ``a * b + c``, the operator simply promotes.
+# A call passes through the :term:`dispatch keys <dispatch key>` in a fixed order, and each rule is
+# a kernel for one key. There is none for :term:`autocast`: like ``a * b + c``, the :term:`operator`
+# simply promotes.
 #
 # .. native:: extension_aten/csrc/mymuladd.cpp registration
 #
-# The dispatcher remembers where each kernel was registered. Ask it about both templates.
+# The :term:`dispatcher` remembers where each kernel was registered. The figure shows its answer for
+# both templates.
 
 keys = {"FuncTorchBatched": "vmap", "Autograd": "gradients", "Meta": "shapes", "CPU": "numbers"}
 fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
@@ -103,35 +163,26 @@ plt.show()
 # %%
 # Shapes: the Meta kernel
 # -----------------------
-# A Meta kernel does the job of a fake kernel: it checks the inputs and returns an empty output.
-# The CPU kernel starts by calling it, so the two agree on every error and every stride.
+# A Meta kernel does the job of a :term:`fake kernel`: it checks the inputs and returns an empty
+# output. The CPU kernel starts by calling it, so the two agree on every error and every
+# :term:`stride`.
 #
 # .. native:: extension_aten/csrc/mymuladd.cpp kernels
 #
-# While the compiler traces, a size is a ``SymInt``: a symbol that stands for any length. Read
-# sizes with ``sym_sizes()``, and allocate with the ``_symint`` factories.
+# While the compiler :term:`traces <tracing>`, a size is a :term:`SymInt`: a symbol that stands for
+# any length. Read sizes with ``sym_sizes()``, and allocate with the ``_symint`` factories.
 #
 # .. native:: extension_aten/csrc/pointwise_meta.h empty
 #
 # .. native:: extension_aten/csrc/pointwise_meta.h broadcast
+#
+# A call on the :term:`meta device` runs the Meta kernel. Because that kernel keeps the sizes as
+# symbols, one compiled :term:`graph` serves every size.
 
+shape = mymuladd(a.to("meta"), b.to("meta"), 0.5).shape
+print(f"shape on meta {tuple(shape)}, expected {tuple(reference(a, b, 0.5).shape)}")
+assert shape == (4, 3)
 
-def count_graphs(function: Callable[[Tensor], Tensor], sizes: list[int]) -> int:
-    graphs = []
-
-    def backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable:
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
-    for size in sizes:
-        x = torch.randn(size)
-        assert_close(compiled(x), x * x)
-    return len(graphs)
-
-
-assert mymuladd(a.to("meta"), b.to("meta"), 0.5).shape == (4, 3)
 sizes = [3, 8, 21, 100]
 graphs = count_graphs(lambda x: mymuladd(x, x, 0.0), sizes)
 print(f"sym_sizes(): {graphs} graph for {len(sizes)} sizes")
@@ -140,9 +191,9 @@ assert graphs == 1
 # %%
 # Two mistakes that eager mode hides
 # ----------------------------------
-# Here is one kernel, registered in two wrong ways. Both give the right numbers.
-
-from torch.utils.cpp_extension import load_inline
+# Here is one kernel, registered in two wrong ways. Both give the right numbers in
+# :term:`eager mode`. If you edit this C++, restart Python before you run it, because one process
+# cannot register a :term:`namespace` twice.
 
 source = """
 #include <ATen/ops/empty.h>
@@ -158,7 +209,7 @@ at::Tensor square(const at::Tensor& input) {
 }
 
 at::Tensor square_meta(const at::Tensor& x) {
-  return at::empty(x.sizes(), x.options());  // First mistake: sizes().
+  return at::empty(x.sizes(), x.options());  // WRONG: sizes() turns symbols into numbers.
 }
 
 TORCH_LIBRARY(mistakes, m) {
@@ -167,7 +218,7 @@ TORCH_LIBRARY(mistakes, m) {
   m.impl("fixed_size", c10::DispatchKey::Meta, square_meta);
 
   m.def("catch_all(Tensor x) -> Tensor");
-  m.impl("catch_all", square);  // Second mistake: no dispatch key.
+  m.impl("catch_all", square);  // WRONG: no dispatch key.
 }
 """
 load_inline(
@@ -175,52 +226,52 @@ load_inline(
     build_directory=scratch.name,
 )  # fmt: skip
 mistakes = torch.ops.mistakes
+small = torch.tensor([1.0, 2.0, 3.0])
+print(f"fixed_size {mistakes.fixed_size(small).tolist()}, expected {(small * small).tolist()}")
+print(f"catch_all  {mistakes.catch_all(small).tolist()}, expected {(small * small).tolist()}")
 assert_close(mistakes.fixed_size(a), a * a)
 assert_close(mistakes.catch_all(a), a * a)
 
 # %%
-# ``sizes()`` demands numbers, so the tracer pins each symbol to its present value. Nothing fails
-# under ``torch.compile``: it just compiles again for every size. ``torch.export`` does complain.
+# The first mistake is ``sizes()``, which demands numbers, so the tracer pins each symbol to its
+# present value. Nothing fails under ``torch.compile``: it just compiles again for every size.
 
-
-class Call(torch.nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.function(x)
-
-
-graphs = count_graphs(lambda x: mistakes.fixed_size(x), sizes)
+graphs = count_graphs(lambda x: mistakes.fixed_size(x), sizes)  # WRONG: its Meta kernel pins sizes
 print(f"sizes(): {graphs} graphs for {len(sizes)} sizes")
 assert graphs == len(sizes)
 
-n = torch.export.Dim("n")
+# %%
+# ``torch.export`` does complain, when you ask it for a :term:`dynamic shape`.
+
 try:
-    torch.export.export(Call(mistakes.fixed_size), (b,), dynamic_shapes=[(n,)])
-except RuntimeError as error:
-    print(str(error).partition("!")[0])
-    assert "Constraints violated" in str(error)
+    torch.export.export(Call(mistakes.fixed_size), (b,), dynamic_shapes=[(torch.export.Dim("n"),)])
+except Exception as error:
+    print(f"{type(error).__name__}: {str(error).partition('!')[0]}!")
+    assert isinstance(error, RuntimeError) and "Constraints violated" in str(error)
 else:
     raise AssertionError("sizes() no longer pins the size")
 
 # %%
-# A kernel with no key is a catch-all. It is registered as ``CompositeImplicitAutograd``, which
-# promises that it only calls other PyTorch operators. So export runs it on tensors that have no
-# data. Name the key, as the template does, and the operator stays one node of the graph.
+# The second mistake is a kernel with no key, which is a catch-all. It is registered as
+# ``CompositeImplicitAutograd``, which promises that it only calls other PyTorch operators. So
+# :term:`export` runs it on tensors that have no data, and fails.
 
 try:
     torch.export.export(Call(mistakes.catch_all), (b,))
 except RuntimeError as error:
-    print(str(error).splitlines()[0].split(". ")[0])
+    print(f"RuntimeError: {str(error).splitlines()[0].split('. ')[0]}")
     assert "data pointer" in str(error) or "data is not allocated" in str(error)
 else:
     raise AssertionError("a catch-all kernel is no longer traced into")
 
+# %%
+# Name the key and read ``sym_sizes()``, as the template's ``mysquare`` does. Then export succeeds
+# with a dynamic size, and the operator stays one node of the graph.
+
+n = torch.export.Dim("n")
 program = torch.export.export(Call(mysquare), (b,), dynamic_shapes=[(n,)]).run_decompositions()
 targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
-print("with keys:", *targets)
+print("the graph calls", *targets)
 assert targets == [mysquare]
 
 # %%
@@ -234,18 +285,20 @@ assert targets == [mysquare]
 # .. native:: extension_aten/csrc/dispatch.h needs_derivative
 
 inputs = (a.double().requires_grad_(), b.double().requires_grad_(), 0.5)
-assert torch.autograd.gradcheck(mymuladd, inputs)
-assert torch.autograd.gradgradcheck(mymuladd, inputs)
+first = torch.autograd.gradcheck(mymuladd, inputs)
+second = torch.autograd.gradgradcheck(mymuladd, inputs)
+print(f"first derivatives match finite differences: {first}; second derivatives: {second}")
+assert first and second
 
 # %%
-# This design has one gap. PyTorch refuses ``torch.func`` derivatives for a C++ autograd function.
-# It does say so, whereas with only a Python backward, ``jvp`` gives
-# :doc:`silent zeros </course/python/forward_mode>`.
+# This design has one gap, so the next call fails. PyTorch refuses ``torch.func`` derivatives for a
+# C++ :term:`autograd` function. It does say so, whereas with only a Python :term:`backward`,
+# ``jvp`` gives :doc:`silent zeros </course/python/forward_mode>`.
 
 try:
     torch.func.grad(lambda x: mymuladd(x, b, 0.5).sum())(a)
 except RuntimeError as error:
-    print(error)
+    print(f"RuntimeError: {error}")
     assert "cannot use C++ torch::autograd::Function" in str(error)
 else:
     raise AssertionError("torch.func now accepts a C++ autograd function")
@@ -253,30 +306,34 @@ else:
 # %%
 # vmap: the batching rule
 # -----------------------
-# Every unary pointwise operator needs the same rule, so write it once. A *boxed* kernel takes its
-# arguments from a stack, and so fits any signature.
+# Every unary pointwise operator needs the same rule for :term:`vmap`, so write it once. A *boxed*
+# kernel takes its arguments from a stack, and so fits any signature.
 #
 # .. native:: extension_aten/csrc/batching.h unary
 #
 # Each further operator then costs one line. The same header has the rule for ``mymuladd``, which
-# also lines up shapes for broadcasting.
+# also lines up shapes for :term:`broadcasting`.
 #
 # .. native:: extension_aten/csrc/mysquare.cpp batching
 #
 # A private switch turns off vmap's fallback loop, so that only a real rule can pass.
 
+batch = torch.randn(2, 4, 3)
 torch._C._functorch._set_vmap_fallback_enabled(False)
-x = torch.randn(2, 4, 3)
-for dim in range(x.dim()):
-    assert_close(torch.vmap(torch.vmap(mysquare, 1, 1), dim, dim)(x), x * x)
-assert_close(torch.vmap(mymuladd, (1, None, None), 1)(x, b, 0.5), reference(x, b, 0.5))
+for dim in range(batch.dim()):
+    result = torch.vmap(torch.vmap(mysquare, 1, 1), dim, dim)(batch)
+    print(f"mysquare over dim {dim}: largest error {(result - batch * batch).abs().max():.1e}")
+    assert_close(result, batch * batch)
+result = torch.vmap(mymuladd, (1, None, None), 1)(batch, b, 0.5)
 torch._C._functorch._set_vmap_fallback_enabled(True)
+print(f"mymuladd over dim 1: largest error {(result - reference(batch, b, 0.5)).abs().max():.1e}")
+assert_close(result, reference(batch, b, 0.5))
 
 # %%
 # A program with no Python
 # ------------------------
-# First compile a model ahead of time, as in :doc:`/course/ship/export_and_aotinductor`. The
-# options only make this page build faster.
+# First compile a model ahead of time with :term:`AOTInductor`, as in
+# :doc:`/course/ship/export_and_aotinductor`. The options only make this page build faster.
 
 
 class Model(torch.nn.Module):
@@ -285,15 +342,21 @@ class Model(torch.nn.Module):
 
 
 example = (torch.randn(8), torch.randn(8))
-model_file = torch._inductor.aoti_compile_and_package(
-    torch.export.export(Model(), example, dynamic_shapes=[(n,), (n,)]),
-    package_path=str(Path(scratch.name, "model.pt2")),
-    inductor_configs={
-        "aot_inductor.compile_wrapper_opt_level": "O0",
-        "aot_inductor.precompile_headers": False,
-        "cpp.vec_isa_ok": False,
-    },
-)
+exported = torch.export.export(Model(), example, dynamic_shapes=[(n,), (n,)])
+
+# The file is named after the graph, so running this block again compiles only a changed graph.
+model_file = Path(scratch.name, f"model_{abs(hash(exported.graph_module.code))}.pt2")
+if not model_file.exists():
+    torch._inductor.aoti_compile_and_package(
+        exported,
+        package_path=str(model_file),
+        inductor_configs={
+            "aot_inductor.compile_wrapper_opt_level": "O0",
+            "aot_inductor.precompile_headers": False,
+            "cpp.vec_isa_ok": False,
+        },
+    )
+print(f"the compiled model takes {model_file.stat().st_size // 1024} KiB")
 assert "extension_aten" not in sys.modules
 
 # %%
@@ -306,36 +369,70 @@ assert "extension_aten" not in sys.modules
 #
 # .. native:: extension_aten/app/CMakeLists.txt link
 
-
-def run(*command: str | Path) -> str:
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 app, build = opwright.template_path("aten") / "app", Path(scratch.name, "app")
 run("cmake", "-S", app, "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}")
 run("cmake", "--build", build)
 output = run(build / "mymuladd", model_file)
 print(output, end="")
 
-a, b = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0, 6.0])  # the program's inputs
-printed = [torch.tensor([float(v) for v in line.split()[1:]]) for line in output.splitlines()]
-assert_close(printed, [reference(a, b, 0.5), b, reference(a, b, 0.5).square()])
-scratch.cleanup()
+u, v = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0, 6.0])  # the program's inputs
+expected = [reference(u, v, 0.5), v, reference(u, v, 0.5).square()]
+print("expected:", ", then ".join(str(values.tolist()) for values in expected))
 
-# %%
+# %% hidden
+printed = [torch.tensor([float(word) for word in line.split()[1:]]) for line in output.splitlines()]
+assert_close(printed, [reference(u, v, 0.5), v, reference(u, v, 0.5).square()])
+
+# %% finished
 # The price: one torch release
 # ----------------------------
-# ATen's C++ interface changes between releases. Under another torch the library would fail on an
-# undefined symbol, or load and misbehave. So the build stamps it, and the package looks first.
+# :term:`ATen's <ATen>` C++ interface changes between releases. Under another torch the library
+# would fail on an undefined symbol, or load and misbehave. So the build stamps it, and the package
+# looks first.
 #
 # .. native:: extension_aten/src/extension_aten/_library.py version
 #
+# The finished operator
+# ---------------------
+# The operator and all its rules are in :source:`extension_aten/csrc/mymuladd.cpp`. This block loads
+# nothing but the library, and gets a result, a gradient, a batched call and a compiled call from
+# it. In a Python program of your own, prefer ``from extension_aten import ops``, which loads the
+# same library after it has checked the release.
+
+import importlib.util
+from pathlib import Path
+
+import torch
+
+package = importlib.util.find_spec("extension_aten")  # finds the package without importing it
+torch.ops.load_library(Path(package.origin).with_name("libextension_aten.so"))
+mymuladd = torch.ops.extension_aten.mymuladd.default
+
+x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+y = torch.tensor([4.0, 5.0, 6.0])
+
+eager = mymuladd(x, y, 0.5)
+batched = torch.vmap(mymuladd, in_dims=(0, 0, None))(x, y, 0.5)
+compiled = torch.compile(lambda x, y: mymuladd(x, y, 0.5), backend="aot_eager", fullgraph=True)
+results = {"eager": eager, "vmap": batched, "compiled": compiled(x, y)}
+for name, result in results.items():
+    print(f"{name:8} {result.tolist()}, expected {(x * y + 0.5).tolist()}")
+
+eager.sum().backward()
+print(f"gradient {x.grad.tolist()}, expected {y.tolist()}")
+
+# %% hidden
+for result in results.values():
+    assert_close(result, reference(x, y, 0.5))
+assert_close(x.grad, y)
+assert "extension_aten" not in sys.modules
+
+# %% hidden
 # Which design to choose
 # ----------------------
-# Time one call on one element, where only the overhead shows. The rivals take turns, and the
-# clock counts only this thread's CPU time, so that other programs disturb it little.
+# The table compares the two templates. Its timings are of one call on one element, where only the
+# overhead shows. The rivals take turns, and the clock counts only this thread's CPU time, so that
+# other programs disturb it little.
 
 rivals = {"eager": reference, "cpp": extension_cpp.ops.mymuladd, "aten": mymuladd}
 
