@@ -5,18 +5,18 @@ A fast CPU kernel
 RMSNorm in four dtypes, with vector instructions and PyTorch's threads, timed against eager PyTorch
 and against the speed of memory.
 
-At the end of this page you will know how to tell whether a kernel can win before you write it, and
-you will have a recipe for a reduction that is fast, accurate and reproducible, in a wheel that
-runs on any CPU of its architecture.
+:You will build: An accuracy check and a benchmark for ``rms_norm``, the CPU kernel of the
+   ``extension_cpp`` :term:`template`, whose C++ you will read.
+:You need: torch, numpy, matplotlib, extension_cpp
+:Read first: :doc:`/course/cpp/first_cpp_operator`
+
+At the end of this page you will know how to tell whether a :term:`kernel` can win before you write
+it, and you will have a recipe for a reduction that is fast, accurate and reproducible, in a wheel
+that runs on any CPU of its architecture.
 """
 
-import statistics
-import time
-from collections.abc import Callable
-
+# %% hidden
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.testing import assert_close
 
 try:
@@ -27,10 +27,22 @@ try:
     from extension_cpp import ops
 except ModuleNotFoundError as error:
     raise SystemExit(
-        "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
+        "This page needs extension_cpp: run `pip install ./extension_cpp` in Opwright's source "
+        "folder."
     ) from error
 
 torch.manual_seed(0)
+
+# %% setup: Imports
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from extension_cpp import ops
 
 # %%
 # The reference, and its cost in bytes
@@ -43,10 +55,11 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
 
 # %%
-# It does a few operations for each element, so its time goes into moving memory. The reference
-# reads or writes an array of the input's size seven times: twice for the squares, once for their
-# mean, and twice for each product. A fused kernel reads once and writes once, as a copy does. So a
-# copy is the limit, and the gap to it is all that there is to win.
+# RMSNorm does a few operations for each element, so its time goes into moving memory. The
+# :term:`reference` reads or writes an array of the input's size seven times: twice for the squares,
+# once for their mean, and twice for each product. A :term:`fused <fusion>` kernel reads once and
+# writes once, as a copy does. So a copy is the limit, and the gap to it is all that there is to
+# win.
 #
 # One row
 # -------
@@ -60,24 +73,40 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 #
 # .. native:: extension_cpp/csrc/cpu/rms_norm.cpp adapter
 #
-# Check against float64, on lengths that are no multiple of a vector.
+# Compare the result with the reference in float64, on a row length that is no multiple of a vector.
+# The error should be no larger than the precision of each dtype.
 
-for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+dtypes = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+for dtype in dtypes:
+    x, weight = torch.randn(5, 1027, dtype=dtype), torch.randn(1027, dtype=dtype)
+    result, exact = ops.rms_norm(x, weight), reference(x.double(), weight.double())
+    error = (result - exact).norm() / exact.norm()
+    print(f"{dtype!s:14} relative error {error:.1e}, precision {torch.finfo(dtype).eps:.1e}")
+
+# %% hidden
+for dtype in dtypes:
     for n in (1, 7, 33, 1027):
         x, weight = torch.randn(5, n, dtype=dtype), torch.randn(n, dtype=dtype)
         assert_close(ops.rms_norm(x, weight), reference(x.double(), weight.double()).to(dtype))
-print("four dtypes and four row lengths match the reference")
 
 # %%
 # The mistake: computing in the input's dtype
 # -------------------------------------------
 # The square of 300 does not fit in a float16. A kernel that computes in ``T``, as the reference
-# does, returns zeros for such a row.
+# does, returns zeros for such a row. So the result of the next block is wrong.
 
 x, weight = torch.full((1, 4), 300, dtype=torch.float16), torch.ones(4, dtype=torch.float16)
-narrow, ours = reference(x, weight), ops.rms_norm(x, weight)
-print(f"in float16: {narrow[0].tolist()}\nours:       {ours[0].tolist()}")
-assert (narrow == 0).all() and (ours == 1).all()
+narrow = reference(x, weight)  # WRONG: x * x overflows in float16
+print(f"in float16: {narrow[0].tolist()}")
+assert (narrow == 0).all()
+
+# %%
+# The template's kernel computes in ``Acc<T>``, so it gets the same row right.
+
+x, weight = torch.full((1, 4), 300, dtype=torch.float16), torch.ones(4, dtype=torch.float16)
+ours, expected = ops.rms_norm(x, weight), reference(x.double(), weight.double()).half()
+print(f"ours: {ours[0].tolist()}, expected {expected[0].tolist()}")
+assert (ours == 1).all()
 
 # %%
 # Vectors
@@ -99,22 +128,26 @@ assert (narrow == 0).all() and (ours == 1).all()
 # .. native:: extension_cpp/csrc/cpu/simd.h sum
 #
 # The order matters for accuracy too. A single float32 accumulator grows until what is added to it
-# is rounded away.
+# is rounded away. The next block makes that mistake on a row of four million elements.
 
 x = torch.rand(1, 1 << 22) + 1
-weight, exact = torch.ones(x.shape[1]), reference(x.double(), torch.ones(1))
-serial = (x * x).numpy().cumsum(dtype="float32")[-1]  # one accumulator, element by element
-errors = {
-    name: ((y - exact) / exact).abs().max().item()
-    for name, y in [
-        ("one accumulator", x * (float(serial) / x.numel() + 1e-6) ** -0.5),
-        ("F.rms_norm", F.rms_norm(x, weight.shape, weight, 1e-6)),
-        ("ours", ops.rms_norm(x, weight)),
-    ]
-}
+exact = reference(x.double(), torch.ones(1))
+# WRONG: one float32 accumulator takes every square, element by element.
+serial = (x * x).numpy().cumsum(dtype="float32")[-1]
+result = x * (float(serial) / x.numel() + 1e-6) ** -0.5
+serial_error = ((result - exact) / exact).abs().max()
+print(f"one accumulator: largest relative error {serial_error:.1e}")
+
+# %%
+# The template's sum keeps the precision of float32 on such a row, and so does PyTorch's own.
+
+x, weight = torch.rand(1, 1 << 22) + 1, torch.ones(1 << 22)
+exact = reference(x.double(), weight)
+results = {"F.rms_norm": F.rms_norm(x, weight.shape, weight, 1e-6), "ours": ops.rms_norm(x, weight)}
+errors = {name: ((y - exact) / exact).abs().max() for name, y in results.items()}
 for name, error in errors.items():
-    print(f"{name:16} largest relative error {error:.1e}")
-assert errors["ours"] < 2 * torch.finfo().eps < errors["one accumulator"] / 100
+    print(f"{name}: largest relative error {error:.1e}")
+assert errors["ours"] < 2 * torch.finfo().eps < serial_error / 100
 
 # %%
 # Threads
@@ -126,7 +159,7 @@ assert errors["ours"] < 2 * torch.finfo().eps < errors["one accumulator"] / 100
 #
 # The backward
 # ------------
-# Both gradients come from one visit to each row.
+# In the :term:`backward`, both gradients come from one visit to each row.
 #
 # .. native:: extension_cpp/csrc/cpu/rms_norm.cpp backward_row
 #
@@ -139,14 +172,17 @@ x, weight = torch.randn(999, 515, requires_grad=True), torch.randn(515, requires
 grad = torch.randn_like(x)
 expected = torch.autograd.grad(reference(x.double(), weight.double()), (x, weight), grad.double())
 
-threads, results = torch.get_num_threads(), []
+threads, grads = torch.get_num_threads(), []
 for count in (1, 2, 3):
     torch.set_num_threads(count)
-    results.append(torch.autograd.grad(ops.rms_norm(x, weight), (x, weight), grad))
+    grads.append(torch.autograd.grad(ops.rms_norm(x, weight), (x, weight), grad))
 torch.set_num_threads(threads)
-assert_close(results[0], expected, rtol=1e-5, atol=1e-4)  # a sum of 999 terms
-assert all(torch.equal(grad_weight, results[0][1]) for _, grad_weight in results)
-print("the gradients match, with the same bits on 1, 2 and 3 threads")
+
+same = all(torch.equal(grad_weight, grads[0][1]) for _, grad_weight in grads)
+print(f"gradient of weight[0]: {grads[0][1][0]:.3f}, expected {expected[1][0]:.3f}")
+print(f"the same bits on 1, 2 and 3 threads: {same}")
+assert_close(grads[0], expected, rtol=1e-5, atol=1e-4)  # a sum of 999 terms
+assert same
 
 # %%
 # How fast is it?
@@ -155,14 +191,12 @@ print("the gradients match, with the same bits on 1, 2 and 3 threads")
 # write of the input, whatever a rival really moves.
 
 
-def bandwidths(x: Tensor) -> dict[str, float]:
-    weight = torch.randn(x.shape[1], dtype=x.dtype)
+def bandwidths(x: Tensor, weight: Tensor) -> dict[str, float]:
     rivals: dict[str, Callable[[], Tensor]] = {
         "a copy": x.clone,
         "ours": lambda: ops.rms_norm(x, weight),
         "F.rms_norm": lambda: F.rms_norm(x, weight.shape, weight, 1e-6),
     }
-    assert_close(rivals["ours"](), rivals["F.rms_norm"]())
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(9):
         for name, rival in rivals.items():
@@ -174,35 +208,70 @@ def bandwidths(x: Tensor) -> dict[str, float]:
     return {name: 2 * x.nbytes / statistics.median(t) / 1e9 for name, t in times.items()}
 
 
+for dtype in (torch.float32, torch.bfloat16):
+    rows = 8 * 2**20 // dtype.itemsize // 2048
+    speed = bandwidths(torch.randn(rows, 2048, dtype=dtype), torch.randn(2048, dtype=dtype))
+    print(
+        f"{dtype} at 8 MB: ours takes {speed['F.rms_norm'] / speed['ours']:.2f} times F.rms_norm, "
+        f"and {speed['a copy'] / speed['ours']:.2f} times a copy"
+    )
+
+# %% hidden
+# The figure repeats that measurement over a range of sizes.
+
 sizes = [0.125, 0.5, 2, 8, 16, 64]
 fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained", sharey=True)
 fig.set_label("Bandwidth against size for a copy, our kernel and F.rms_norm, in two dtypes")
 for ax, dtype in zip(axes, (torch.float32, torch.bfloat16), strict=True):
-    rows = [int(mb * 2**20 / dtype.itemsize / 2048) for mb in sizes]
-    measured = [bandwidths(torch.randn(count, 2048, dtype=dtype)) for count in rows]
+    measured, weight = [], torch.randn(2048, dtype=dtype)
+    for mb in sizes:
+        x = torch.randn(int(mb * 2**20 / dtype.itemsize / 2048), 2048, dtype=dtype)
+        assert_close(ops.rms_norm(x, weight), F.rms_norm(x, weight.shape, weight, 1e-6))
+        measured.append(bandwidths(x, weight))
     for name, style in zip(measured[0], ("k--", "C1o-", "C0s-"), strict=True):
         ax.plot(sizes, [point[name] for point in measured], style, label=name)
     ax.set(title=str(dtype), xscale="log", xlabel="size of the result, MB", ylim=(0, None))
-    at_8 = measured[sizes.index(8)]
-    print(
-        f"{dtype} at 8 MB: ours takes {at_8['F.rms_norm'] / at_8['ours']:.2f} times F.rms_norm, "
-        f"and {at_8['a copy'] / at_8['ours']:.2f} times a copy"
-    )
 axes[0].set(ylabel="GB/s", ylim=(0, 1.05 * max(ax.dataLim.y1 for ax in axes)))
 axes[1].legend()
 plt.show()
 
-# %%
+# %% finished
 # Small inputs measure the cost of a call. Large ones measure page faults: above 32 MB, glibc maps
 # fresh memory for every result, and all rivals slow down together.
 #
+# The finished operator
+# ---------------------
+# The kernel is in :source:`extension_cpp/csrc/cpu/rms_norm.cpp`. This block uses it as a model
+# would, with float16 activations that are too large to square in float16, a float32 weight, and a
+# gradient. It compares both results with PyTorch's own in float64.
+
+import torch
+import torch.nn.functional as F
+
+from extension_cpp import ops
+
+x = (300 * torch.randn(64, 1027)).half()
+weight = torch.randn(1027, requires_grad=True)
+
+y = ops.rms_norm(x, weight, eps=1e-6)
+exact_y = F.rms_norm(x.double(), weight.shape, weight.double(), eps=1e-6)
+(grad_weight,) = torch.autograd.grad(y.sum(), weight)
+(exact_grad_weight,) = torch.autograd.grad(exact_y.sum(), weight)
+print(f"y[0, 0]: {y[0, 0]:.3f}, expected {exact_y[0, 0].half():.3f}")
+print(f"gradient of weight[0]: {grad_weight[0]:.3f}, expected {exact_grad_weight[0]:.3f}")
+
+# %% hidden
+assert_close(y, exact_y.half())
+assert_close(grad_weight, exact_grad_weight, rtol=1e-5, atol=1e-4)
+
+# %%
 # Limits
 # ------
-# - An input that is not contiguous is copied first, which can cost more than the kernel.
+# - An input that is not :term:`contiguous` is copied first, which can cost more than the kernel.
 # - A row is never split between threads, so a single long row runs on one.
 # - There are two instruction sets: AVX2 and the baseline. The vector types need GCC or Clang.
 #
 # What to read next
 # -----------------
-# - :doc:`/docs/benchmarks` adds Inductor, the backward, and the cases where we lose.
+# - :doc:`/docs/benchmarks` adds :term:`Inductor`, the backward, and the cases where we lose.
 # - :doc:`/course/cpp/cuda_kernel` is the same operator on a GPU.
