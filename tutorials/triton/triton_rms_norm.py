@@ -5,11 +5,48 @@ RMSNorm in Triton
 Write RMSNorm and its backward as Triton kernels, autotune them, and meet the two mistakes that
 autotuning invites: a wrong first gradient, and tuning again for every batch size.
 
-Eager PyTorch code for RMSNorm passes over the activations several times, and its backward many
-more. A fused kernel reads each input once and writes each result once. At the end of this page you
-will have ``torch.ops.course.rms_norm`` with a fused, repeatable backward, and will have seen what
-the ``extension_triton`` template adds to it.
+:You will build: ``my_ops::rms_norm``, an operator with an autotuned Triton kernel and a fused,
+   repeatable backward.
+:You need: torch, triton, numpy, matplotlib, extension_triton
+:Read first: :doc:`/course/triton/first_triton_operator`
+
+In :term:`eager mode`, PyTorch code for RMSNorm passes over the activations several times, and its
+:term:`backward` many more. A :term:`fused <fusion>` :term:`kernel` reads each input once and writes
+each result once. At the end of this page you will have such an :term:`operator`, and will have seen
+what the ``extension_triton`` :term:`template` adds to it.
 """
+
+# %% hidden
+import contextlib
+import io
+import os
+
+import torch
+
+# The next cell shows the reader these two settings. They must also precede the imports below.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
+try:
+    import matplotlib.pyplot as plt
+    import triton
+except ModuleNotFoundError as error:
+    raise SystemExit("This page needs more: run `pip install triton matplotlib`.") from error
+try:
+    import extension_triton
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        "This page needs extension_triton: run `pip install ./extension_triton` in Opwright's "
+        "source folder."
+    ) from error
+
+torch.manual_seed(0)
+
+# %% setup: Imports, and the interpreter for a machine with no GPU
+# Run the imports first, in a new process, because ``TRITON_INTERPRET`` has no effect once Triton
+# has been imported. Triton also reads a kernel's source code, so run the blocks from a file or in a
+# notebook, and not at Python's ``>>>`` prompt.
 
 import os
 from collections.abc import Callable
@@ -23,34 +60,23 @@ if not torch.cuda.is_available():
 # Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
-try:
-    import matplotlib.pyplot as plt
-    import triton
-    import triton.language as tl
-except ModuleNotFoundError as error:
-    raise SystemExit("This page needs more: run `pip install triton matplotlib`.") from error
-try:
-    import extension_triton
-except ModuleNotFoundError as error:
-    raise SystemExit(
-        "This page needs extension_triton: run `pip install ./extension_triton` in the Opwright "
-        "checkout."
-    ) from error
-
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 from torch.testing import assert_close
 
+import extension_triton
+
 device = extension_triton.kernel_device()
-torch.manual_seed(0)
 
 # %%
 # The reference
 # -------------
 # Each row is divided by its root mean square, then scaled by a weight. With
-# ``r = 1 / sqrt(mean(x * x) + eps)`` and ``z = x * r``, the result is ``z * weight``. Every check
-# compares with PyTorch's own function in float64.
+# ``r = 1 / sqrt(mean(x * x) + eps)`` and ``z = x * r``, the result is ``z * weight``. The
+# :term:`reference` for every check is PyTorch's own function in float64.
 
 EPS = 1e-6
 
@@ -66,8 +92,8 @@ expected_grad_x, expected_grad_weight = torch.func.vjp(reference, x, weight)[1](
 # %%
 # The forward kernel
 # ------------------
-# A program holds ``ROWS`` whole rows, padded to ``BLOCK`` columns, because the sides of a Triton
-# block are powers of two. Padding loads as zero, so it adds nothing to the sum.
+# A program holds ``ROWS`` whole rows, padded to ``BLOCK`` columns, because the sides of a
+# :term:`Triton` block are powers of two. Padding loads as zero, so it adds nothing to the sum.
 
 
 @triton.jit
@@ -127,22 +153,42 @@ def launch(kernel: Any, x: Tensor, *args: Any, **tile: int) -> None:
 
 
 # %%
-# It is tempting to put every size in the key. But the number of rows is the batch size times the
-# sequence length, which may be new at every step, and each tuning stalls that step.
+# ``count_tunings`` launches a tuned kernel on batches of several sizes, and notes after each batch
+# how often the kernel has been tuned. With only the row length ``n`` in the key, once is enough.
 
 batches = [5, 9, 6, 11, 9, 7, 12, 8]
-tunings = {}
-for key in (["rows", "n"], ["n"]):
-    kernel = autotune(key=key)(forward_kernel)
-    counts = tunings[f"key={key}"] = []
+
+
+def count_tunings(kernel: Any) -> list[int]:
+    counts = []
+    for rows in batches:
+        launch(kernel, x[:rows], weight, EPS, torch.empty_like(x[:rows]))
+        counts.append(len(kernel.cache))
+    return counts
+
+
+tuned_forward_kernel = autotune(key=["n"])(forward_kernel)
+tunings_by_n = count_tunings(tuned_forward_kernel)
+print(f"tunings so far: {tunings_by_n}")
+
+# %%
+# It is tempting to put every size in the key, as the next block wrongly does. The number of rows is
+# the batch size times the sequence length, which may be new at every step, and each tuning stalls
+# that step.
+
+retuned_kernel = autotune(key=["rows", "n"])(forward_kernel)  # WRONG: rows changes with each batch
+tunings_by_rows = count_tunings(retuned_kernel)
+print(f"tunings so far: {tunings_by_rows}")
+
+# %% hidden
+for kernel in (retuned_kernel, tuned_forward_kernel):
     for rows in batches:
         out = torch.empty_like(x[:rows])
         launch(kernel, x[:rows], weight, EPS, out)
         assert_close(out, reference(x[:rows], weight))
-        counts.append(len(kernel.cache))
 
+tunings = {"key=['rows', 'n']": tunings_by_rows, "key=['n']": tunings_by_n}
 assert [counts[-1] for counts in tunings.values()] == [len(set(batches)), 1]
-tuned_forward_kernel = kernel
 
 fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
 fig.set_label("With rows in the key, each new batch size adds a tuning; without, there is one")
@@ -206,7 +252,11 @@ def atomic_grad_weight(kernel: Any) -> Tensor:
     return total
 
 
-kernel = autotune(key=["n"])(backward_kernel)
+# %%
+# The next block autotunes the atomic version just as the forward kernel was autotuned. That is
+# wrong, as its first call shows.
+
+kernel = autotune(key=["n"])(backward_kernel)  # WRONG: every trial adds to the same total
 first, second = atomic_grad_weight(kernel), atomic_grad_weight(kernel)
 for name, result in (("first", first), ("second", second)):
     print(f"{name:6} call: {result.norm() / expected_grad_weight.norm():.1f} x the true gradient")
@@ -221,7 +271,9 @@ assert_close(second, expected_grad_weight)
 # puts back what it held.
 
 kernel = autotune(key=["n"], reset_to_zero=["sums"])(backward_kernel)
-assert_close(atomic_grad_weight(kernel), expected_grad_weight)
+first = atomic_grad_weight(kernel)
+print(f"first call: {first.norm() / expected_grad_weight.norm():.1f} x the true gradient")
+assert_close(first, expected_grad_weight)
 
 # %%
 # A repeatable gradient
@@ -243,6 +295,7 @@ def shares_of(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tens
 
 
 grad_x, shares = shares_of(grad, x, weight, EPS)
+print(f"grad_x[0, 0]: {grad_x[0, 0]:.4f}, expected {expected_grad_x[0, 0]:.4f}")
 assert_close(grad_x, expected_grad_x)
 
 differ = sum(shares) != sum(shares.flip(0))
@@ -256,8 +309,8 @@ assert differ.any()
 #
 # The operators
 # -------------
-# The backward kernel becomes an operator too. The formula that you register is traced by
-# ``torch.compile``, so it may call only operators.
+# The backward kernel becomes an operator too. The formula that you register is
+# :term:`traced <tracing>` by ``torch.compile``, so it may call only operators.
 
 
 def check(x: Tensor, weight: Tensor) -> None:
@@ -295,31 +348,180 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 
 rms_norm.register_autograd(backward, setup_context=setup_context)
 
-# %%
+# %% test
 # Check on odd sizes, on large half-precision values with a float32 weight, on a transposed input,
-# and with a gradient that is not contiguous.
+# and with a gradient that is not :term:`contiguous`. ``compare`` raises an error unless the result
+# and both gradients match the reference.
 
 
-def compare(function: Callable[..., Tensor], x: Tensor) -> None:
+def compare(case: str, function: Callable[..., Tensor], x: Tensor) -> None:
     inputs = x.requires_grad_(), torch.randn(x.shape[-1], device=device, requires_grad=True)
     grad = torch.randn(*x.shape, 2, dtype=x.dtype, device=device)[..., 0]
     result, expected = function(*inputs, EPS), reference(*inputs)
     assert_close(result, expected)
     assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (result, expected)))
+    print(f"{case}: passed; largest difference in the result {(result - expected).abs().max():.1e}")
 
 
-compare(rms_norm, torch.randn(3, 5, 33, device=device))
-compare(rms_norm, 1000 * torch.randn(7, 130, device=device).half())
-compare(rms_norm, torch.randn(19, 6, device=device).T)
+compare("odd sizes", rms_norm, torch.randn(3, 5, 33, device=device))
+compare("large float16", rms_norm, 1000 * torch.randn(7, 130, device=device).half())
+compare("transposed", rms_norm, torch.randn(19, 6, device=device).T)
 if device == "cuda":
-    compare(torch.compile(rms_norm, fullgraph=True), torch.randn(9, 33, device=device))
+    compare("compiled", torch.compile(rms_norm, fullgraph=True), torch.randn(9, 33, device=device))
+
+# %% finished
+# The finished operator
+# ---------------------
+# This block holds both kernels, without the atomic add, and both operators. The body of each
+# ``triton_op`` is also its :term:`fake kernel`. Run the block from a file or a notebook cell, and
+# keep its first lines ahead of anything that imports Triton. Under the interpreter this operator
+# runs only eagerly, and on a machine with a GPU it takes only GPU tensors.
+
+import os
+from typing import Any
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # only for testing the kernels without a GPU
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+device = "cpu" if triton.knobs.runtime.interpret else "cuda"
+# The interpreter has no time worth measuring, and with one config nothing is timed.
+CONFIGS = [triton.Config({"ROWS": rows}) for rows in ((8, 4, 2) if device == "cuda" else (8,))]
+
+
+@triton.autotune(CONFIGS, key=["n"])
+@triton.jit
+def my_forward_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    n: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    mask = (row < rows) & (column < n)
+    xs = tl.load(x + row * n + column, mask, other=0.0).to(tl.float32)
+    ws = tl.load(weight + column, column < n, other=0.0).to(tl.float32)
+    r = tl.rsqrt(tl.sum(xs * xs, 1)[:, None] / n + tl.cast(eps, tl.float32))
+    tl.store(out + row * n + column, xs * r * ws, mask)
+
+
+@triton.jit  # not autotuned, because ROWS decides how the weight's gradient is summed
+def my_backward_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    grad: tl.tensor,
+    grad_x: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.tensor,
+    n: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    row = program * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    mask = (row < rows) & (column < n)
+    xs = tl.load(x + row * n + column, mask, other=0.0).to(tl.float32)
+    gs = tl.load(grad + row * n + column, mask, other=0.0).to(tl.float32)
+    h = gs * tl.load(weight + column, column < n, other=0.0).to(tl.float32)
+    r = tl.rsqrt(tl.sum(xs * xs, 1)[:, None] / n + tl.cast(eps, tl.float32))
+    z = xs * r
+    tl.store(grad_x + row * n + column, (h - z * tl.sum(h * z, 1)[:, None] / n) * r, mask)
+    share = tl.sum(tl.where(mask, gs * z, 0), 0)[None, :]
+    tl.store(shares + program * n + column, share, column < n)
+
+
+def checked_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int]:
+    """Refuse what the kernels cannot do. Return the number of rows, their length and BLOCK."""
+    if weight.dim() != 1 or x.shape[-1:] != weight.shape or weight.device != x.device:
+        raise ValueError("rms_norm: expected one weight for each column of x, on its device")
+    n = x.shape[-1]
+    if not 0 < n <= 8192:
+        raise ValueError(f"rms_norm: a row must fit in one block, but has {n} elements")
+    if not {x.dtype, weight.dtype} <= {torch.float32, torch.float16, torch.bfloat16}:
+        raise TypeError("rms_norm: expected float32, float16 or bfloat16")
+    return x.numel() // n, n, triton.next_power_of_2(int(n))
+
+
+@torch.library.triton_op("my_ops::rms_norm", mutates_args=())
+def my_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, n, block = checked_sizes(x, weight)
+    x, weight = x.contiguous(), weight.contiguous()  # the kernel sees no strides
+    out = x.new_empty(x.shape)
+
+    def grid(config: dict[str, int]) -> tuple[int]:
+        return (triton.cdiv(rows, config["ROWS"]),)
+
+    with torch.cuda.device_of(x):
+        torch.library.wrap_triton(my_forward_kernel)[grid](
+            x, weight, eps, out, rows, n, BLOCK=block
+        )
+    return out
+
+
+@torch.library.triton_op("my_ops::rms_norm_backward", mutates_args=())
+def my_rms_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    rows, n, block = checked_sizes(x, weight)
+    if (grad.shape, grad.device) != (x.shape, x.device):
+        raise ValueError("rms_norm: expected grad to have the shape and the device of x")
+    grad, x, weight = grad.contiguous(), x.contiguous(), weight.contiguous()
+    rows_each = 4
+    programs = triton.cdiv(rows, rows_each)
+    grad_x, shares = x.new_empty(x.shape), x.new_empty((programs, n), dtype=torch.float32)
+    with torch.cuda.device_of(x):
+        torch.library.wrap_triton(my_backward_kernel)[(programs,)](
+            x, weight, eps, grad, grad_x, shares, rows, n, ROWS=rows_each, BLOCK=block
+        )
+    return grad_x, shares.sum(0).to(weight.dtype)
+
+
+def my_setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def my_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    return *my_rms_norm_backward(grad, *ctx.saved_tensors, ctx.eps), None
+
+
+my_rms_norm.register_autograd(my_backward, setup_context=my_setup_context)
+
+hidden = torch.randn(9, 33, device=device)
+scale = torch.randn(33, device=device, requires_grad=True)
+ours, exact = my_rms_norm(hidden, scale, 1e-6), torch.rms_norm(hidden, (33,), scale, 1e-6)
+our_grad, exact_grad = (torch.autograd.grad(y.sum(), scale)[0] for y in (ours, exact))
+print(f"result[0, 0]: {ours[0, 0]:.4f}, expected {exact[0, 0]:.4f}")
+print(f"gradient of scale[0]: {our_grad[0]:.4f}, expected {exact_grad[0]:.4f}")
+
+# %% hidden
+with contextlib.redirect_stdout(io.StringIO()):
+    compare("odd sizes", my_rms_norm, torch.randn(3, 5, 33, device=device))
+    compare("large float16", my_rms_norm, 1000 * torch.randn(7, 130, device=device).half())
+    compare("transposed", my_rms_norm, torch.randn(19, 6, device=device).T)
+    if device == "cuda":
+        function = torch.compile(my_rms_norm, fullgraph=True)
+        compare("compiled", function, torch.randn(9, 33, device=device))
 
 # %%
 # Limits, and what the template does about them
 # ---------------------------------------------
 # A row must fit in one block. ``BLOCK`` is a constexpr that follows the row length, so each length
-# needs its own compiled graph. The template's kernel walks along the row instead, and tunes both
-# sides of the tile:
+# needs its own compiled :term:`graph`. The template's kernel walks along the row instead, and tunes
+# both sides of the tile:
 #
 # .. native:: extension_triton/src/extension_triton/kernels/rms_norm.py forward
 #
@@ -328,13 +530,13 @@ if device == "cuda":
 #
 # .. native:: extension_triton/src/extension_triton/ops/rms_norm.py backward
 #
-# This page's operator also lacks float64, second derivatives and forward mode, and under the
-# interpreter it runs only eagerly. The template has all of those.
+# This page's operator also lacks float64, second derivatives and :term:`forward mode`, and under
+# the interpreter it runs only eagerly. The template has all of those.
 
 print(f"extension_triton's kernels are {extension_triton.kernel_mode()}")
 template = extension_triton.ops.rms_norm
 
-compare(template, torch.randn(2, 8200, device=device))
+compare("a row longer than one block", template, torch.randn(2, 8200, device=device))
 
 graphs = []
 
@@ -344,16 +546,21 @@ def count_graphs(module: torch.fx.GraphModule, example_inputs: list[Tensor]) -> 
     return module
 
 
+torch.compiler.reset()  # forget what was compiled before, so that the count starts at zero
 compiled = torch.compile(lambda x, weight: template(x, weight), backend=count_graphs, dynamic=True)
 shapes = [(5, 33), (2, 700), (9, 2)]
 for shape in shapes:
-    x, weight = torch.randn(shape, device=device), torch.randn(shape[-1], device=device)
-    assert_close(compiled(x, weight), reference(x, weight))
+    sample = torch.randn(shape, device=device), torch.randn(shape[-1], device=device)
+    result, expected = compiled(*sample), reference(*sample)
+    print(f"compiled for {shape}: largest difference {(result - expected).abs().max():.1e}")
+    assert_close(result, expected)
 print(f"{len(graphs)} graph for the shapes {shapes}")
 assert len(graphs) == 1
 
-inputs = x[:2].double().requires_grad_(), weight.double().requires_grad_()
-assert torch.autograd.gradgradcheck(template, inputs, fast_mode=True)
+inputs = sample[0][:2].double().requires_grad_(), sample[1].double().requires_grad_()
+passed = torch.autograd.gradgradcheck(template, inputs, fast_mode=True)
+print(f"second derivatives in float64 match finite differences: {passed}")
+assert passed
 
 # %%
 # The interpreter does not check types as the compiler does, and does not notice a store beyond the
@@ -362,6 +569,7 @@ assert torch.autograd.gradgradcheck(template, inputs, fast_mode=True)
 #
 # What to read next
 # -----------------
-# :doc:`/course/ship/testing` audits an operator for the faults that ``opcheck`` misses.
+# :doc:`/course/ship/testing` :term:`audits <audit>` an operator for the faults that ``opcheck``
+# misses.
 # :doc:`/course/cpp/cuda_kernel` writes the same operator in CUDA, and :doc:`/docs/kernels` says
 # where each kernel has run.
