@@ -259,5 +259,5 @@ assert_close(grad_weight, exact_grad_weight)
 # -----------------
 # - :doc:`/course/triton/triton_rms_norm` is this kernel in :term:`Triton`, where the compiler
 #   writes the loads and the reduction.
-# - :doc:`/course/cpp/everything_in_cpp` is for :term:`operators <operator>` that
-#   must work with no Python.
+# - :doc:`/course/cpp/everything_in_cpp` is for :term:`operators <operator>` that must work with no
+#   Python.
