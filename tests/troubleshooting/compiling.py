@@ -1,9 +1,10 @@
 """Fake kernels, shapes and what the compiler assumes."""
 
+import pytest
 import torch
 from torch import Tensor
 
-from .entries import Calling, compiled, error, like, operator, symptom
+from .entries import Calling, compiled, defined, error, like, operator, square, symptom, text_of
 
 
 def uses_len(x):
@@ -13,6 +14,28 @@ def uses_len(x):
 @error("There was no fake impl registered for")
 def no_fake():
     compiled(operator(fake=None))(torch.ones(3))
+
+
+@error("Operator does not support running with fake tensors")
+def defined_with_no_fake_is_compiled():
+    op, x = defined("(Tensor x) -> Tensor", square), torch.ones(3)
+    assert torch.compile(lambda x: op(x) + 1, backend="eager")(x).tolist() == [2, 2, 2]
+    compiled(op)(x)
+
+
+@error("UnsupportedOperatorException")
+def defined_with_no_fake_is_exported():
+    torch.export.export(Calling(defined("(Tensor x) -> Tensor", square)), (torch.ones(3),))
+
+
+@error("attempted to run this operator with Meta tensors")
+def defined_with_no_fake_gets_meta_tensors():
+    op, x = defined("(Tensor x) -> Tensor", square), torch.ones(3, device="meta")
+    with pytest.raises(NotImplementedError) as caught:
+        op(x)
+    torch.library.register_fake(op, like)
+    assert op(x).shape == x.shape
+    return text_of(caught.value)
 
 
 @error("Cannot access data pointer of Tensor")

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch import Tensor
 from torch.autograd import gradcheck, gradgradcheck
 
-from .entries import compiled, defined, error, operator, python, square, symptom
+from .entries import compiled, defined, error, operator, python, square, symptom, text_of
 
 
 def slope(grad, x):
@@ -27,6 +28,43 @@ def no_autograd_kernel():
         (op(x) + x).sum().backward()
     assert (x.grad == 1).all()  # the operator's own term is missing
     return str(caught[0].message)
+
+
+@error("IndexError: tuple index out of range")
+def bias_equals_its_default():
+    def add_bias(x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return x.clone() if bias is None else x + bias
+
+    def setup_context(ctx, inputs, output):
+        ctx.has_bias = inputs[1] is not None
+
+    op, x = operator(add_bias), sample()
+    op.register_autograd(lambda ctx, grad: (grad, grad if ctx.needs_input_grad[1] else None))
+    assert gradcheck(op, (x, sample()))
+    with pytest.raises(IndexError) as caught:
+        op(x, bias=None).sum().backward()
+    op.register_autograd(
+        lambda ctx, grad: (grad, grad if ctx.has_bias and ctx.needs_input_grad[1] else None),
+        setup_context=setup_context,
+    )
+    assert gradcheck(op, (x, None)) and gradcheck(op, (x, sample()))
+    return text_of(caught.value)
+
+
+@error("got an unexpected keyword argument 'keyword_only_inputs'")
+def keyword_only_argument():
+    def scale(x: Tensor, *, factor: float = 2.0) -> Tensor:
+        return x * factor
+
+    def setup_context(ctx, inputs, keyword_only_inputs, output):
+        ctx.factor = keyword_only_inputs["factor"]
+
+    op = operator(scale, backward=lambda grad, x: 2 * grad)
+    with pytest.raises(TypeError) as caught:
+        op(sample())
+    op.register_autograd(lambda ctx, grad: ctx.factor * grad, setup_context=setup_context)
+    assert gradcheck(lambda x: op(x, factor=3.0), sample())
+    return text_of(caught.value)
 
 
 @error("Jacobian mismatch for output")

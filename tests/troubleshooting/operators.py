@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from .entries import compiled, defined, error, operator, square, symptom
+from .entries import compiled, defined, error, operator, square, symptom, text_of
 
 
 def clear(x: Tensor) -> None:
@@ -70,6 +70,24 @@ def undeclared_write():
 @error("Cannot register autograd formula for non-functional operator")
 def formula_for_a_write():
     operator(clear, fake=None, backward=lambda grad, x: None, mutates_args={"x"})
+
+
+@error("auto_functionalized_v2 was not removed")
+def write_beside_an_unsupported_dtype():
+    def clear_first(x: Tensor, other: Tensor) -> None:
+        x.zero_()
+
+    op = operator(clear_first, fake=None, mutates_args={"x"})
+    real, z = torch.ones(2), torch.ones(2, dtype=torch.complex64)
+    scales = torch.ones(2).to(torch.float8_e8m0fnu)
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # skips a slow probe of the CPU
+        for arguments in [(real, scales), (z, real)]:
+            with pytest.raises(RuntimeError, match="was not removed") as caught:
+                compiled(op, backend="inductor")(*arguments)
+        fixed = compiled(lambda x, scales: op(x, scales.view(torch.uint8)), backend="inductor")
+        fixed(torch.view_as_real(z), scales)
+    assert not z.any()
+    return text_of(caught.value)
 
 
 @symptom("A write or a side effect disappears under torch.compile")

@@ -2,10 +2,13 @@
 
 import functools
 import importlib.util
+import json
 import runpy
 import shutil
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -151,3 +154,65 @@ def offset_overflows(tmp_path):
     (tmp_path / "offsets.py").write_text(OFFSETS)
     output = python("offsets.py", cwd=tmp_path, succeeds=True, TRITON_INTERPRET="1")
     assert str([-(2**31), 2**31]) in output, output
+
+
+INTERPRETED = """
+import json, torch, triton, triton.language as tl
+
+@triton.jit
+def increment(x, BLOCK: tl.constexpr):
+    tl.store(x, tl.load(x) + 1)
+
+def three_trials(call, quantiles):  # Triton's own timer needs a GPU
+    for _ in range(3):
+        call()
+    return [1.0, 1.0, 1.0]
+
+def two_calls(start, **options):
+    configs = [triton.Config({"BLOCK": size}) for size in (1, 2)]
+    kernel = triton.autotune(configs, key=[], do_bench=three_trials, **options)(increment)
+    tensors = [torch.full((1,), start) for _ in range(2)]
+    for x in tensors:
+        kernel[(1,)](x)
+    return torch.cat(tensors).tolist()
+
+@triton.jit
+def sums(x, out):
+    value = tl.load(x)
+    wide = value.to(tl.float32)
+    tl.store(out, value + value)
+    tl.store(out + 1, wide + wide)
+    tl.store(out + 2, wide + 7 / 1024)  # the nearest bfloat16 is 1 + 8 / 1024
+
+out = torch.zeros(3, dtype=torch.bfloat16)
+sums[(1,)](torch.ones(1, dtype=torch.bfloat16), out)
+print(json.dumps({
+    "plain": two_calls(10),
+    "restored": two_calls(10, restore_value=["x"]),
+    "reset": two_calls(10, reset_to_zero=["x"]),
+    "bfloat16": out.tolist(),
+}))
+"""
+
+
+@functools.cache  # one slow process serves two entries
+def interpreted():
+    needs_triton()
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "kernels.py").write_text(INTERPRETED)
+        output = python("kernels.py", cwd=folder, succeeds=True, TRITON_INTERPRET="1")
+    return json.loads(output.splitlines()[0])
+
+
+@symptom("An autotuned Triton kernel is wrong on its first call")
+def trials_write_too():
+    found = interpreted()
+    assert found["plain"] == [17, 11]  # six trials came before the first call
+    assert found["restored"] == [11, 11]
+    assert found["reset"] == [1, 11]  # right only for a tensor that starts at zero
+
+
+@symptom("bfloat16 results are nonsense in Triton's interpreter")
+def arithmetic_on_the_bits():
+    narrow, wide, stored = interpreted()["bfloat16"]
+    assert (narrow, wide, stored) == (2.0**127, 2, 1)
