@@ -46,7 +46,7 @@ def test_without_nvcc_every_gpu_test_skips_and_says_why(gpu_without_nvcc):
 def test_without_nvcc_a_page_keeps_to_the_cpu(gpu_without_nvcc):
     program = "import runpy, sys, torch; assert torch.cuda.is_available()\n"
     program += "print(runpy.run_path(sys.argv[1])['device'])"
-    output = gpu_without_nvcc("-c", program, ROOT / "tutorials/python/forward_mode.py")
+    output = gpu_without_nvcc("-c", program, ROOT / "tutorials/ship/train_a_transformer.py")
     assert output.splitlines()[-1] == "cpu"
 
 
