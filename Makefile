@@ -12,7 +12,7 @@ endif
 PY = "$(VENV)/bin/python"
 SUITES = extension_cpp extension_triton extension_aten tests
 WORKFLOWS = .github/workflows/*.yml extension_*/.github/workflows/*.yml
-NATIVE = find extension_cpp extension_aten -name build -prune -o -type f \
+NATIVE = find docs extension_cpp extension_aten -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \)
 
 # Inductor's caches do not notice an edited backward formula or fake kernel.

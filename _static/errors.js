@@ -9,8 +9,9 @@
 const squeeze = (text) => text.toLowerCase().replace(/[\s'"`‘’]/g, "");
 const wordsOf = (text) => text.toLowerCase().match(/[a-z_]{3,}/g) ?? [];
 
-// Returns 0 for no match. A whole message beats a piece of one, and a longer one a shorter.
-function scoreMessage(parts, query) {
+// Returns 0 for no match. A whole message beats a piece of one. Among whole ones, a heading beats
+// another wording, a longer one a shorter, and a later one an earlier, since a cause comes last.
+function scoreMessage(parts, query, isHeading) {
   const squeezed = parts.map(squeeze);
   let from = 0;
   const isWhole = squeezed.every((part) => {
@@ -18,7 +19,9 @@ function scoreMessage(parts, query) {
     from = at + part.length;
     return at >= 0;
   });
-  if (isWhole) return 1000 + squeezed.join("").length;
+  if (isWhole) {
+    return (isHeading ? 2000 : 1000) + squeezed.join("").length + from / query.squeezed.length;
+  }
   if (query.squeezed.length >= 12 && squeezed.some((part) => part.includes(query.squeezed))) {
     return 500;
   }
@@ -30,8 +33,9 @@ function scoreMessage(parts, query) {
 
 function findEntries(text) {
   const query = { squeezed: squeeze(text), words: new Set(wordsOf(text)) };
+  const scores = (entry) => entry.messages.map((parts, i) => scoreMessage(parts, query, i === 0));
   return TROUBLESHOOTING.entries
-    .map((entry) => [Math.max(...entry.messages.map((parts) => scoreMessage(parts, query))), entry])
+    .map((entry) => [Math.max(...scores(entry)), entry])
     .filter(([score]) => score > 0)
     .sort(([a], [b]) => b - a)
     .slice(0, 5);

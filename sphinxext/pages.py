@@ -9,8 +9,10 @@ import atexit
 import importlib.util
 import logging
 import multiprocessing
+import os
 import re
 import sys
+import tempfile
 import textwrap
 import time
 import traceback
@@ -109,6 +111,9 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
     gen_rst._LoggingTee.set_std_and_reset_position = lambda tee: _capture_only_stdout(capture, tee)
     scrapers._matplotlib_fig_titles = _alt_text
     watch_gpu_kernels()
+    # In torch's own cache, the lock of an interrupted build would make the next one wait for ever.
+    builds = tempfile.TemporaryDirectory()
+    os.environ["TORCH_EXTENSIONS_DIR"] = builds.name
     try:
         result = _generate(*arguments)
         sender.send(("\n".join(warnings)[-8000:], None) if warnings else (None, result))
@@ -116,6 +121,7 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
         # For an error in the page, Sphinx-Gallery has logged a traceback without its own frames.
         sender.send((("\n".join(warnings) or traceback.format_exc())[-8000:], None))
     finally:
+        builds.cleanup()
         atexit._run_exitfuncs()  # a fork skips them, and they remove temporary files
 
 

@@ -67,6 +67,17 @@ def keyword_only_argument():
     return text_of(caught.value)
 
 
+@symptom("The tensors in a list get no gradient")
+def none_in_a_list():
+    def total(tensors: list[Tensor | None]) -> Tensor:
+        return sum(tensor for tensor in tensors if tensor is not None)
+
+    op, x = operator(total, fake=None), sample()
+    op.register_autograd(lambda ctx, grad: [grad, grad])
+    assert not op([x, None, x]).requires_grad
+    assert gradcheck(lambda x: op([x, x]), x)
+
+
 @error("Jacobian mismatch for output")
 def incoming_gradient_forgotten():
     gradcheck(operator(backward=lambda grad, x: 2 * x), sample())

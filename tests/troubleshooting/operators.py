@@ -164,3 +164,22 @@ def no_autocast_rule():
     assert dtypes() == [torch.bfloat16, torch.float32]
     op.register_autocast("cpu", torch.bfloat16)
     assert dtypes() == [torch.bfloat16, torch.bfloat16]
+
+
+@symptom("A write to a cache is lost under autocast")
+def cast_cache():
+    def store(cache: Tensor, values: Tensor) -> None:
+        cache.copy_(values)
+
+    def own_rule(cache, values):
+        with torch.autocast("cpu", enabled=False):
+            fixed(cache, values.float())
+
+    lost, fixed = (operator(store, fake=None, mutates_args={"cache"}) for _ in range(2))
+    lost.register_autocast("cpu", torch.float32)
+    torch.library.impl(fixed._qualname, "AutocastCPU", own_rule)
+    for op, expected in [(lost, 0), (fixed, 1)]:
+        cache = torch.zeros(1, dtype=torch.bfloat16)
+        with torch.autocast("cpu"):
+            op(cache, torch.ones(1))
+        assert cache == expected

@@ -28,6 +28,7 @@ def run(html, tmp_path):
         script.write_text(code)
         shutil.copy(html / "_downloads/derivatives.py", script.parent)
         environment = {k: v for k, v in os.environ.items() if not k.startswith("TRITON_")}
+        environment["TORCH_EXTENSIONS_DIR"] = str(tmp_path / "builds")
         result = subprocess.run(
             [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
         )

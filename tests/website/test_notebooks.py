@@ -12,9 +12,12 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("tutorials/*/*.py")), ids=lambda p: p.stem)
-def test_every_cell_runs_twice_and_again_after_the_whole_notebook(html, tmp_path, script):
+def test_every_cell_runs_twice_and_again_after_the_whole_notebook(
+    html, tmp_path, monkeypatch, script
+):
     if script.parent.name == "triton":
         pytest.importorskip("triton")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "builds"))
     notebook = nbformat.read(next(html.glob(f"_downloads/*/{script.stem}.ipynb")), as_version=4)
     # The cell that installs has no tag. test_downloads.py runs it.
     code = [cell for cell in notebook.cells if "tags" in cell.metadata]
