@@ -5,12 +5,36 @@ Testing an operator
 ``opcheck`` compares an operator with itself, so a kernel that is wrong in the same way twice
 passes. See what it catches and what it misses, then find the rest with one call.
 
-At the end of this page you will have three layers of tests: ``opcheck`` for the registration, a
-reference and ``gradcheck`` for the numbers, and ``opwright.audit`` for the inputs that you did
-not think of.
+:You will build: Three layers of tests: ``opcheck`` for the registration, a reference and
+    ``gradcheck`` for the numbers, and ``opwright.audit`` for the inputs that you did not think of.
+:You need: torch, numpy, matplotlib, opwright
+:Read first: :doc:`/course/python/fake_kernels` and :doc:`/course/python/autograd`
 """
 
-import textwrap
+# %% hidden
+import torch
+
+try:
+    from opwright import audit
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        "This page needs opwright: run `pip install .` in Opwright's source folder."
+    ) from error
+try:
+    import matplotlib.pyplot as plt
+except ModuleNotFoundError as error:
+    raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
+
+torch.manual_seed(0)
+
+# %%
+# The operator and the reference
+# ------------------------------
+# The :term:`operator` is SiLU, ``x * sigmoid(x)``, with a NumPy :term:`kernel`, and the
+# :term:`reference` is ``F.silu``. Here are the sound parts: the kernel, the :term:`fake kernel` and
+# the :term:`backward`. ``define`` registers an operator from them, so that each broken operator
+# below can replace just one.
+
 from collections.abc import Callable
 from typing import Any
 
@@ -20,26 +44,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import assert_close
 
-try:
-    from opwright import audit
-except ModuleNotFoundError as error:
-    raise SystemExit(
-        "This page needs opwright: run `pip install .` in the Opwright checkout."
-    ) from error
-try:
-    import matplotlib.pyplot as plt
-except ModuleNotFoundError as error:
-    raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
-
 device = "cuda" if torch.cuda.is_available() else "cpu"
-torch.manual_seed(0)
-
-# %%
-# The operator and the reference
-# ------------------------------
-# The operator is SiLU, ``x * sigmoid(x)``, with a NumPy kernel, and the reference is ``F.silu``.
-# Here are the sound parts. ``define`` registers an operator from them, so that each broken
-# operator below can replace just one.
 
 
 def silu_kernel(x: Tensor) -> Tensor:
@@ -78,55 +83,60 @@ def define(
 
 silu = define("silu")
 x = torch.randn(4, 8, device=device)
+print(f"first element {silu(x)[0, 0]:.4f}, expected {F.silu(x)[0, 0]:.4f}")
 assert_close(silu(x), F.silu(x))
 
 # %%
 # What opcheck catches
 # --------------------
 # ``torch.library.opcheck`` runs the operator on your sample in several ways, and checks that they
-# agree: the schema with what the kernel wrote and returned, the fake with the kernel, and traced
-# code with eager mode. Give it a tensor that requires grad, or it never runs the backward.
+# agree: the :term:`schema` with what the kernel wrote and returned, the fake with the kernel, and
+# :term:`traced <tracing>` code with :term:`eager mode`. Give it a tensor that requires grad, or it
+# never runs the backward.
 
 sample = (x.clone().requires_grad_(),)
 for test, outcome in torch.library.opcheck(silu, sample).items():
     print(f"{test:28}{outcome}")
 
 # %%
-# It is good at what it is for. This fake forgets a dimension:
+# It is good at what it is for. The next operator is wrong, because its fake forgets a dimension:
 
+# WRONG: the kernel's result has the shape of x, and is not flat.
 flat_fake = define("flat_fake", fake=lambda x: x.new_empty(x.numel()))
 try:
     torch.library.opcheck(flat_fake, sample)
 except Exception as error:
     assert "test_faketensor failed" in str(error)
-    print(textwrap.fill(str(error), 88))
+    print(f"{type(error).__name__}: {error}")
 else:
     raise AssertionError("opcheck passed a fake of the wrong shape")
 
-# %%
+# %% test
 # What it misses
 # --------------
-# The classic mistake is to take ``SUCCESS`` to mean that the operator is right. This kernel walks
-# through memory from start to end, as a first C kernel does, and so ignores strides. ``opcheck``
-# passes it even on a transposed sample, because every run that it compares is wrong alike.
+# The classic mistake is to take ``SUCCESS`` to mean that the operator is right. The next kernel is
+# wrong: it walks through memory from start to end, as a first C kernel does, and so ignores
+# :term:`strides <stride>`. ``opcheck`` passes it even on a transposed sample, because every run
+# that it compares is wrong alike. A comparison with the reference does not pass it.
 
 
 def memory_order_kernel(x: Tensor) -> Tensor:
+    # WRONG: the order in memory is not the order of the elements in a transposed tensor.
     in_memory_order = x.numpy(force=True).ravel(order="K").copy()
     return silu_kernel(torch.from_numpy(in_memory_order).view(x.shape)).to(x.device)
 
 
 ignores_strides = define("ignores_strides", kernel=memory_order_kernel)
-print(set(torch.library.opcheck(ignores_strides, (x.T,)).values()))
+print("opcheck:", *set(torch.library.opcheck(ignores_strides, (x.T,)).values()))
 
 try:
     assert_close(ignores_strides(x.T), F.silu(x.T))
 except AssertionError as error:
-    print(error)
+    print(f"AssertionError: {error}")
 else:
     raise AssertionError("the kernel that ignores strides gave the right answer")
 
-# %%
+# %% test
 # Add a reference and gradcheck
 # -----------------------------
 # Only something independent of the kernel can tell that its numbers are wrong. Compare it with the
@@ -145,39 +155,47 @@ inputs = {
 }
 for tensor in inputs.values():
     assert_close(silu(tensor), F.silu(tensor))
+print("equal to the reference on:", ", ".join(inputs))
 
 precise = (x.double().requires_grad_(),)
 assert torch.autograd.gradcheck(silu, precise)
 assert torch.autograd.gradgradcheck(silu, precise)
-print("right on:", ", ".join(inputs))
+print("the first and second derivatives equal finite differences")
 
 # %%
 # Let the audit derive the inputs
 # -------------------------------
-# That list is never complete, and it has to be written again for each operator. ``audit`` derives
-# layouts, sizes and dtypes from one plain sample. It needs no reference to see that a result
-# changes with the layout, and it shows the smallest input that it tried which fails.
+# That list is never complete, and it has to be written again for each operator. The :term:`audit`
+# derives layouts, sizes and dtypes from one plain sample. Here is the whole audit, on the operator
+# that has passed every test so far. ``print(report)`` would give a line to every check; this block
+# gives one only to those that did not pass, with the failure first.
 
-report = audit(ignores_strides, [(x,)], only=["layouts"])
-assert not report.ok
-print(report.failures[0])
-
-# %%
-# Now the whole audit, on the operator that has passed every test so far.
+from opwright import audit
 
 report = audit(silu, [(x,)], reference=F.silu)
-print(report)
+for outcome in ("failed", "unsupported", "not run"):
+    for finding in report.findings:
+        if finding.outcome == outcome:
+            print(f"{outcome:12}{finding.check:16}{finding.message}")
+print(f"{'passed':12}{list(report.outcomes.values()).count('passed')} other checks")
 assert [failure.check for failure in report.failures] == ["forward_ad"]
 
 # %%
 # There are four outcomes. *Unsupported* is a loud refusal, or a slow path: NumPy has no bfloat16,
-# and we wrote no vmap rule. *Not run* comes with its reason, and never counts as passed. *Failed*
-# is for what goes wrong in silence, and this failure is real:
+# and we wrote no :term:`vmap` rule. *Not run* comes with its reason, and never counts as passed.
+# *Failed* is for what goes wrong in silence. A failure shows the smallest input that the audit
+# tried which fails, and the usual fix:
+
+print(report["forward_ad"])
+
+# %%
+# This failure is real. The next block asks our operator for a :term:`forward-mode <forward mode>`
+# derivative, and gets a wrong answer with no error:
 
 tangent = torch.ones_like(x)
-ours = torch.func.jvp(silu, (x,), (tangent,))[1]
+ours = torch.func.jvp(silu, (x,), (tangent,))[1]  # WRONG: silu has no rule for forward mode.
 expected = torch.func.jvp(F.silu, (x,), (tangent,))[1]
-print(f"jvp: ours {ours[0, 0]:.4f}, F.silu {expected[0, 0]:.4f}")
+print(f"derivative {ours[0, 0]:.4f}, expected {expected[0, 0]:.4f}")
 assert not ours.any() and expected.all()
 
 # %%
@@ -186,42 +204,59 @@ assert not ours.any() and expected.all()
 # unsupported, so that it cannot be lost unnoticed.
 
 promises = {"only": ["forward_ad"], "ignore": ["forward_ad"], "require": ["vmap"]}
-assert [failure.check for failure in audit(silu, [(x,)], **promises).failures] == ["vmap"]
+without_rule = audit(silu, [(x,)], **promises)
+print("failures:", [failure.check for failure in without_rule.failures])
+assert [failure.check for failure in without_rule.failures] == ["vmap"]
+
+# %% test
+# The same operator with a vmap rule keeps those promises.
+
+batched_silu = define("batched_silu")
 
 
-@silu.register_vmap
+@batched_silu.register_vmap
 def silu_vmap(info: Any, in_dims: tuple[int], x: Tensor) -> tuple[Tensor, int]:
-    return silu(x), in_dims[0]
+    return batched_silu(x), in_dims[0]
 
 
-report = audit(silu, [(x,)], **promises)
-assert report.ok
-print(report["vmap"].outcome, "-", report["vmap"].message)
+with_rule = audit(batched_silu, [(x,)], **promises)
+assert with_rule.ok
+print(f"vmap {with_rule['vmap'].outcome}: {with_rule['vmap'].message}")
 
 # %%
 # More faults that opcheck passes
 # -------------------------------
-# Each of these operators has one fault. Each is right on the sample, or wrong in a way that
-# ``opcheck`` does not compare.
+# The audit needs no reference to see that a result changes with the layout. Here it is given the
+# wrong operator from above, the one that ignores strides.
+
+layouts = audit(ignores_strides, [(x,)], only=["layouts"])  # WRONG: the kernel, not the audit.
+print(layouts.failures[0])
+assert not layouts.ok
+
+# %%
+# Every operator in the next block is wrong, with one fault each. Each is right on the sample, or
+# wrong in a way that ``opcheck`` does not compare.
 
 
 def drops_tail(x: Tensor) -> Tensor:
     out = silu_kernel(x)
-    out.view(-1)[x.numel() // 8 * 8 :] = 0  # As if the loop stopped at the last full vector.
+    # WRONG: as if the loop stopped at the last full vector.
+    out.view(-1)[x.numel() // 8 * 8 :] = 0
     return out
 
 
 def keep_on_ctx(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-    ctx.x = inputs[0]
+    ctx.x = inputs[0]  # WRONG: autograd cannot notice a later edit of x.
 
 
 def save_slope(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(slope(*inputs))
+    ctx.save_for_backward(slope(*inputs))  # WRONG: the second derivative takes it for a constant.
 
 
 bad_rule = define("bad_rule")
-bad_rule.register_vmap(lambda info, in_dims, x: (bad_rule(x), 0))
+bad_rule.register_vmap(lambda info, in_dims, x: (bad_rule(x), 0))  # WRONG: not always 0.
 
+# WRONG: every one, in the way that its key says.
 faults = {
     "kernel ignores strides": ignores_strides,
     "kernel drops the tail": define("drops_tail", kernel=drops_tail),
@@ -252,12 +287,14 @@ catches = [
 ]
 
 for (fault, op), check in zip(faults.items(), catches, strict=True):
-    assert set(torch.library.opcheck(op, sample).values()) == {"SUCCESS"}
+    outcomes = set(torch.library.opcheck(op, sample).values())
     finding = audit(op, [(x,)], reference=F.silu, only=[check])[check]
+    print(f"{fault}: opcheck says", *outcomes)
+    print(f"    {check} {finding.outcome}: {finding.message}")
+    assert outcomes == {"SUCCESS"}
     assert finding.outcome == "failed"
-    print(f"{fault:24}{textwrap.shorten(finding.message, 64, placeholder=' ...')}")
 
-# %%
+# %% hidden
 # The same results side by side, below the wrong fake that ``opcheck`` did catch:
 
 assert not audit(flat_fake, [(x,)], only=["fake"]).ok
@@ -287,19 +324,96 @@ plt.show()
 #
 #    from opwright import audit_tests
 #
-#    test_silu = audit_tests(silu, [(x,)], F.silu, ignore=["forward_ad"], require=["vmap"])
+#    test_silu = audit_tests(batched_silu, [(x,)], F.silu, ignore=["forward_ad"], require=["vmap"])
 #
 # A native kernel can crash on an input that it never expected. For those, put
 # ``CASES = [(silu, [(x,)], F.silu)]`` in a module and run ``opwright audit my_module:CASES``. The
 # command runs the operator in another process, and reports a crash with the check and the input.
-#
+
+# %% finished
+# The finished operator and its tests
+# -----------------------------------
+# This is the sound operator with all three layers of tests. Save it as ``test_silu.py``, and run it
+# with pytest or as a script.
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opwright import audit
+
+
+@torch.library.custom_op("my_ops::silu", mutates_args=())
+def my_silu(x: Tensor) -> Tensor:
+    values = x.numpy(force=True)
+    return torch.from_numpy(np.array(values / (1 + np.exp(-values)), order="C")).to(x.device)
+
+
+@my_silu.register_fake
+def _(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@my_silu.register_vmap
+def _(info: Any, in_dims: tuple[int], x: Tensor) -> tuple[Tensor, int]:
+    return my_silu(x), in_dims[0]
+
+
+def my_setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def my_backward(ctx: Any, grad: Tensor) -> Tensor:
+    (x,) = ctx.saved_tensors
+    return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+my_silu.register_autograd(my_backward, setup_context=my_setup_context)
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def test_registration() -> None:
+    torch.library.opcheck(my_silu, (torch.randn(4, 8, device=device, requires_grad=True),))
+
+
+def test_numbers() -> None:
+    x = torch.randn(3, 7, device=device, dtype=torch.float64, requires_grad=True)
+    for tensor in (x, x.T, x[:, ::2], x[:0]):
+        torch.testing.assert_close(my_silu(tensor), F.silu(tensor))
+    assert torch.autograd.gradcheck(my_silu, (x,))
+    assert torch.autograd.gradgradcheck(my_silu, (x,))
+
+
+def test_audit() -> None:
+    samples = [(torch.randn(4, 8, device=device),)]
+    # The operator has no rule for forward mode, and this test says so.
+    report = audit(my_silu, samples, F.silu, ignore=["forward_ad"], require=["vmap"])
+    assert report.ok, report
+
+
+if __name__ == "__main__":
+    for test in (test_registration, test_numbers, test_audit):
+        test()
+        print(test.__name__, "passed")
+    one = torch.ones(1, device=device)
+    print(f"silu(1) = {my_silu(one).item():.4f}, expected {F.silu(one).item():.4f}")
+
+# %% hidden
+for tensor in inputs.values():
+    assert_close(my_silu(tensor), F.silu(tensor))
+
+# %%
 # Limits
 # ------
 # - Without a reference, the audit cannot see a formula that is wrong everywhere. Give one.
 # - It keeps the sample's rank, flags and range of values. NaN, infinity, extreme values and your
 #   own error messages still need tests of your own.
 # - It tests the device that the sample is on. Run it once for each kernel that you ship.
-# - Inductor is slow to compile, so it is checked only with ``inductor=True``.
+# - :term:`Inductor` is slow to compile, so it is checked only with ``inductor=True``.
 #
 # What to read next
 # -----------------
