@@ -5,14 +5,52 @@ One wheel for many torch releases
 Build a wheel that keeps working when your users upgrade torch or Python, and prove it from its
 symbols before you ship. On the way, cause the "undefined symbol" error that it avoids.
 
+:You will build: A wheel that calls only the stable functions of torch and of Python, and a check
+    that proves it.
+:You need: torch, matplotlib, ninja, abi3audit, torch-abi-audit, opwright, extension_cpp,
+    extension_aten, a C++ compiler
+:Read first: :doc:`/course/cpp/first_cpp_operator`
+
 A compiled library names the functions that it needs from torch, and the loader looks them up on
 import. Torch's C++ functions change from release to release, so a library that calls them needs one
-wheel for each torch, times one for each Python if it uses pybind11. Torch's *stable ABI* is a small
-set of C functions that stay. At the end of this page you will have a wheel that calls only those.
+wheel for each torch, times one for each Python if it uses pybind11. Torch's :term:`stable ABI` is a
+small set of C functions that stay.
 """
 
-import importlib
+# %% hidden
 import importlib.util
+
+import torch
+from torch.testing import assert_close
+
+try:
+    import abi3audit  # noqa: F401  (run as a command below)
+    import matplotlib.pyplot as plt
+    import ninja  # noqa: F401  (the build uses it)
+    import torch_abi_audit
+
+    import extension_cpp  # noqa: F401  (the finished check uses it)
+    import opwright  # noqa: F401  (run as a command below)
+except ModuleNotFoundError as error:
+    folders = {"opwright": ".", "extension_cpp": "./extension_cpp"}
+    what = folders.get(error.name, error.name.replace("_", "-"))
+    raise SystemExit(
+        f"This page needs {error.name}: run `pip install {what}` in Opwright's source folder."
+    ) from error
+
+aten = importlib.util.find_spec("extension_aten")  # only to compare with
+if aten is None or aten.origin is None:
+    raise SystemExit(
+        "This page needs extension_aten: run "
+        "`pip install --no-build-isolation ./extension_aten` in Opwright's source folder."
+    )
+
+torch.manual_seed(0)
+
+# %% setup: Imports, a scratch folder, and helpers that run commands and the compiler
+import atexit
+import functools
+import importlib
 import os
 import shlex
 import subprocess
@@ -22,32 +60,13 @@ import zipfile
 from pathlib import Path
 
 import torch
+import torch_abi_audit
 from torch import Tensor
-from torch.testing import assert_close
 
-try:
-    import abi3audit  # noqa: F401  (run as a command below)
-    import matplotlib.pyplot as plt
-    import ninja  # noqa: F401  (the build uses it)
-    import torch_abi_audit
-
-    import opwright  # noqa: F401  (run as a command below)
-except ModuleNotFoundError as error:
-    what = "." if error.name == "opwright" else error.name.replace("_", "-")
-    raise SystemExit(
-        f"This page needs {error.name}: run `pip install {what}` in the Opwright checkout."
-    ) from error
-
-aten = importlib.util.find_spec("extension_aten")  # only to compare with
-if aten is None or aten.origin is None:
-    raise SystemExit(
-        "This page needs extension_aten: run "
-        "`pip install --no-build-isolation ./extension_aten` in the Opwright checkout."
-    )
-
-scratch = tempfile.TemporaryDirectory()
+if "scratch" not in globals():  # If this block runs again, the files stay.
+    scratch = tempfile.TemporaryDirectory()
+    atexit.register(scratch.cleanup)
 work = Path(scratch.name).resolve()
-torch.manual_seed(0)
 
 
 def run(*command: str | Path, **variables: str) -> None:
@@ -58,10 +77,24 @@ def run(*command: str | Path, **variables: str) -> None:
         raise RuntimeError(result.stdout + result.stderr)
 
 
+@functools.cache
+def compile_library(name: str, source: str, *flags: str) -> Path:
+    """Compile C++ against the installed torch, and return the path of the shared library."""
+    folder = Path(tempfile.mkdtemp(dir=work))  # A process loads each path only once.
+    cpp, library = folder / f"{name}.cpp", folder / f"{name}.so"
+    cpp.write_text(source)
+    home = Path(torch.__file__).parent
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-shared", "-fPIC"]
+    link = [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-o", library]
+    run(*compiler, f"-I{home / 'include'}", *flags, cpp, *link)
+    return library
+
+
 # %%
 # The reference
 # -------------
-# The wheel will hold the operator of :doc:`/course/cpp/first_cpp_operator`.
+# The wheel will hold the :term:`operator` of :doc:`/course/cpp/first_cpp_operator`, and this is its
+# :term:`reference`.
 
 
 def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
@@ -71,40 +104,37 @@ def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
 # %%
 # The mistake: one call to torch's C++ API
 # ----------------------------------------
-# It takes very little to tie a library to one torch. This function only checks an argument, but
-# ``TORCH_CHECK`` calls into torch to raise the error.
+# It takes very little to tie a library to one torch. The next function is wrong for a wheel: it
+# only checks an argument, but ``TORCH_CHECK`` calls into torch to raise the error.
 
+# WRONG: TORCH_CHECK belongs to the C++ API, which changes between releases.
 TIED = """
 #include <c10/util/Exception.h>
 extern "C" void check_size(long n) { TORCH_CHECK(n > 0, "expected a positive size, got ", n); }
 """
 
-
-def compile_library(name: str, source: str, *flags: str) -> Path:
-    home = Path(torch.__file__).parent
-    (work / f"{name}.cpp").write_text(source)
-    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-shared", "-fPIC"]
-    link = [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-o", f"{name}.so"]
-    run(*compiler, f"-I{home / 'include'}", *flags, f"{name}.cpp", *link)
-    return work / f"{name}.so"
-
-
 tied = compile_library("tied", TIED)
 torch.ops.load_library(tied)  # Here it loads, so no test on this machine would complain.
+print(tied.name, "loaded")
 
 # %%
 # A C++ symbol spells out the types of the function's arguments, so any change to them makes it
 # another symbol. This page has only one torch, but it can build as if for another: torch's wheels
-# once used an older ``std::string``, which a flag brings back. Now you are the user who upgraded.
+# once used an older ``std::string``, which a flag brings back.
 
 OLD_STRINGS = "-D_GLIBCXX_USE_CXX11_ABI=0"
+
+# %%
+# Now you are the user who upgraded, and the wrong library fails to load.
+
 if sys.platform == "linux":
+    outdated = compile_library("outdated", TIED, OLD_STRINGS)
     try:
-        torch.ops.load_library(compile_library("outdated", TIED, OLD_STRINGS))
+        torch.ops.load_library(outdated)  # WRONG: it was built for another torch.
     except OSError as error:
-        message = str(error.__cause__ or error).replace(f"{work}/", "")
+        message = str(error.__cause__ or error).replace(f"{outdated.parent}/", "")
         assert "undefined symbol" in message
-        print(message)
+        print(f"OSError: {message}")
     else:
         raise AssertionError("a library built for another C++ ABI loaded")
 else:
@@ -114,14 +144,20 @@ else:
 # The fix: name the oldest torch that you support
 # -----------------------------------------------
 # With ``TORCH_TARGET_VERSION`` defined, the unstable headers refuse to compile, and the stable ones
-# hide whatever is newer than the target. The user's import error becomes your compiler error.
+# hide whatever is newer than the target.
 
 TARGET = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # one byte each for major and minor: 2.10
+
+# %%
+# The next block compiles the same wrong source with that flag. The user's import error becomes your
+# compiler error.
+
 try:
-    compile_library("refused", TIED, TARGET)
+    compile_library("refused", TIED, TARGET)  # WRONG: the source includes an unstable header.
 except RuntimeError as error:
     assert "TORCH_TARGET_VERSION" in str(error)
-    print(next(line for line in str(error).splitlines() if "error:" in line).split("error: ")[1])
+    first = next(line for line in str(error).splitlines() if "error:" in line)
+    print("error:", first.split("error: ")[1])
 else:
     raise AssertionError("an unstable header compiled for the stable ABI")
 
@@ -133,14 +169,16 @@ STABLE = """
 #include <torch/headeronly/util/Exception.h>
 extern "C" void check_size(long n) { STD_TORCH_CHECK(n > 0, "expected a positive size, got ", n); }
 """
-torch.ops.load_library(compile_library("stable", STABLE, TARGET, OLD_STRINGS))
+stable = compile_library("stable", STABLE, TARGET, OLD_STRINGS)
+torch.ops.load_library(stable)
+print(stable.name, "loaded")
 
 # %%
 # Set up the build
 # ----------------
-# The ``cpp`` template passes that flag to both compilers. ``py_limited_api`` leaves out
-# ``libtorch_python``, which is tied to one Python. The CUDA kernels go in a library of their own,
-# because CPU-only torch cannot load one that links to CUDA.
+# The ``cpp`` :term:`template` passes that flag to both compilers. ``py_limited_api`` leaves out
+# ``libtorch_python``, which is tied to one Python. The CUDA :term:`kernels <kernel>` go in a
+# library of their own, because CPU-only torch cannot load one that links to CUDA.
 #
 # .. native:: extension_cpp/setup.py extensions
 #
@@ -159,12 +197,13 @@ torch.ops.load_library(compile_library("stable", STABLE, TARGET, OLD_STRINGS))
 # ``opwright new`` copies the template under your name. To keep this page quick, it deletes all but
 # one operator, builds with the installed torch, and compiles for CUDA only if there is a GPU.
 
-run(sys.executable, "-m", "opwright", "new", "my-ops")
 project = work / "my-ops"
-for stem in ("mymul", "myadd_out", "rms_norm", "rms_norm_rules"):
-    for path in list(project.rglob(f"{stem}.*")):
-        path.unlink()
-(project / "src/my_ops/ops/__init__.py").write_text("from .mymuladd import mymuladd\n")
+if not project.exists():
+    run(sys.executable, "-m", "opwright", "new", "my-ops")
+    for stem in ("mymul", "myadd_out", "rms_norm", "rms_norm_rules"):
+        for path in list(project.rglob(f"{stem}.*")):
+            path.unlink()
+    (project / "src/my_ops/ops/__init__.py").write_text("from .mymuladd import mymuladd\n")
 
 pip = [sys.executable, "-m", "pip"]
 offline = ["--no-build-isolation", "--no-deps", "--no-index"]
@@ -182,27 +221,37 @@ for name, content in files.items():
 # %%
 # ``cp311-abi3`` promises that Python and every later one. The name says nothing about torch: that
 # is an ordinary requirement, with a lower bound and no upper one. Two things must be absent. A
-# bundled copy of torch's libraries would bring a second dispatcher, and a path of your machine
-# would at best leak and at worst be searched for libraries.
+# bundled copy of torch's libraries would bring a second :term:`dispatcher`, and a path of your
+# machine would at best leak and at worst be searched for libraries.
 
 (metadata,) = (text.decode() for name, text in files.items() if name.endswith("/METADATA"))
 print(next(line for line in metadata.splitlines() if line.startswith("Requires-Dist: torch")))
 
+bundled = [name for name in files if "libtorch" in name or "libc10" in name]
+paths = [os.fsencode(folder) for folder in (work, Path(torch.__file__).parent)]
+leaking = [name for name, content in files.items() if any(path in content for path in paths)]
+print("copies of torch's libraries:", bundled)
+print("files that hold a path of this machine:", leaking)
 assert "-cp311-abi3-" in wheel.name
-assert not [name for name in files if "libtorch" in name or "libc10" in name]
-for folder in (work, Path(torch.__file__).parent):
-    assert not [name for name, content in files.items() if os.fsencode(folder) in content]
+assert not bundled and not leaking
 
 # %%
 # Check the promise
 # -----------------
 # Nothing in the build checks the tag. Two tools read the symbols that a library imports:
 # ``abi3audit`` for Python's stable ABI, and ``torch-abi-audit`` for torch's. The second also knows
-# the release in which each stable function appeared. Compare the wheel with the mistake above, and
-# with the ``aten`` template, which uses the C++ API on purpose.
+# the release in which each stable function appeared.
 
-run(sys.executable, "-m", "abi3audit", "--strict", wheel)
-run(*pip, "install", *offline, "--target", "installed", wheel)
+run(sys.executable, "-m", "abi3audit", "--strict", wheel)  # This raises if the audit objects.
+print("abi3audit passed")
+
+run(*pip, "install", *offline, "--upgrade", "--target", "installed", wheel)
+symbols = torch_abi_audit.inspect_extension(work / "installed/my_ops/_cpu.abi3.so").torch
+print(f"only stable symbols of torch: {symbols.stable}, since {symbols.min_torch_version}")
+
+# %% hidden
+# This table compares the wheel with the mistake above, and with the ``aten`` template, which uses
+# the C++ API on purpose.
 
 libraries = {
     "this wheel": work / "installed/my_ops/_cpu.abi3.so",
@@ -217,7 +266,7 @@ for name, verdict in verdicts.items():
 assert [verdict.stable for verdict in verdicts.values()] == [True, False, False]
 assert verdicts["this wheel"].min_torch_version == "2.10.0"
 
-# %%
+# %% hidden
 # A single unstable symbol is enough to lose the promise. The wheel's requirement is stricter than
 # its symbols, since it names the oldest torch on which the whole package was tested.
 
@@ -264,11 +313,69 @@ assert Path(my_ops.__file__).is_relative_to(work / "installed")
 device = my_ops.kernel_device()
 a, b = (torch.randn(5, 67, device=device, requires_grad=True) for _ in range(2))
 result, expected = my_ops.ops.mymuladd(a, b, 0.5), reference(a, b, 0.5)
+grads, expected_grads = (torch.autograd.grad(t.sum(), (a, b)) for t in (result, expected))
+print(f"On {device}: first element {result[0, 0]:.4f}, expected {expected[0, 0]:.4f}")
+print(f"its gradient {grads[0][0, 0]:.4f}, expected {expected_grads[0][0, 0]:.4f}")
+print(f"The wheel's CUDA kernel is {my_ops.cuda_status()}.")
 assert_close(result, expected)
-assert_close(*(torch.autograd.grad(t.sum(), (a, b)) for t in (result, expected)))
+assert_close(grads, expected_grads)
 
-print(f"The wheel's {device.upper()} kernel is right. Its CUDA kernel is {my_ops.cuda_status()}.")
-scratch.cleanup()
+# %% finished
+# The finished check
+# ------------------
+# For your own project, these commands build the wheel and install it:
+#
+# .. code-block:: bash
+#
+#    opwright new my-ops
+#    pip wheel --no-deps --wheel-dir dist ./my-ops
+#    pip install dist/my_ops-*.whl
+#
+# Then run this script before you ship. It checks the libraries of an installed package, and calls
+# an operator from it. As written it checks ``extension_cpp``, so put your package's name in the
+# import.
+
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch_abi_audit
+
+import extension_cpp as package
+
+
+def problems_in(module: ModuleType) -> list[str]:
+    """Return what ties the package's libraries to one torch, one Python or this machine."""
+    found = sorted(Path(module.__file__).parent.rglob("*.so"))
+    problems = [] if found else ["the package holds no library"]
+    abi3 = [sys.executable, "-m", "abi3audit", "--strict", "--assume-minimum-abi3", "3.11"]
+    for library in found:
+        if library.name.startswith(("libtorch", "libc10")):
+            problems.append(f"{library.name} is a copy of one of torch's libraries")
+        if not torch_abi_audit.inspect_extension(library).torch.stable:
+            problems.append(f"{library.name} needs unstable symbols of torch")
+        if subprocess.run([*abi3, library], capture_output=True).returncode != 0:
+            problems.append(f"{library.name} does not pass abi3audit")
+        if bytes(Path(torch.__file__).parent) in library.read_bytes():
+            problems.append(f"{library.name} holds the path of this machine's torch")
+    return problems
+
+
+print("problems:", problems_in(package) or "none")
+
+twos = torch.full((3,), 2.0, device=package.kernel_device())
+answer = package.ops.mymuladd(twos, twos, 0.5)
+print(f"mymuladd {answer.tolist()}, expected {(twos * twos + 0.5).tolist()}")
+
+# %% hidden
+assert_close(answer, reference(twos, twos, 0.5))
+assert not problems_in(my_ops)
+
+stand_in = ModuleType("tied")  # a package that holds the mistake
+stand_in.__file__ = str(tied)
+assert "tied.so needs unstable symbols of torch" in problems_in(stand_in)
 
 # %%
 # Limits
@@ -279,8 +386,9 @@ scratch.cleanup()
 #   releases on which we did.
 # - "Builds on" is another claim than "runs on". Newer headers add wrappers that work on old
 #   releases, but that the old headers lack.
-# - The stable ABI covers kernels and their registration. Rules for shapes, autograd and vmap stay
-#   in Python; :doc:`/course/cpp/everything_in_cpp` shows the other choice.
+# - The stable ABI covers kernels and their registration. :term:`Rules <rule>` for shapes,
+#   :term:`autograd` and :term:`vmap` stay in Python; :doc:`/course/cpp/everything_in_cpp` shows the
+#   other choice.
 # - A CUDA library also needs the major version of CUDA that built it, and a GPU that
 #   ``TORCH_CUDA_ARCH_LIST`` covers. Ship one wheel for each major version.
 # - The wheel needs a C and C++ runtime at least as new as this machine's, and PyPI refuses a plain
