@@ -5,20 +5,19 @@ Train a transformer
 Train a small transformer twice from the same start, once with our RMSNorm and once with the
 built-in one, and compare the losses and the step times.
 
-This is the last test of an operator: it sits in a real model, gets whatever tensors and gradients
-come its way, and nobody can tell. At the end of this page you will have a drop-in module around
-``rms_norm`` from ``extension_cpp``, and will have seen why a falling loss proves little.
+:You will build: A drop-in module around ``rms_norm`` from ``extension_cpp``, and a comparison that
+    shows why a falling loss proves little.
+:You need: torch, matplotlib, extension_cpp
+:Read first: :doc:`/course/ship/testing`
+
+This is the last test of an :term:`operator`: it sits in a real model, gets whatever tensors and
+gradients come its way, and nobody can tell.
 """
 
-import copy
+# %% hidden
 import math
-import statistics
-import time
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 from torch.testing import assert_close
 
 try:
@@ -27,15 +26,28 @@ except ModuleNotFoundError as error:
     raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
 try:
     import extension_cpp
-    from extension_cpp import ops
 except ModuleNotFoundError as error:
     raise SystemExit(
-        "This page needs extension_cpp: run `pip install ./extension_cpp` in the Opwright checkout."
+        "This page needs extension_cpp: run `pip install ./extension_cpp` in Opwright's source "
+        "folder."
     ) from error
 
-device = extension_cpp.kernel_device()
 torch.manual_seed(0)
-print(f"This run uses the {device.upper()} kernels.")
+
+# %% setup: Imports and the device
+import copy
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import extension_cpp
+from extension_cpp import ops
+
+device = extension_cpp.kernel_device()
 
 # %%
 # The data
@@ -52,13 +64,14 @@ def make_batch(size: int) -> Tensor:
     return torch.cat([digits, digits.sort().values], dim=1)
 
 
-print(make_batch(1)[0].tolist())
+print(f"This run uses the {device.upper()} kernels.")
+print("One sequence:", make_batch(1)[0].tolist())
 
 # %%
 # The reference model
 # -------------------
-# This is a decoder in the usual form: a norm before each attention and each MLP, and one at the
-# end. It uses ``nn.RMSNorm`` and knows nothing of our operator.
+# The :term:`reference` is a decoder in the usual form: a norm before each attention and each MLP,
+# and one at the end. It uses ``nn.RMSNorm`` and knows nothing of our operator.
 
 WIDTH, HEADS, LAYERS = 48, 3, 2
 
@@ -129,22 +142,28 @@ def with_norm(model: nn.Module, norm: type[nn.RMSNorm]) -> nn.Module:
 
 
 ours = with_norm(built_in, RMSNorm)
-assert sum(isinstance(module, RMSNorm) for module in ours.modules()) == 2 * LAYERS + 1
+models = {"built-in": built_in, "ours": ours}
+
+replaced = sum(isinstance(module, RMSNorm) for module in ours.modules())
+print(f"{replaced} norms replaced, expected {2 * LAYERS + 1}")
+assert replaced == 2 * LAYERS + 1
 
 # %%
 # The mistake: trusting the loss curve
 # ------------------------------------
-# It is tempting to swap the kernel in, watch the loss fall, and ship. So here is a third model
-# whose norm has the right forward and a wrong backward. It treats the root mean square as a
-# constant, which drops a whole term of the gradient, as a hand-written backward kernel easily does.
+# It is tempting to swap the :term:`kernel` in, watch the loss fall, and ship. So the next block
+# adds a third model, whose norm has the right forward and a wrong :term:`backward`. It treats the
+# root mean square as a constant, which drops a whole term of the gradient, as a hand-written
+# backward kernel easily does.
 
 
 class WrongRMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
+        # WRONG: detach() keeps the root mean square out of the gradient.
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps).detach() * self.weight
 
 
-wrong = with_norm(built_in, WrongRMSNorm)
+models["wrong backward"] = with_norm(built_in, WrongRMSNorm)
 
 # %%
 # Compare one step first
@@ -160,23 +179,25 @@ def gradients(model: nn.Module, batch: Tensor) -> Tensor:
 batch = make_batch(32)
 expected = gradients(built_in, batch)
 errors = {}
-for name, model in [("ours", ours), ("wrong backward", wrong)]:
-    assert_close(loss_of(model, batch), loss_of(built_in, batch))
+for name, model in models.items():
+    loss = loss_of(model, batch)
     errors[name] = (gradients(model, batch) - expected).norm() / expected.norm()
-    print(f"{name:15} relative error of the gradient: {errors[name]:.1e}")
+    print(f"{name:15} loss {loss:.5f}, relative error of the gradient {errors[name]:.1e}")
+    assert_close(loss, loss_of(built_in, batch))
 assert errors["ours"] < 1e-5 and errors["wrong backward"] > 1e-2
 
 # %%
 # Train
 # -----
-# The models take turns on the same batches, so whatever else the machine is doing slows them
-# alike. A GPU runs behind Python, so wait for it before you read the clock.
+# Train a copy of each model, so that the start stays as it is. The copies take turns on the same
+# batches, so whatever else the machine is doing slows them alike. A GPU runs behind Python, so wait
+# for it before you read the clock.
 
 STEPS = 100
-models = {"built-in": built_in, "ours": ours, "wrong backward": wrong}
-optimizers = {name: torch.optim.AdamW(model.parameters()) for name, model in models.items()}
-losses: dict[str, list[float]] = {name: [] for name in models}
-milliseconds: dict[str, list[float]] = {name: [] for name in models}
+trained = copy.deepcopy(models)
+optimizers = {name: torch.optim.AdamW(model.parameters()) for name, model in trained.items()}
+losses: dict[str, list[float]] = {name: [] for name in trained}
+milliseconds: dict[str, list[float]] = {name: [] for name in trained}
 
 
 def now() -> float:
@@ -187,12 +208,12 @@ def now() -> float:
 
 for step in range(STEPS):
     batch = make_batch(32)
-    for name in sorted(models, reverse=step % 2 == 0):  # Nobody always goes first.
+    for name in sorted(trained, reverse=step % 2 == 0):  # Nobody always goes first.
         optimizer = optimizers[name]
         optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / STEPS)
         start = now()
         optimizer.zero_grad()
-        loss = loss_of(models[name], batch)
+        loss = loss_of(trained[name], batch)
         loss.backward()
         optimizer.step()
         milliseconds[name].append(now() - start)
@@ -200,7 +221,9 @@ for step in range(STEPS):
 
 timed = {name: milliseconds[name][10:] for name in ("built-in", "ours")}  # After warming up.
 medians = {name: statistics.median(times) for name, times in timed.items()}
+print(f"median step, ours / built-in: {medians['ours'] / medians['built-in']:.2f}")
 
+# %% hidden
 fig, (left, right) = plt.subplots(1, 2, figsize=(7, 3.2), width_ratios=(2, 1), layout="constrained")
 fig.set_label("Our loss curve lies on the built-in one; box plots compare their step times")
 left.semilogy(losses["wrong backward"], color="0.6", lw=1, label="wrong backward")
@@ -220,8 +243,6 @@ for box, color in zip(boxes["boxes"], ("tab:blue", "tab:orange"), strict=True):
     box.set_facecolor(color)
 right.set(title=f"Step time on {device}", ylabel="milliseconds", ylim=(0, None))
 plt.show()
-
-print(f"median step, ours / built-in: {medians['ours'] / medians['built-in']:.2f}")
 
 # %%
 # Check it
@@ -243,24 +264,84 @@ gap = max(abs(a - b) for a, b in zip(losses["ours"], losses["built-in"], strict=
 print(f"largest gap between our loss and the built-in one: {gap:.1e}")
 assert gap < 0.01 * math.log(DIGITS)  # A hundredth of the loss of guessing.
 
-batch = make_batch(128)
-for name, model in models.items():
-    right_digits = accuracy(model, batch)
+test_batch = make_batch(128)
+for name, model in trained.items():
+    right_digits = accuracy(model, test_batch)
     print(f"{name:15} last loss {losses[name][-1]:.3f}, digits right {right_digits:.1%}")
     assert right_digits > 0.5  # Guessing gets one in ten.
 
 # %%
 # A real run also compiles the model and trains in mixed precision. ``fullgraph=True`` proves that
-# the operator causes no graph break. Under autocast the norms still see float32, because the
-# residual stream starts as float32 and each addition keeps it so.
+# the operator causes no :term:`graph break`. Under :term:`autocast` the norms still see float32,
+# because the residual stream starts as float32 and each addition keeps it so. Both comparisons are
+# with a built-in model that has our trained weights.
 
-built_in.load_state_dict(ours.state_dict())
-compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-assert_close(gradients(compiled, batch), gradients(built_in, batch))
+twin = copy.deepcopy(built_in)
+twin.load_state_dict(trained["ours"].state_dict())
+
+compiled = torch.compile(trained["ours"], backend="aot_eager", fullgraph=True)
+found, wanted = gradients(compiled, test_batch), gradients(twin, test_batch)
+print(f"compiled: norm of the gradient {found.norm():.5f}, expected {wanted.norm():.5f}")
+assert_close(found, wanted)
 
 with torch.autocast(device, torch.bfloat16):
-    mixed = [loss_of(model, batch) for model in (ours, built_in)]
+    mixed = [loss_of(model, test_batch) for model in (trained["ours"], twin)]
+print(f"autocast: loss {mixed[0]:.3f}, expected {mixed[1]:.3f}")
 assert_close(*mixed, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-3)
+
+# %% finished
+# The finished module
+# -------------------
+# Here are the module, the swap and the comparison of one step, on a small model. Put your own model
+# and loss in its place.
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+import extension_cpp
+
+
+class MyRMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.eps is None or self.weight is None:
+            raise ValueError("this RMSNorm needs an explicit eps, and a weight")
+        return extension_cpp.ops.rms_norm(x, self.weight, self.eps)
+
+
+def with_my_norm(model: nn.Module) -> nn.Module:
+    """Return a copy of the model, with each ``nn.RMSNorm`` in it replaced."""
+    result = copy.deepcopy(model)
+    for name, module in list(result.named_modules()):
+        if type(module) is nn.RMSNorm:
+            norm = MyRMSNorm(module.normalized_shape, module.eps)
+            norm.weight = module.weight  # This keeps its values, dtype and device.
+            result.set_submodule(name, norm)
+    return result
+
+
+def one_step(model: nn.Module, x: Tensor) -> Tensor:
+    """Return the gradients of all the parameters, as one vector."""
+    loss = model(x).square().mean()
+    return nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
+
+
+device = extension_cpp.kernel_device()
+original = nn.Sequential(nn.Linear(8, 16), nn.RMSNorm(16, eps=1e-6), nn.Linear(16, 4)).to(device)
+swapped = with_my_norm(original)
+
+data = torch.randn(32, 8, device=device)
+mine, theirs = one_step(swapped, data), one_step(original, data)
+torch.testing.assert_close(mine, theirs)
+print(swapped[1])
+print(f"norm of the gradient {mine.norm():.5f}, expected {theirs.norm():.5f}")
+
+# %% hidden
+swapped_transformer = with_my_norm(twin)
+assert sum(isinstance(m, MyRMSNorm) for m in swapped_transformer.modules()) == 2 * LAYERS + 1
+assert swapped_transformer.state_dict().keys() == twin.state_dict().keys()
+assert_close(gradients(swapped_transformer, test_batch), gradients(twin, test_batch))
 
 # %%
 # Limits
@@ -268,10 +349,10 @@ assert_close(*mixed, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-3)
 # * The norms are a small part of a step, so even a free one would change the step time little.
 #   At this width a call costs more than its arithmetic. :doc:`/docs/benchmarks` times the kernel
 #   alone, at realistic sizes.
-# * The times are for eager mode. ``torch.compile`` can fuse the built-in norm with its neighbours,
-#   and cannot fuse ours. Measure in the mode that you train in.
+# * The times are for :term:`eager mode`. ``torch.compile`` can :term:`fuse <fusion>` the built-in
+#   norm with its neighbours, and cannot fuse ours. Measure in the mode that you train in.
 #
 # What to read next
 # -----------------
-# That is the end of the course. :doc:`/docs/choosing` picks the template for your own kernel,
-# :doc:`/docs/audit` tests the result, and :doc:`/docs/troubleshooting` explains its errors.
+# That is the end of the course. :doc:`/docs/choosing` picks the :term:`template` for your own
+# kernel, :doc:`/docs/audit` tests the result, and :doc:`/docs/troubleshooting` explains its errors.
