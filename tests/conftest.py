@@ -52,9 +52,9 @@ def browser():
 def search(origin, browser):
     """Paste a text into the search box, and return the links to the results."""
     tab = browser.new_page()
-    tab.goto(origin + "search.html")
 
     def results(text):
+        tab.goto(origin + "genindex.html")
         tab.fill("input.sidebar-search", text)
         with tab.expect_event("load"):
             tab.keyboard.press("Enter")

@@ -100,7 +100,7 @@ def test_search_puts_the_entry_first_for_the_real_error(heading, real_error, sea
         for line in whole.splitlines()
         if matches(heading.replace("extension_cpp", "my_ops"), line)
     ]
-    for pasted in (whole, *lines[:1]):
+    for pasted in {whole.strip(), *map(str.strip, lines[:1])}:
         assert search(pasted).first.inner_text() == f"Troubleshooting > {heading}", pasted
 
 

@@ -125,12 +125,20 @@ ops.mymuladd(torch.ones(3), torch.ones(3), 1.0)
 """
 
 
-@error("TRITON_INTERPRET changed after Triton was imported")
-@error("Triton kernels run on a GPU, but")
 @functools.cache  # one slow process makes both mistakes
 def triton_in_the_wrong_mode():
     needs_triton()
-    return python("-c", TRITON_MISTAKES, TRITON_INTERPRET="0")
+    return python("-c", TRITON_MISTAKES, TRITON_INTERPRET="0").partition("Traceback")
+
+
+@error("TRITON_INTERPRET changed after Triton was imported")
+def interpreter_set_too_late():
+    return triton_in_the_wrong_mode()[0]
+
+
+@error("Triton kernels run on a GPU, but")
+def cpu_tensor_without_the_interpreter():
+    return "".join(triton_in_the_wrong_mode()[1:])
 
 
 OFFSETS = """

@@ -119,7 +119,7 @@ def test_a_caption_leads_to_those_lines_of_the_whole_file(origin, browser):
     tab.click(f".code-block-caption a[href$='{path}.html#launcher']")
     marked = tab.locator(":target")
     assert marked.text_content().split() == excerpt(path, "launcher").split()
-    assert 0 <= marked.bounding_box()["y"] < 300
+    tab.wait_for_function("document.querySelector(':target').getBoundingClientRect().y < 300")
     assert tab.locator("article pre").text_content() == (ROOT / path).read_text()
 
 
