@@ -14,7 +14,7 @@ from sphinxext.site import install
 WRONG = "Wrong on purpose. Do not copy this block."
 FAILS = "Fails on purpose. The error is beneath the block."
 FINISHED = "Complete. This block runs when it is copied alone."
-_COLUMNS = 100
+_OUTPUT_COLUMNS = 95  # what fits on a laptop
 _HOW_TO_FOLLOW = (
     "The blocks build on each other, so run them in order{setup}. Skip those with a red label, "
     "which show mistakes. `One block near the end <#finished>`__ holds the finished code and runs "
@@ -105,11 +105,12 @@ class FormerlyDirective(SphinxDirective):
 
 
 def _mark_blocks(app: Sphinx, doctree: nodes.document) -> None:
-    """On every page, label the code that is wrong, and let an output with long lines wrap."""
+    """On every page, label the code that is wrong, and wrap each output that is not in columns."""
     for block in list(doctree.findall(nodes.literal_block)):
         lines = block.astext().splitlines()
         if "sphx-glr-script-out" in block["classes"]:
-            block["classes"] += ["wrap"] * (max(map(len, lines), default=0) > _COLUMNS - 5)
+            is_table = "  " in block.astext() and max(map(len, lines)) <= _OUTPUT_COLUMNS
+            block["classes"] += [] if is_table else ["wrap"]
         elif wrong := [number for number, line in enumerate(lines, 1) if "WRONG:" in line]:
             marked = block.deepcopy()
             marked["highlight_args"] = {"hl_lines": wrong}
