@@ -74,6 +74,11 @@ def specialised_export():
     torch.export.export(Calling(operator(fake=uses_len)), (torch.ones(3),), dynamic_shapes=shapes)
 
 
+@error("Guard failed: ...size()")
+def static_export():
+    torch.export.export(Calling(operator()), (torch.ones(3),)).module()(torch.ones(4))
+
+
 @symptom("torch.compile recompiles for every shape")
 def specialised_compile():
     def count_graphs(op):

@@ -67,6 +67,16 @@ def keyword_only_argument():
     return text_of(caught.value)
 
 
+@error("returned an incorrect number of gradients")
+def no_none_for_a_number():
+    def scale(x: Tensor, factor: int) -> Tensor:
+        return x * factor
+
+    op = operator(scale)
+    op.register_autograd(lambda ctx, grad: 2 * grad)
+    op(sample(), 2).sum().backward()
+
+
 @symptom("The tensors in a list get no gradient")
 def none_in_a_list():
     def total(tensors: list[Tensor | None]) -> Tensor:

@@ -90,6 +90,24 @@ def write_beside_an_unsupported_dtype():
     return text_of(caught.value)
 
 
+@error("in mutates_args were not found in the custom op's signature")
+def misspelt_argument():
+    operator(clear, fake=None, mutates_args={"cache"})
+
+
+@symptom("A compiled write lands in the wrong part of a cache")
+def offset_of_a_view_is_lost():
+    def clear_layer(x: Tensor, layer: int) -> None:
+        x[layer].zero_()
+
+    view, whole = (operator(f, fake=None, mutates_args={"x"}) for f in (clear, clear_layer))
+    for step, expected in [(lambda x: view(x[1]), [0, 1]), (lambda x: whole(x, 1), [1, 0])]:
+        caches = torch.ones(2, 3, 4)
+        with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+            compiled(step, backend="inductor", dynamic=True)(caches)
+        assert caches[:, 0, 0].tolist() == expected
+
+
 @symptom("A write or a side effect disappears under torch.compile")
 def dead_code():
     for declared, expected in [((), 1), ({"x"}, 0)]:

@@ -68,7 +68,9 @@ with torch.autocast(device, torch.bfloat16):
 # --------------
 # This is the most common choice, and it takes one line. ``register_autocast`` adds a rule that
 # casts the floating-point inputs to one dtype, and then calls the operator with autocast turned
-# off. The rule leaves integer tensors, such as indices, and float64 tensors as they are.
+# off. The rule leaves integer tensors, such as indices, and float64 tensors as they are. It does
+# not suit an operator that has a keyword-only argument or writes to an argument, as `Limits`_
+# shows. For those, write the rule yourself, as in the next section.
 #
 # The operator below computes the length of each row, and its :term:`reference` is
 # ``torch.linalg.vector_norm``. A rule belongs to one device type, so register one for each type
@@ -169,7 +171,7 @@ plt.show()
 # does three things:
 #
 # 1. It casts the inputs to the region's dtype. Like PyTorch's own rules, it leaves integer and
-#    float64 tensors alone.
+#    float64 tensors alone, and an optional tensor that is ``None``.
 # 2. It turns autocast off. Otherwise the next step would come back to the rule, for ever.
 # 3. It calls the operator again, and this time the call reaches the kernel.
 #
@@ -192,8 +194,10 @@ def _(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+def cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if x is None or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    return x.to(dtype)
 
 
 @torch.library.impl("course::linear", autocast_key, lib=linear_rules)

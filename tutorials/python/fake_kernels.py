@@ -584,6 +584,15 @@ print(f"{len(with_one_row)} batch sizes, {count} graphs")
 assert count == 2
 
 # %%
+# Two sizes that happen to be equal in the first call get one symbol, so a later call in which they
+# differ needs a second graph. When you count graphs, start with sizes that are all different.
+
+square_first = [(torch.randn(rows, 16, device=device),) for rows in (16, 3, 5)]
+count = count_graphs(lambda x: quantize(x), square_first)
+print(f"{len(square_first)} batch sizes, {count} graphs")
+assert count == 2
+
+# %%
 # What to read next
 # -----------------
 # On this page, the shape of each output followed from the shape of the input. When it depends on

@@ -311,6 +311,9 @@ assert_close(program.module()(image), expected)
 assert sum(node.op == "call_function" for node in program.graph.nodes) == 3
 
 # %%
+# An exported program accepts only the sizes of its example, unless you name those that may vary.
+# :doc:`/course/ship/export_and_aotinductor` shows how.
+#
 # The graph refers to the operator by name. Any code in the process can find it by the same name,
 # under ``torch.ops``. The last part, ``default``, is the :term:`overload`: one name can have
 # several schemas, as ``mul`` has one for a tensor and one for a number. Your operator has only one.

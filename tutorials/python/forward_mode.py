@@ -592,6 +592,14 @@ for refused in (accepts_tensor_list, accepts_keyword):
     else:
         raise AssertionError(f"register_derivatives took {refused.__name__}")
 
+for no_overload in (muladd, torch.ops.course.muladd):
+    try:
+        register_derivatives(no_overload, backward, muladd_jvp, setup_context=setup_context)
+    except TypeError as error:
+        assert "expected an overload" in str(error)
+    else:
+        raise AssertionError("register_derivatives took something that is no overload")
+
 # %%
 # Limits
 # ------

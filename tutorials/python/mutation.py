@@ -616,6 +616,11 @@ for bad_index, bad_rows, kind in [
 # %%
 # Limits
 # ------
+# * **In compiled code, do not let the operator write to a view such as** ``caches[layer]``. Once
+#   the sizes of ``caches`` are :term:`dynamic <dynamic shape>`, Inductor can send the write to
+#   ``caches[0]`` instead, with no error. That is a fault in PyTorch, present in torch 2.13, 2.14
+#   and 2.16, and neither ``opcheck`` nor ``backend="aot_eager"`` shows it. Pass the whole of
+#   ``caches`` and the integer ``layer`` to the operator, and index inside the kernel.
 # * A mutating operator cannot have a gradient, so ``write_cache`` is for inference, or for tensors
 #   that training does not differentiate.
 # * If an index appears twice, ``write_cache`` does not say which of the two rows ends up in the

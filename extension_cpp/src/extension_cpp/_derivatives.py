@@ -87,6 +87,8 @@ def register_derivatives(
         _warn(op, "forward mode will give zeros, and torch.func.grad, jacrev and hessian raise")
         torch.library.register_autograd(op, backward, setup_context=setup_context)
         return
+    if not isinstance(op, torch._ops.OpOverload):
+        raise TypeError(f"expected an overload, such as torch.ops.my_ops.name.default, got {op!r}")
     arguments = op._schema.arguments
     if any(a.kwarg_only or "List[Tensor]" in str(a.type) for a in arguments):
         raise TypeError(f"{op.name()}: keyword-only arguments and tensor lists are not supported")
