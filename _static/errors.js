@@ -58,6 +58,10 @@ document.addEventListener("DOMContentLoaded", () => {
       highlightTerms.clear();
       localStorage.removeItem("sphinx_highlight_terms");
     }
+    if (!found.length && !others.length) {
+      const advice = "No entry has this message. If it is an error, look for its symptom there.";
+      return [[page, "Troubleshooting", "", advice, 0, page, "title"]];
+    }
     return [...others, ...first.reverse()]; // Sphinx shows the last result first
   };
 });

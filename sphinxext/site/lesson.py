@@ -13,7 +13,7 @@ from sphinxext.site import install
 
 WRONG = "Wrong on purpose. Do not copy this block."
 FAILS = "Fails on purpose. The error is beneath the block."
-FINISHED = "Complete. This block runs when it is copied alone."
+FINISHED = "Complete. This block needs no other block of the page."
 _OUTPUT_COLUMNS = 95  # what fits on a laptop
 _HOW_TO_FOLLOW = (
     "The blocks build on each other, so run them in order{setup}. Skip those with a red label, "

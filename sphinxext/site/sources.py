@@ -2,7 +2,9 @@
 
 import html
 import re
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pygments
@@ -15,6 +17,7 @@ from sphinx.util.docutils import ReferenceRole, SphinxDirective
 
 from scripts.sources import ROOT, TEMPLATES
 from sphinxext import native
+from sphinxext.site import downloads
 
 
 def setup(app: Sphinx) -> None:
@@ -73,10 +76,13 @@ class SourceRole(ReferenceRole):
 def _pages(app: Sphinx) -> Iterator[tuple[str, dict[str, Any], str]]:
     paths = {path for page in app.env.metadata.values() for path in page.get("sources", ())}
     for path in sorted(paths):
-        body, folder = f"<h1>{html.escape(path)}</h1>", path.partition("/")[0]
-        if folder in TEMPLATES:
-            readme = app.builder.get_relative_uri(page_of(path), f"docs/{folder}")
-            body += f'<p>This file is part of <a href="{readme}">the {folder} template</a>.</p>'
+        root, copy = "../" * page_of(path).count("/"), f"{downloads.FOLDER}/{page_of(path)}"
+        Path(app.outdir, copy).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / path, Path(app.outdir, copy))
+        about = f'<a href="{root}{copy}" download>Download this file</a>.'
+        if (folder := path.partition("/")[0]) in TEMPLATES:
+            about += f' It is part of <a href="{root}docs/{folder}.html">the {folder} template</a>.'
+        body = f"<h1>{html.escape(path)}</h1><p>{about}</p>"
         body += f'<div class="source"><div class="highlight"><pre>{_code(path)}</pre></div></div>'
         yield page_of(path), {"title": path, "body": body}, "page.html"
 

@@ -36,6 +36,7 @@ FILES = {
     "You tried to register a kernel with an unsupported input type: float": (
         "include/ATen/core/boxing/impl/make_boxed_from_unboxed_functor.h"
     ),
+    "mutates_args must either be a sequence": "_library/infer_schema.py",
     "Unknown CUDA arch": "utils/cpp_extension.py",
     "Could not load this library": "_ops.py",
     "does not have a kernel registered for": "_library/custom_ops.py",

@@ -139,6 +139,10 @@ def test_search_still_finds_pages(search):
     assert "course/python/vmap.html" in search("batching vmap").first.get_attribute("href")
 
 
+def test_an_unknown_error_leads_to_troubleshooting(search):
+    assert search("KeyError: 'zebra'").all_inner_texts() == ["Troubleshooting"]
+
+
 def test_plots_are_readable_in_dark_mode(origin, browser):
     tab = browser.new_page(color_scheme="dark")
     tab.goto(origin + "course/cpp/fast_cpu_kernel.html")

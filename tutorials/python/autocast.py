@@ -179,6 +179,8 @@ plt.show()
 # each layer with a :term:`dispatch key`. You register the rule with ``torch.library.impl``, for the
 # key ``AutocastCPU`` or ``AutocastCUDA``. The ``Library`` object below owns that registration, so
 # keep the object in a global variable: the rule is removed when the object is deleted.
+# ``"FRAGMENT"`` says that the object adds to a :term:`namespace` that others use too. In your own
+# rule, repeat the operator's default values, and pass keyword-only arguments on by name.
 
 linear_rules = torch.library.Library("course", "FRAGMENT")
 autocast_key = "AutocastCUDA" if device == "cuda" else "AutocastCPU"

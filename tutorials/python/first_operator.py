@@ -83,6 +83,7 @@ assert_close(median_3x3(speck).numpy(), scipy.ndimage.median_filter(speck.numpy(
 #
 # The kernel must also return new memory. It may not return an input, or a :term:`view` of one (a
 # slice, for example), because PyTorch assumes that changing the result leaves the inputs alone.
+# A plain call does not check the type of the result, so turn a NumPy array into a tensor yourself.
 #
 # Add arguments, and check them
 # -----------------------------

@@ -380,11 +380,12 @@ assert gradgradcheck(full_muladd, (a, b, 1.0), check_fwd_over_rev=True)
 # gradient before you use it. With one output, the gradient is never ``None``.
 #
 # **The keys** say where to register. The :term:`dispatcher`, which routes each call of an operator,
-# keeps one function for each :term:`dispatch key`. ``custom_op`` and ``triton_op`` have already
-# filled the general key, ``Autograd``, and some releases refuse to replace that entry. A key for
-# one kind of device takes precedence over the general key, so name one for each kind that you use,
-# and ``AutogradMeta`` for the :term:`meta device`. For an operator that was made with
-# ``torch.library.define`` or in C++, the general key is free, and you can leave out ``keys``.
+# keeps one function for each :term:`dispatch key`. ``custom_op``, like its twin for
+# :term:`Triton` kernels, ``triton_op``, has already filled the general key, ``Autograd``, and some
+# releases refuse to replace that entry. A key for one kind of device takes precedence over the
+# general key, so name one for each kind that you use, and ``AutogradMeta`` for the
+# :term:`meta device`. For an operator that was made with ``torch.library.define`` or in C++, the
+# general key is free, and you can leave out ``keys``.
 #
 # How it works
 # ------------
@@ -417,7 +418,7 @@ def compiled_jvp(function: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 cases = {
-    "backward": lambda f: torch.autograd.functional.jacobian(f, x),
+    "reverse mode": lambda f: torch.autograd.functional.jacobian(f, x),
     "func.jacrev": lambda f: func.jacrev(f)(x),
     "vmap of grad": lambda f: func.vmap(func.grad(f))(x),
     "func.hessian": lambda f: func.hessian(f)(x),

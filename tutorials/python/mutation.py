@@ -213,7 +213,7 @@ for model in (functional.module(), compiled(UpdateRow())):
 # The first step is the wrapper around ``update``. The ``getitem`` step takes the new table from the
 # wrapper's results, and the sum reads that new table instead of the original. This need not cost a
 # copy: :term:`Inductor`, the compiler's default backend, later turns the wrapper back into a write
-# in place wherever that is safe.
+# in place. `Limits`_ has one case in which Inductor gets that wrong.
 #
 # The version counter
 # -------------------
@@ -243,7 +243,7 @@ else:
 # The next operator is wrong for that reason. Its schema declares the write and ``opcheck`` passes,
 # but autograd computes the gradient from the overwritten values. (A ``Library`` object owns the
 # registrations that are made with it. Replacing the object removes them, which lets the block run
-# twice.)
+# twice. ``"FRAGMENT"`` says that it adds to a namespace that others use too.)
 
 uncounted_library = torch.library.Library("course", "FRAGMENT")
 torch.library.define(
@@ -525,7 +525,8 @@ else:
 # Callers often pass a part of a larger tensor, and a kernel that ignores :term:`strides <stride>`
 # then writes to the wrong elements. So test with a view that has gaps, such as one column of a
 # table. Compare the whole table with the reference, which also checks the elements that should not
-# have changed. Then run ``opcheck``, which checks the declaration.
+# have changed. Then run ``opcheck``, which checks the declaration. If you will compile your model,
+# make the same comparison with the default backend too, over several calls of different sizes.
 
 for operator in (update, blend_):
     table = torch.randn(3, 4)
@@ -620,7 +621,9 @@ for bad_index, bad_rows, kind in [
 #   the sizes of ``caches`` are :term:`dynamic <dynamic shape>`, Inductor can send the write to
 #   ``caches[0]`` instead, with no error. That is a fault in PyTorch, present in torch 2.13, 2.14
 #   and 2.16, and neither ``opcheck`` nor ``backend="aot_eager"`` shows it. Pass the whole of
-#   ``caches`` and the integer ``layer`` to the operator, and index inside the kernel.
+#   ``caches`` and the integer ``layer`` to the operator, and index inside the kernel. Two
+#   written views of one tensor, such as ``kv[0]`` and ``kv[1]``, also go wrong when they are made
+#   outside the compiled function, so allocate such caches separately.
 # * A mutating operator cannot have a gradient, so ``write_cache`` is for inference, or for tensors
 #   that training does not differentiate.
 # * If an index appears twice, ``write_cache`` does not say which of the two rows ends up in the
