@@ -659,7 +659,9 @@ assert not cleared.any()
 try:
     torch.vmap(tanh_without_rule)(torch.ones(0, 3, device=device))
 except (RuntimeError, SystemError) as error:
-    cause = error.__cause__ if isinstance(error, SystemError) else error
+    cause = error
+    while isinstance(cause, SystemError):
+        cause = cause.__cause__
     assert isinstance(cause, RuntimeError)
     print(f"RuntimeError: {cause}")
 else:
