@@ -1,0 +1,109 @@
+// What compiled CUDA source asks of the emulator's runtime, which is in ../../runtime.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+struct uint3 {
+  unsigned x, y, z;
+};
+
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  constexpr dim3(uint3 v) : x(v.x), y(v.y), z(v.z) {}
+  constexpr operator uint3() const { return {x, y, z}; }
+};
+
+using cudaStream_t = struct CUstream_st*;
+
+#pragma GCC visibility push(default)
+namespace opwright {
+
+constexpr unsigned kWarpSize = 32, kMaxThreads = 1024;
+constexpr size_t kSharedBytes = 48 << 10, kOptInSharedBytes = 163 << 10;  // those of sm_80
+
+// As a default argument, `Site site = {}` is the line of the call.
+struct Site {
+  const char* file;
+  int line;
+  constexpr Site(const char* file = __builtin_FILE(), int line = __builtin_LINE())
+      : file(file), line(line) {}
+};
+
+// ---- For a kernel's threads ----
+
+unsigned thread_rank();  // the thread's number in its block; its lane is that modulo 32
+
+// Waits for every thread of the block that has not returned. Counts those, and the true votes.
+struct Votes {
+  unsigned threads, yes;
+};
+Votes block_barrier(bool vote, Site site);
+
+// Waits for each lane in `mask` that has not returned, which must call it with the same `name`.
+// The result says what they brought, and is valid until this thread's next call.
+struct Exchange {
+  unsigned lanes;
+  uint64_t values[kWarpSize];
+};
+const Exchange& warp_exchange(const char* name, unsigned mask, uint64_t value, Site site);
+// The same, but returns only the value of lane `source`. If that lane is not in `mask` or not in
+// the block, a GPU's result is undefined, and this one has all bits set: a NaN, or -1.
+uint64_t warp_shuffle(const char* name, unsigned mask, uint64_t value, unsigned source, Site site);
+unsigned active_lanes(Site site);  // the lanes that reach this line together
+
+enum class Scope { Block, Device };
+void fence(Scope scope);
+void let_others_run();
+
+// Call this before an atomic operation, and then do the operation in a function that is marked
+// OPWRIGHT_UNCHECKED. `adds` is true for additions and their like: a plain read beside those is
+// always a race, whereas one that leads to a compare-and-swap or a maximum is a sound idiom.
+void atomic_access(const volatile void* address, size_t bytes, bool adds);
+#define OPWRIGHT_UNCHECKED __attribute__((no_sanitize("thread", "alignment"), noinline))
+
+// Ends the launch with a RuntimeError, as a failed `assert` or `__trap()` does.
+[[noreturn]] void trap(const char* what, Site site);
+
+// ---- For the code that rewrite.py inserts ----
+
+void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
+bool declare_shared(const volatile void* address, size_t bytes, const char* name);
+void* dynamic_shared();
+void saw_tensor(const void* tensor);  // an at::Tensor, whose memory kernels may now use
+const char* private_namespace(const char* name);
+bool defer_registration(void (*run)());
+
+struct Config {
+  dim3 grid, block;
+  size_t shared_bytes;
+  cudaStream_t stream;
+};
+
+struct Launch {
+  Config config;
+  const char* name;
+  Site site;
+  const void* function;  // null if only the arguments say which kernel it is
+  void (*run)(const void* launch_arguments);
+  const void* arguments;
+  size_t argument_bytes;
+};
+void launch(const Launch& launch);
+
+// ---- For the host API ----
+
+void* allocate(size_t bytes);
+bool release(void* address);
+void opt_in_to_shared_memory(const void* function, size_t bytes);
+cudaStream_t& current_stream();
+
+}  // namespace opwright
+
+// They never change as one thread sees them, and the compiler inserts no check for a constant.
+#ifndef OPWRIGHT_RUNTIME
+extern const uint3 threadIdx, blockIdx;
+extern const dim3 blockDim, gridDim;
+#endif
+#pragma GCC visibility pop

@@ -1,0 +1,27 @@
+"""What the emulator raises."""
+
+from typing import Any, Literal
+
+Kind = Literal["race", "out_of_bounds", "misaligned", "uninitialized", "barrier", "launch"]
+
+
+class KernelFault(RuntimeError):
+    """A launch did something that is wrong on a GPU. The next launch is not affected.
+
+    The message names the kernel, the source lines, and the blocks and threads involved.
+    """
+
+    def __init__(self, kind: Kind, kernel: str, detail: str) -> None:
+        super().__init__(f"{kind} in kernel {kernel}: {detail}")
+        self.kind, self.kernel, self.detail = kind, kernel, detail
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.kind, self.kernel, self.detail)
+
+
+class StreamWarning(RuntimeWarning):
+    """A kernel was launched on another stream than PyTorch's current one."""
+
+
+class BuildError(RuntimeError):
+    """The source has an error, or uses a feature that is not emulated."""
