@@ -1,0 +1,81 @@
+"""Sends the launches on CPU tensors to launch.py, and leaves the others to Triton."""
+
+import copy
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from triton.runtime import Autotuner, JITFunction
+from triton.runtime.interpreter import InterpretedFunction
+
+from opwright.emulator.triton.arguments import tensors_in
+from opwright.emulator.triton.language import as_jit
+from opwright.emulator.triton.launch import launch
+from opwright.emulator.triton.patches import replace, wrap
+
+_outside_the_graph = functools.partial(
+    torch.compiler.disable,
+    reason="an interpreted Triton kernel can be part of a graph only inside a "
+    "torch.library.triton_op. Put the launch in one, or compile without fullgraph=True.",
+)
+
+
+def install(stack: ExitStack) -> None:
+    # The classes' own `run` stays. Whoever wraps it, as opwright.kernels does, can then rely on
+    # JITFunction.run to mean a GPU, and on InterpretedFunction.run to mean the interpreter.
+    replace(stack, JITFunction, "__getattribute__", _jit_attribute)
+    replace(stack, InterpretedFunction, "__getattribute__", _interpreted_attribute)
+    wrap(stack, Autotuner, "run", _run_first_config)
+
+
+@_outside_the_graph
+def _jit_attribute(kernel: Any, name: str) -> Any:
+    value = object.__getattribute__(kernel, name)
+    return functools.partial(_run, value, kernel) if name == "run" else value
+
+
+def _interpreted_attribute(kernel: Any, name: str) -> Any:
+    """PyTorch traces only a JITFunction, so a kernel made under TRITON_INTERPRET=1 passes for one.
+    Triton's own functions do not, since people look at them to learn which mode it is in."""
+    if name == "__class__" and not kernel.fn.__module__.startswith("triton."):
+        return JITFunction
+    if name in ("params", "constexprs", "src", "cache_key"):
+        return getattr(as_jit(kernel), name)
+    return _jit_attribute(kernel, name)
+
+
+def _is_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensors = tensors_in((*args, *kwargs.values()))
+    if kwargs.get("warmup") and not tensors:  # it was given dtypes
+        return not torch.cuda.is_available()
+    return all(t.is_cpu for t in tensors)
+
+
+@_outside_the_graph
+def _run(native: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours(args, kwargs):
+        return native(*args, **kwargs)
+    if kwargs.pop("warmup", False):
+        return None
+    if any(map(is_fake, tensors_in((*args, *kwargs.values())))):
+        raise RuntimeError(
+            f"{kernel.__name__} was launched on tensors that PyTorch is tracing, which have no "
+            f"data. Launch it as torch.library.wrap_triton({kernel.__name__})[grid](...)."
+        )
+    return launch(kernel, kwargs.pop("grid"), args, kwargs)
+
+
+@_outside_the_graph
+def _run_first_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours(args, kwargs):
+        return run(tuner, *args, **kwargs)
+    # With one config nothing is timed, and nothing is cached that a GPU could take for the best.
+    single = copy.copy(tuner)
+    if len(tuner.configs) > 1:
+        single.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        single.configs = list(single.prune_configs(kwargs))[:1]
+    tuner.best_config = single.configs[0]
+    return run(single, *args, **kwargs)
