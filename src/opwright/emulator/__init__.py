@@ -1,6 +1,30 @@
 """Runs CUDA and Triton kernels on the CPU, and names their faults."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from opwright.emulator.faults import BuildError, KernelFault, StreamWarning
 from opwright.emulator.state import far_end
 
-__all__ = ["BuildError", "KernelFault", "StreamWarning", "far_end"]
+if TYPE_CHECKING:
+    from opwright.emulator.cuda.loaders import load, load_inline
+    from opwright.emulator.session import emulate
+
+__all__ = [
+    "BuildError",
+    "KernelFault",
+    "StreamWarning",
+    "emulate",
+    "far_end",
+    "load",
+    "load_inline",
+]
+
+# These need torch, which takes seconds to import, so they load on first use.
+_LAZY = {"emulate": "session", "load": "cuda.loaders", "load_inline": "cuda.loaders"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,6 +22,7 @@ namespace opwright {
 
 constexpr unsigned kWarpSize = 32, kMaxThreads = 1024;
 constexpr size_t kSharedBytes = 48 << 10, kOptInSharedBytes = 163 << 10;  // those of sm_80
+constexpr size_t kSharedMargin = 256 << 10;  // unused, on each side of each piece of shared memory
 
 // As a default argument, `Site site = {}` is the line of the call.
 struct Site {

@@ -1,0 +1,188 @@
+"""Compiles and links. Each product is named after all that went into it, and is made only once."""
+
+import functools
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from opwright.emulator.cuda.headers import HEADERS
+from opwright.emulator.cuda.rewrite import feature_of, rewrite, unsupported
+from opwright.emulator.faults import BuildError
+
+HERE, TORCH = Path(__file__).resolve().parent, Path(torch.__file__).resolve().parent
+MACOS = sys.platform == "darwin"
+COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv", "-w"]
+COMMON += ["-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer", "-fno-stack-protector"]
+if MACOS:  # before any header, or ucontext_t has no room for the registers
+    COMMON += ["-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
+AS_CUDA = ["-D__CUDACC__", "-D__CUDA_ARCH__=800", "-D__CUDACC_VER_MAJOR__=12"]
+AS_CUDA += ["-D__CUDACC_VER_MINOR__=8"]
+# torch's build defines these, so that a half is never converted by accident.
+AS_CUDA += [
+    f"-D__CUDA_NO_{what}__"
+    for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+]
+# The compiler reports each access to runtime/hooks.h, and may add none that the source lacks.
+CHECKED = ["-O1", "-g1", "-gdwarf-4", "-fsanitize=thread,alignment", "-fno-finite-loops"]
+CHECKED += ["-fno-optimize-sibling-calls", "-fno-math-errno", "-ffp-contract=off"]
+CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
+CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]
+CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0"]
+CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
+CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    flags: tuple[str, ...] = ()  # for the preprocessor
+
+
+@dataclass(frozen=True)
+class Object:
+    path: Path
+    files: frozenset[str]  # the user's, named from the root where they lie below it
+    is_cuda: bool
+    module: str | None  # the Python module that it defines
+
+
+def compiler() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CXX") or "c++"))
+
+
+@functools.cache
+def _version(command: tuple[str, ...]) -> str:
+    if not shutil.which(command[0]):
+        raise BuildError(f"no C++ compiler: {command[0]!r} was not found. Install g++, or set CXX.")
+    return subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
+
+
+def _cached(name: str, ingredients: object, make: Callable[[Path], object]) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_extensions")
+    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or default, "opwright_emulator").resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    key = ascii((_version(compiler()), COMMON, str(TORCH), torch.__version__, ingredients))
+    product = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}_{name}"
+    if not product.exists():
+        # The system frees the lock of a process that dies, and nobody sees half of a file.
+        with FileLock(f"{product}.lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if not product.exists():
+                make(Path(scratch, product.name))
+                Path(scratch, product.name).replace(product)
+    return product
+
+
+def _run(*arguments: object, folder: Path | None = None) -> str:
+    result = subprocess.run(
+        [*compiler(), *map(str, arguments)],
+        cwd=folder,
+        env=os.environ | {"LC_ALL": "C"},
+        capture_output=True,
+    )
+    if result.returncode == 0:
+        return result.stdout.decode(errors="surrogateescape")
+    report = result.stderr.decode(errors="replace")
+    missing = re.search(r"^(.+?:\d+):\d+: fatal error: '?(\w+)/", report, re.MULTILINE)
+    if missing and (feature := feature_of(missing[2])):
+        raise unsupported(missing[1], feature)
+    lines = [line[:400] for line in report.splitlines()]
+    if re.search(r"error: .*(not declared|undeclared|No such file|not found|no member)", report):
+        lines.insert(0, "(If nvcc accepts it, the missing name is a part of CUDA not emulated.)")
+    raise BuildError("\n".join(["The source does not compile for the emulator.", *lines[:40]]))
+
+
+def folder_of(name: str, files: dict[str, str]) -> Path:
+    """A folder in the cache that holds these texts."""
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        for file, text in files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(text.encode())
+
+    return _cached(name, files, write)
+
+
+def _includes() -> list[str]:
+    folders = [HERE / "include", folder_of("include", HEADERS), TORCH / "include"]
+    folders += [TORCH / "include/torch/csrc/api/include", Path(sysconfig.get_path("include"))]
+    return [flag for folder in folders for flag in ("-isystem", str(folder))]
+
+
+def _libraries(*names: str) -> list[str]:
+    return [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", *(f"-l{name}" for name in names)]
+
+
+@functools.cache
+def runtime() -> Path:
+    """The library of runtime/. A process has one, which all kernels share."""
+    sources = sorted([*HERE.glob("runtime/*"), HERE / "include/opwright/runtime.h"])
+    units = [source for source in sources if source.suffix == ".cpp"]
+
+    def make(product: Path) -> None:
+        name = f"-Wl,-install_name,@rpath/{product.name}" if MACOS else f"-Wl,-soname,{product.name}"
+        _run(*COMMON, "-O2", *_includes(), "-shared", name, *units, *libraries, "-o", product)
+
+    libraries = [*_libraries("c10"), "-ldl", "-pthread"]
+    return _cached("runtime.so", [source.read_bytes() for source in sources], make)
+
+
+def _compile(source: Source, root: Path) -> Object:
+    is_cuda = source.path.suffix == ".cu"
+    if not source.path.is_file():
+        raise FileNotFoundError(f"there is no source file {source.path}")
+    first = "cuda_runtime.h" if is_cuda else "opwright/tensors.h"
+    flags = [*COMMON, *_includes(), "-D__OPWRIGHT_EMULATOR__", *(AS_CUDA if is_cuda else [])]
+    text = _run(*flags, "-include", first, *source.flags, "-E", "-x", "c++", source.path)
+    # Without the root's name in it, a copy of the project shares the cache.
+    escaped = f"{root}/".replace("\\", "\\\\").replace('"', '\\"')
+    text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda)
+
+    options = ["-O0"]
+    if is_cuda:
+        is_clang = "clang" in _version(compiler())
+        options = [*CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)]
+
+    def make(product: Path) -> None:
+        unit = product.with_suffix(".ii")
+        unit.write_bytes(text.encode(errors="surrogateescape"))
+        _run(*COMMON, *options, f"-fdebug-prefix-map={root}=.", "-c", unit, "-o", product, folder=root)
+
+    module = re.search(r"PyInit_(\w+)\s*\((void)?\)\s*\{", text)
+    path = _cached(f"{source.path.stem}.o", (options, text), make)
+    return Object(path, frozenset(files), is_cuda, module and module[1])
+
+
+def compile_all(sources: Sequence[Source], root: Path) -> list["Future[Object]"]:
+    """Compile side by side. Each result holds an object, or the error."""
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        futures = [pool.submit(_compile, source, root) for source in sources]
+        pool.submit(runtime).result()
+    return futures
+
+
+def link(objects: Iterable[Object], flags: Sequence[str] = ()) -> Path:
+    # Of two copies of an inline function the linker keeps the first, which must have the checks.
+    paths = [each.path for each in sorted(objects, key=lambda each: not each.is_cuda)]
+    options = [runtime(), f"-Wl,-rpath,{runtime().parent}", *flags]
+    options += _libraries("c10", "torch_cpu", "torch", "torch_python")
+    if MACOS:
+        options += ["-undefined", "dynamic_lookup"]
+    else:
+        options += ["-Wl,-Bsymbolic,--wrap=memcpy,--wrap=memmove,--wrap=memset"]
+    return _cached(
+        "kernels.so", (paths, options), lambda out: _run("-shared", *paths, *options, "-o", out)
+    )

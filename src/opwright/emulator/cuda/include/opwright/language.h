@@ -1,0 +1,135 @@
+// CUDA's keywords, and what rewrite.py puts in place of `<<<>>>` and `__shared__`.
+#pragma once
+
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "opwright/runtime.h"
+
+// rewrite.py deals with __global__, __shared__, __launch_bounds__ and __noinline__.
+#define __host__
+#define __device__
+#define __constant__
+#define __managed__
+#define __grid_constant__
+#define __maxnreg__(registers)
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_assume(test) ((void)0)
+#define __restrict__  // or the compiler could keep a value from before a barrier
+
+#define __assert_fail opwright_assert_fail
+extern "C" __attribute__((noreturn)) void opwright_assert_fail(const char*, const char*, unsigned,
+                                                               const char*) noexcept;
+#define __assert_rtn(function, file, line, test) opwright_assert_fail(test, file, line, function)
+
+#include <cassert>
+#include <cfloat>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+constexpr int warpSize = opwright::kWarpSize;
+
+inline void __syncthreads(opwright::Site site = {}) {
+  opwright::block_barrier(false, site);
+}
+
+inline int __syncthreads_count(int vote, opwright::Site site = {}) {
+  return opwright::block_barrier(vote, site).yes;
+}
+
+inline int __syncthreads_or(int vote, opwright::Site site = {}) {
+  return __syncthreads_count(vote, site) != 0;
+}
+
+inline int __syncthreads_and(int vote, opwright::Site site = {}) {
+  return __syncthreads_count(!vote, site) == 0;
+}
+
+[[noreturn]] inline void __trap(opwright::Site site = {}) {
+  opwright::trap("the kernel called __trap()", site);
+}
+
+namespace opwright {
+
+// Room for a __shared__ variable. Its constructor does not run, and an overrun hits nothing else.
+template <typename T>
+union Shared {
+  char bytes[sizeof(T) + 2 * kSharedMargin + 128];
+  struct {
+    char margin[kSharedMargin];
+    alignas(128) std::remove_const_t<T> value;
+  } in;
+};
+
+struct Configured {
+  Config config;
+  Site site;
+};
+
+inline Configured configure(Site site, dim3 grid, dim3 block, size_t shared_bytes = 0,
+                            cudaStream_t stream = nullptr) {
+  return {{grid, block, shared_bytes, stream}, site};
+}
+
+// `call` calls the kernel with any arguments, and so lets them choose among templates. They are
+// evaluated once, and each thread gets a copy.
+template <typename Call>
+struct Launcher {
+  Call call;
+  const char* name;
+  Configured configured;
+  const void* function = nullptr;
+
+  template <typename... Arguments>
+    requires std::is_invocable_v<const Call&, std::decay_t<Arguments>&...>
+  void operator()(Arguments&&... arguments) const {
+    struct Closure {
+      std::tuple<std::decay_t<Arguments>...> arguments;
+      Call call;
+    } closure{{std::forward<Arguments>(arguments)...}, call};
+    const auto run = [](const void* data) {
+      auto& closure = *static_cast<Closure*>(const_cast<void*>(data));
+      std::apply(closure.call, closure.arguments);
+    };
+    launch({configured.config, name, configured.site, function, run, &closure, sizeof closure});
+  }
+};
+
+// Where the name alone says which function it is, `0` and `{1, 2}` can be arguments too.
+template <typename Call, typename... Parameters>
+struct TypedLauncher : Launcher<Call> {
+  using Launcher<Call>::operator();
+  template <typename Never = void>
+  void operator()(Parameters... arguments) const {
+    Launcher<Call>::template operator()<Parameters&...>(arguments...);
+  }
+};
+
+struct AddressOf {
+  template <typename... Parameters>
+  auto operator()(void (*function)(Parameters...)) const {
+    return function;
+  }
+};
+
+template <typename Call, typename... Parameters>
+TypedLauncher<Call, Parameters...> typed(Launcher<Call> launcher, void (*function)(Parameters...)) {
+  launcher.function = reinterpret_cast<const void*>(function);
+  return {launcher};
+}
+
+template <typename Call, typename Find>
+auto launcher(Call call, Find find, const char* name, Configured configured) {
+  const Launcher<Call> any{call, name, configured};
+  if constexpr (std::is_invocable_v<Find, AddressOf>) {
+    return typed(any, find(AddressOf{}));
+  } else {
+    return any;
+  }
+}
+
+}  // namespace opwright

@@ -1,0 +1,88 @@
+"""Loads a linked library, once."""
+
+import ctypes
+import functools
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import subprocess
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from opwright.emulator.cuda import build, reports, runtime
+from opwright.emulator.faults import BuildError
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    suffix: str  # of the private namespaces that it has registered its operators in
+    module_name: str | None
+
+    @functools.cached_property
+    def module(self) -> ModuleType:
+        if self.module_name is None:
+            raise BuildError(
+                "The sources define no Python module. Add PYBIND11_MODULE or name the `functions`, "
+                "or pass is_python_module=False if they register operators."
+            )
+        # pybind11 remembers a module by its name, so edited source needs another.
+        name = f"opwright{self.suffix}.{self.module_name}"
+        loader = importlib.machinery.ExtensionFileLoader(name, str(self.path))
+        spec = importlib.machinery.ModuleSpec(name, loader, origin=str(self.path))
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        _wrap_functions(module)
+        return module
+
+
+def _wrap_functions(owner: ModuleType | type) -> None:
+    for name, value in list(vars(owner).items()):
+        if inspect.isbuiltin(value):
+            setattr(owner, name, functools.wraps(value)(functools.partial(runtime.call, value)))
+        elif type(value).__name__ == "instancemethod" and name[:1] != "_" or name == "__call__":
+            setattr(owner, name, _method(value))
+        elif isinstance(value, ModuleType | type) and not name.startswith("__"):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            if isinstance(owner, ModuleType) and home.startswith(owner.__name__):
+                _wrap_functions(value)
+
+
+def _method(function: object) -> object:
+    return lambda *args, **kwargs: runtime.call(function, *args, **kwargs)  # type: ignore[arg-type]
+
+
+_LOADED: dict[Path, Library] = {}
+_LOCK = threading.Lock()
+
+
+def load(objects: Sequence[build.Object], root: Path, flags: Sequence[str] = ()) -> Library:
+    path = build.link(objects, flags)
+    reports.SOURCES[str(path)] = root, frozenset().union(*(each.files for each in objects))
+    with _LOCK:
+        if path not in _LOADED:
+            _LOADED[path] = _open(path, next((o.module for o in objects if o.module), None))
+    return _LOADED[path]
+
+
+def _open(path: Path, module: str | None) -> Library:
+    native, _ = runtime.library()
+    try:
+        ctypes.CDLL(str(path), os.RTLD_NOW)
+    except OSError as error:
+        symbol = str(error).partition("undefined symbol: ")[2]
+        if not symbol:
+            raise
+        name = subprocess.run(["c++filt", symbol], capture_output=True, text=True).stdout.strip()
+        raise BuildError(
+            f"{name} is declared, but no source defines it. If it is yours, compare the declaration "
+            "with the definition. If it is from a CUDA library, it is not emulated."
+        ) from None
+    suffix = f"__emulated_{path.name.partition('_')[0]}"
+    if problem := native.opwright_register(suffix.encode()):
+        raise BuildError(f"The operators cannot be registered: {problem.decode()}")
+    return Library(path, suffix, module)

@@ -1,0 +1,97 @@
+"""Builds the native sources of a project, for `emulate`."""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from unittest import mock
+
+from opwright.emulator.cuda import build, library
+from opwright.emulator.cuda.loaders import preprocessor_flags
+from opwright.emulator.cuda.operators import Overrides
+from opwright.emulator.cuda.tokens import Code
+from opwright.emulator.faults import BuildError
+
+
+@contextlib.contextmanager
+def serving(
+    csrc: Path, flags: Sequence[str], namespaces: Sequence[str], module: str | None
+) -> Iterator[Counter[str]]:
+    if not csrc.is_dir():
+        raise FileNotFoundError(f"there is no folder {csrc}")
+    files = sorted(path for path in csrc.rglob("*") if path.is_file())
+    stamps = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in files)
+    name = f"-DTORCH_EXTENSION_NAME={(module or '_C').rpartition('.')[2]}"
+    loaded, errors = _build(csrc, stamps, tuple(preprocessor_flags([name, *flags])), build.compiler())
+    failures = "\n".join(map(str, errors))
+    if not loaded and (module or not namespaces):
+        raise BuildError(failures or f"there is no .cu file in {csrc}")
+
+    def refusal(name: str) -> Exception:
+        if errors:
+            return BuildError(f"{name} has no emulated CUDA kernel. {failures}")
+        return NotImplementedError(
+            f"{name} has no CUDA kernel in {csrc}, so it would fail on a GPU too. Inside emulate(), "
+            "its CPU kernel is not used."
+        )
+
+    with contextlib.closing(Overrides()) as overrides, contextlib.ExitStack() as stack:
+        if loaded:
+            overrides.serve(loaded, with_cpu_kernels=False)
+        ours = {name.partition("::")[0] for name in overrides.served} - {"aten"} | {*namespaces}
+        if not (ours or overrides.served or module):
+            raise BuildError(
+                failures or f"{csrc} registers no CUDA kernel with PyTorch. If it defines a pybind11 "
+                "module, pass that module's name as `module`."
+            )
+        overrides.refuse_others(ours, refusal)
+        if errors and not namespaces:
+            warnings.warn(f"Some of {csrc} is not emulated. {failures}", stacklevel=4)
+        if loaded and module:
+            stack.callback(_swap_module, module, _swap_module(module, loaded.module))
+            package, _, attribute = module.rpartition(".")
+            if package in sys.modules:
+                patch = mock.patch.object(sys.modules[package], attribute, loaded.module, create=True)
+                stack.enter_context(patch)
+        yield overrides.calls
+
+
+def _swap_module(name: str, module: object) -> object:
+    before = sys.modules.pop(name, None)
+    if module:
+        sys.modules[name] = module  # type: ignore[assignment]
+    return before
+
+
+@functools.cache
+def _build(
+    csrc: Path, stamps: tuple[tuple[Path, int, int], ...], flags: tuple[str, ...], compiler: object
+) -> tuple[library.Library | None, list[BaseException]]:
+    """Build what can be built, so that one file with inline PTX does not stop the others."""
+    cuda = [path for path, *_ in stamps if path.suffix == ".cu"]
+    host = [path for path, *_ in stamps if path.suffix in (".cpp", ".cc", ".cxx")]
+    # Bindings and registrations may lie in C++ files. Those in `cpu` are needed only by others.
+    if not cuda or all("cpu" in path.relative_to(csrc).parts for path in host):
+        host = []
+    folders = [csrc, csrc / "include", csrc.parent / "include"]
+    flags = ("-DUSE_CUDA", "-DWITH_CUDA", *flags, *(f"-I{f}" for f in folders if f.is_dir()))
+    jobs = build.compile_all([build.Source(path, flags) for path in cuda + host], csrc)
+    errors = [error for job in jobs if (error := job.exception())]
+    objects = [job.result() for job in jobs if not job.exception()]
+    try:
+        return library.load(objects, csrc) if objects else None, errors
+    except BuildError as error:
+        return None, errors or [error]
+
+
+def registered_names(csrc: Path) -> list[str]:
+    """The operators that the `.cu` files name in a call of `impl`. This compiles nothing."""
+    names = []
+    for path in sorted(csrc.rglob("*.cu")):
+        code = Code(path.read_text("utf-8-sig", "replace"))
+        calls = [i for i in range(len(code)) if code.reads(i, ".", "impl", "(")]
+        names += [code[i + 3][1:-1].rpartition("::")[2] for i in calls if code[i + 3][:1] == '"']
+    return names

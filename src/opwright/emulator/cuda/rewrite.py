@@ -1,0 +1,164 @@
+"""Makes the preprocessor's output for a CUDA file fit for a host compiler.
+
+After preprocessing, launches in macros and headers are in plain sight. Line markers tell the
+user's code from the libraries', and no edit moves a line, so errors point into the user's files.
+"""
+
+import bisect
+import re
+from dataclasses import dataclass
+
+from opwright.emulator.cuda import syntax
+from opwright.emulator.cuda.tokens import Code
+from opwright.emulator.faults import BuildError
+
+_MARKER = re.compile(r'^# (\d+) "(.*)"((?: \d)*)\n', re.MULTILINE)
+# Each pattern matches names in the source, and the start of a header's path.
+FEATURES = {
+    "tensor cores (wmma)": r"wmma",
+    "CUTLASS": r"cutlass|cute",
+    "cuBLAS": r"cublas\w+|getCurrentCUDABlas\w+|torch_get_current_cuda_blas_handle",
+    "Thrust": r"thrust",
+    "cuDNN": r"cudnn[A-Z]\w+",
+    "cuRAND": r"curand(_\w+|[A-Z]\w+)?",
+    "cuFFT": r"cufft[A-Z]\w+",
+    "cuSPARSE": r"cusparse[A-Z]\w+",
+    "cuSOLVER": r"cusolver[A-Z]\w+",
+    "asynchronous copies": r"__pipeline_\w+|memcpy_async",
+    "textures": r"cudaTextureObject_t|cudaSurfaceObject_t|tex[123]D\w*",
+    "launches without <<<>>>": r"cudaLaunch(Cooperative)?Kernel\w*",
+}
+_ANY_FEATURE = re.compile("|".join(FEATURES.values()))
+_NAMESPACES = ("wmma", "cutlass", "cute", "thrust")  # which could also be a variable's name
+
+# torch's accessors of a tensor's memory, in the ATen API and in the stable one.
+_ACCESSOR = re.compile(r"\b(const_|mutable_|)data_ptr\(\) const\s*([;{])")
+_TENSOR_CLASSES = {"ATen/core/TensorBase.h": "this", "csrc/stable/tensor_struct.h": "get()"}
+
+
+def feature_of(name: str) -> str | None:
+    if not _ANY_FEATURE.fullmatch(name):
+        return None
+    return next(feature for feature, names in FEATURES.items() if re.fullmatch(names, name))
+
+
+def unsupported(place: str, feature: str) -> BuildError:
+    return BuildError(
+        f"{place}: the emulator does not support {feature}. Test this kernel on a GPU, or keep "
+        "this part from the emulator with `#ifndef __OPWRIGHT_EMULATOR__`."
+    )
+
+
+@dataclass
+class Stretch:
+    """The text between two line markers."""
+
+    file: str
+    line: int
+    start: int
+    end: int
+    is_users: bool
+
+
+def stretches(text: str) -> list[Stretch]:
+    markers = list(_MARKER.finditer(text))
+    # Flag 1 means that a file is entered, and 3 that it is a system header.
+    libraries = {marker[2] for marker in markers if marker[3].startswith(" 1 3")}
+    ends = [marker.start() for marker in markers[1:]] + [len(text)]
+    return [
+        Stretch(m[2], int(m[1]), m.end(), end, m[2] not in libraries and m[2][:1] != "<")
+        for m, end in zip(markers, ends, strict=True)
+    ]
+
+
+def rewrite(text: str, is_cuda: bool = True) -> tuple[str, set[str]]:
+    """Return the C++, and the user's files that it came from."""
+    own = [stretch for stretch in stretches(text) if stretch.is_users]
+    code = Code(text, [(stretch.start, stretch.end) for stretch in own])
+
+    def place(i: int) -> str:
+        at = code.tokens[i].start
+        stretch = own[bisect.bisect(own, at, key=lambda s: s.start) - 1]
+        return f"{stretch.file}:{stretch.line + text.count(chr(10), stretch.start, at)}"
+
+    for step in (_refuse, _move_to_cpu, _translate) if is_cuda else (_move_to_cpu,):
+        for i in range(len(code)):
+            try:
+                if feature := step(code, i):
+                    raise unsupported(place(i), feature)
+            except SyntaxError as error:
+                raise BuildError(f"{place(i)}: error: {error}") from None
+    return _report_tensors(code.edited()), {stretch.file for stretch in own}
+
+
+def _refuse(code: Code, i: int) -> str | None:
+    if code[i] in ("asm", "__asm", "__asm__"):
+        string = code[i + 2 + (code[i + 1] != "(")]
+        if re.match(r'"\s*w?g?mma\b', string):
+            return "tensor cores (inline PTX)"
+        return None if string == '""' else "inline PTX"
+    if code[i] in _NAMESPACES and code[i + 1] != "::" and code[i - 1] != "namespace":
+        return None
+    return feature_of(code[i])
+
+
+def _move_to_cpu(code: Code, i: int) -> None:
+    """The CPU stands for the GPU, except where a kernel is registered."""
+    is_call = code[i - 1] in (".", "->") and code[i + 1] == "("
+    if is_call and code[i] in ("def", "impl"):
+        _registration(code, i + 2)
+    elif is_call and code[i] in ("is_cuda", "cuda"):
+        code.replace(i, code[i].replace("cuda", "cpu"))
+        if code.reads(i - 5, ".", "type", "(", ")"):  # the old x.type().is_cuda()
+            code.remove(i - 5, i - 1)
+    elif code[i] == "kCUDA" or code.reads(i - 2, "DeviceType", "::", "CUDA"):
+        if code.spelled(i, i + 1) == code[i]:
+            code.replace(i, code[i].replace("CUDA", "CPU"))
+    elif re.fullmatch(r'"cuda(:0)?"', code[i]) and code[i - 2] in ("device", "Device", "to"):
+        code.replace(i, '"cpu"')
+
+
+def _registration(code: Code, first: int) -> None:
+    """The arguments of `m.def` or `m.impl`, which registers in a private namespace."""
+    named = False
+    for k in range(first, code.partner(first - 1)):
+        if code[k] == "{" or code[k] == "[":
+            break  # a lambda
+        if code[k] in ("kCUDA", "CUDA"):
+            code.replace(k, code[k] + " ")  # being edited, it is left alone
+        elif not named and code[k].startswith('"'):
+            code.replace(k, re.sub(r'^"\w+::', '"', code[k]))
+        named |= code[k] == ","
+
+
+def _translate(code: Code, i: int) -> None:
+    if code.reads(i, "<", "<", "<") and code[i - 1] != "operator":
+        syntax.launch(code, i)
+    elif code[i] == "__global__":
+        syntax.kernel(code, i)
+    elif code[i] == "__shared__":
+        syntax.shared(code, i)
+    elif code[i] == "__noinline__" and code[i - 1] not in ("(", "::"):
+        code.replace(i, "")
+
+
+def _report_tensors(text: str) -> str:
+    """Make torch's accessors tell the runtime of the tensor. See include/opwright/tensors.h."""
+    parts, done = [], 0
+    for stretch in stretches(text):
+        tensor = next((v for k, v in _TENSOR_CLASSES.items() if stretch.file.endswith(k)), None)
+        for match in _ACCESSOR.finditer(text, stretch.start, stretch.end) if tensor else ():
+            if match[2] == "{":
+                body = f"{{ ::opwright::saw_tensor({tensor});"
+            elif tensor == "this":  # a typed one, whose own body is in libtorch
+                const = "const" if match[1] == "const_" else ""
+                body = (
+                    "{ ::opwright::expect_dtype(scalar_type(), "
+                    "::c10::CppTypeToScalarType<::std::remove_const_t<T>>::value); "
+                    f"return static_cast<{const} T*>({const or 'mutable'}_data_ptr()); }}"
+                )
+            else:
+                continue
+            parts += [text[done : match.start(2)], body]
+            done = match.end()
+    return "".join([*parts, text[done:]])

@@ -1,0 +1,109 @@
+"""Python's end of runtime/runtime.cpp: loads kernels, and turns their faults into exceptions."""
+
+import ctypes
+import functools
+import gc
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opwright.emulator.cuda import build, reports
+from opwright.emulator.faults import KernelFault, StreamWarning
+from opwright.emulator.state import STATE
+
+_Report = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_char_p] * 3)
+
+
+class _Link(ctypes.Structure):
+    _fields_ = (
+        ("reverse", ctypes.c_bool),
+        ("far_end", ctypes.c_bool),
+        ("launches", ctypes.c_uint64),
+        ("report", _Report),
+    )
+
+
+class _Pending(threading.local):
+    """What the runtime has reported. C++ can carry no Python exception, so it waits here."""
+
+    def __init__(self) -> None:
+        self.error: RuntimeError | None = None
+        self.message = ctypes.create_string_buffer(1)
+        self.warnings: dict[tuple[str, str], None] = {}
+        self.depth = 0
+
+
+_PENDING = _Pending()
+_describe = functools.lru_cache(reports.with_source)
+
+
+@_Report
+def _report(*texts: bytes) -> int:
+    kind, kernel, detail = (text.decode(errors="replace") for text in texts)
+    if kind == "stream":
+        _PENDING.warnings[kernel, detail] = None
+        return 0
+    detail = reports.with_source(detail)
+    if kind == "trap":
+        _PENDING.error = RuntimeError(f"kernel {kernel} stopped: {detail}")
+    else:
+        _PENDING.error = KernelFault(kind, kernel, detail)  # type: ignore[arg-type]
+    _PENDING.message = ctypes.create_string_buffer(str(_PENDING.error).encode())
+    return ctypes.addressof(_PENDING.message)
+
+
+@functools.cache
+def library() -> tuple[ctypes.CDLL, _Link]:
+    runtime = ctypes.CDLL(str(build.runtime()))
+    runtime.opwright_link.restype = ctypes.POINTER(_Link)
+    runtime.opwright_register.restype = ctypes.c_char_p
+    link = runtime.opwright_link().contents
+    link.report = _report
+    return runtime, link
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call compiled code that may launch kernels."""
+    runtime, link = library()
+    link.reverse, link.far_end = STATE.reverse, STATE.far_end
+    if not _PENDING.depth:
+        runtime.opwright_begin_call()
+    for tensor in _behind_pointers([*args, *kwargs.values()]):
+        runtime.opwright_saw_tensor(ctypes.c_void_p(tensor._cdata))
+    _PENDING.depth += 1
+    _PENDING.error = None
+    try:
+        result = function(*args, **kwargs)
+    except RuntimeError:
+        if _PENDING.error is None:
+            raise
+    finally:
+        _PENDING.depth -= 1
+        STATE.launches["CUDA"] = link.launches
+        error, _PENDING.error = _PENDING.error, None
+        streams, _PENDING.warnings = _PENDING.warnings, {}
+    if error:  # also if the C++ caught it
+        raise error
+    for kernel, place in streams:
+        warnings.warn(
+            f"kernel {kernel} is not launched on PyTorch's current stream, so it is wrong on a side "
+            "stream or in a CUDA graph. Pass that stream, as in <<<grid, block, 0, "
+            f"at::cuda::getCurrentCUDAStream()>>>.{_describe(place)}",
+            StreamWarning,
+            stacklevel=3,
+        )
+    return result
+
+
+def _behind_pointers(arguments: list[Any]) -> list[torch.Tensor]:
+    """The tensors whose `data_ptr()` Python took, so that the C++ sees only an integer."""
+    values = [v for each in arguments for v in (each if isinstance(each, list | tuple) else [each])]
+    addresses = [v for v in values if type(v) is int and 1 << 40 < v < 1 << 48]
+    if not addresses:
+        return []
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    dense = [t for t in tensors if torch._C._has_storage(t) and t.is_cpu and not t.is_nested]
+    return [t for t in dense if t.data_ptr() in addresses]

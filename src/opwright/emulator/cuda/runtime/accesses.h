@@ -1,0 +1,243 @@
+// Checks each access against the bounds, and against the earlier accesses to the same bytes.
+#pragma once
+
+namespace opwright {
+namespace {
+
+// The history of a few bytes. Two readers are enough, if they are as far apart as possible: one of
+// them then differs from whichever thread writes next. Atomic operations count as readers.
+struct Cell {
+  Access write, readers[2];
+};
+
+// The cells for 512 bytes, made when the first is touched, and as coarse as the accesses allow.
+constexpr uintptr_t kPageBytes = 512;
+struct Page {
+  Region region;  // the last one that was found here
+  unsigned shift = 4;
+  uint32_t block = 0;
+  std::vector<Cell> cells;
+};
+
+std::unordered_map<uintptr_t, Page> pages;
+std::pair<uintptr_t, Page*> recent_pages[1024];
+Trace traces[1 << 16];  // a hash table, so that an Access can name its trace in two bytes
+std::vector<uint16_t> used_traces;
+
+// Three findings must wait, because what comes next decides whether they are faults:
+// 1. A write beside another thread's write is sound if it turns out to store the same value.
+struct Rewrite {
+  uintptr_t address;
+  size_t bytes;
+  char before[16];
+  Access earlier, later;
+};
+std::vector<Rewrite> rewrites;
+// 2. A read beside an atomic operation is sound if that line only peeks before one of its own.
+std::map<uint16_t, Fault> reads_beside_atomics;
+std::bitset<1 << 16> peeks;
+// 3. A read of unwritten shared memory is a race if another thread writes before the next barrier.
+std::optional<Fault> unwritten_read;
+
+inline uint16_t number_of(const Trace& trace) {
+  const uint64_t mixed = trace[0] + 31 * trace[1] + 961 * trace[2] + 29791 * trace[3];
+  for (uint16_t i = mixed * 0x9e3779b97f4a7c15 >> 48;; ++i) {
+    if (traces[i][0] == trace[0] && traces[i][1] == trace[1] && traces[i][2] == trace[2] &&
+        traces[i][3] == trace[3]) {
+      return i;
+    }
+    if (used_traces.size() > std::size(traces) - 8) return i;  // full: a report's line may be off
+    if (traces[i][0]) continue;
+    const Busy busy;
+    traces[i] = trace, used_traces.push_back(i);
+    return i;
+  }
+}
+
+const char* verb(Kind kind) {
+  return kind >= Kind::Write ? "writes" : kind == Kind::Atomic ? "atomically updates" : "reads";
+}
+
+std::string place_of(uintptr_t address) {
+  const Region& region = *find_region(address, 1);
+  if (region.name.ends_with("__device__ variable")) return region.name;
+  return text("byte ", address - region.begin, " of ", region.name);
+}
+
+Fault race(uintptr_t address, const Access& a, const Access& b) {
+  const char* remedy =
+      a.block != b.block
+          ? "Blocks run in any order. Use an atomic operation, or a second launch."
+      : same_warp(a.thread, b.thread)
+          ? "Even the lanes of one warp do not run in step. Put __syncthreads() or __syncwarp() "
+            "between the two, or use an atomic operation."
+          : "Put __syncthreads() between the two, or use an atomic operation.";
+  return {"race", text("two threads use ", place_of(address), ", and nothing orders them.\n",
+                       who(a.block, a.thread), " ", verb(a.kind), " it", where(traces[a.trace]),
+                       "\n", who(b.block, b.thread), " ", verb(b.kind), " it",
+                       where(traces[b.trace]), "\n", remedy)};
+}
+
+[[noreturn, gnu::cold]] void fail_race(uintptr_t address, const Access& a, const Access& b) {
+  busy = 1;
+  fail(race(address, a, b));
+}
+
+// We are called before a store, so its value can be seen only later.
+inline void check_rewrites() {
+  for (const Rewrite& r : rewrites) {
+    if (std::memcmp(reinterpret_cast<void*>(r.address), r.before, r.bytes)) {
+      fail_race(r.address, r.earlier, r.later);
+    }
+  }
+  rewrites.clear();
+}
+
+[[gnu::cold]] void note_rewrite(uintptr_t address, size_t bytes, Access earlier, Access later) {
+  const Busy busy;
+  rewrites.push_back({address, bytes, {}, earlier, later});
+  std::memcpy(rewrites.back().before, reinterpret_cast<void*>(address), bytes);
+}
+
+[[gnu::cold]] void note_read_beside_atomic(uintptr_t address, const Access& a, const Access& b) {
+  const Busy busy;
+  const uint16_t read = (a.kind == Kind::Read ? a : b).trace;
+  if (!peeks[read] && !reads_beside_atomics.contains(read)) {
+    reads_beside_atomics[read] = race(address, a, b);
+  }
+}
+
+[[gnu::cold]] void note_unwritten(uintptr_t address, const Access& access) {
+  const Busy busy;
+  // Shared memory starts as zeros, so anything else was written by code that has no checks.
+  if (unwritten_read || *reinterpret_cast<char*>(address)) return;
+  unwritten_read = {"uninitialized",
+                    text(who(), " ", verb(access.kind), " ", place_of(address),
+                         ", which no thread of the block has written", where(traces[access.trace]),
+                         "\nOn a GPU, shared memory starts with whatever was left in it.")};
+}
+
+inline void add_reader(Cell& cell, const Access& access) {
+  auto& [a, b] = cell.readers;
+  if (!a || synchronised(a)) {
+    a = access;
+  } else if (!b || synchronised(b) || a.block != block_number) {
+    b = access;
+  } else {
+    const bool a_is_nearer = b.block != block_number ||
+                             (same_warp(a.thread, current) && !same_warp(b.thread, current));
+    (a_is_nearer ? a : b) = access;
+  }
+}
+
+inline bool is_own(const Access& a, Kind kind) {
+  return a.kind == kind && a.block == block_number && a.thread == current;
+}
+
+inline void check_read(Cell& cell, uintptr_t address, const Access& access, bool may_follow_peek) {
+  if (unordered(cell.write)) fail_race(address, cell.write, access);
+  const Kind rival = access.kind == Kind::Read ? Kind::Atomic : Kind::Read;
+  for (const Access& other : cell.readers) {
+    if (other.kind != rival || access.kind == Kind::Load) continue;
+    if (may_follow_peek && is_own(other, Kind::Read)) peeks[other.trace] = true;
+    if (unordered(other)) note_read_beside_atomic(address, other, access);
+  }
+  add_reader(cell, access);
+}
+
+inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access access) {
+  const bool beside_write = unordered(cell.write);
+  Access earlier = beside_write ? cell.write : Access{};
+  // The thread whose atomic operation came last may reset the counter.
+  const bool resets = is_own(cell.readers[0], Kind::Atomic) || is_own(cell.readers[1], Kind::Atomic);
+  for (const Access& other : cell.readers) {
+    if (!unordered(other) || (resets && other.kind == Kind::Atomic)) continue;
+    if (!beside_write && cell.write.kind != Kind::Agreed) fail_race(address, other, access);
+    if (!earlier) earlier = other;
+  }
+  if (earlier) {
+    note_rewrite(address, bytes, earlier, access);
+    if (beside_write) add_reader(cell, cell.write);  // a later, different value races with it too
+    access.kind = Kind::Agreed;
+  } else {
+    cell.readers[0] = cell.readers[1] = {};
+  }
+  cell.write = access;
+}
+
+[[gnu::noinline]] Page& find_page(uintptr_t address, size_t bytes, const Access& access) {
+  const Busy busy;
+  const uintptr_t number = address / kPageBytes;
+  Page& page = pages[number];
+  recent_pages[number % std::size(recent_pages)] = {number, &page};
+  if (page.region.holds(address, bytes)) return page;
+
+  const Region* region = find_region(address, bytes);
+  if (!region) {  // it may have read the pointer from a table
+    for (const auto& [other, seen] : pages) {
+      follow_pointers(std::max(other * kPageBytes, seen.region.begin),
+                      std::min((other + 1) * kPageBytes, seen.region.end));
+    }
+    region = find_region(address, bytes);
+  }
+  if (!region) {
+    fail({"out_of_bounds", text(who(), " ", verb(access.kind), " ", bytes, " bytes ",
+                                describe_stray(address), where(traces[access.trace]))});
+  }
+  page.region = {region->begin, region->end, region->space, {}};
+  return page;
+}
+
+[[gnu::noinline]] void prepare_cells(Page& page, unsigned shift) {
+  const Busy busy;
+  if (page.region.space == Space::Shared && page.block != block_number) page.cells.clear();
+  page.block = block_number;
+  shift = std::min(shift, page.shift);
+  if (page.cells.empty()) {
+    page.cells.resize(kPageBytes >> shift);
+  } else if (shift < page.shift) {
+    std::vector<Cell> finer(kPageBytes >> shift);
+    for (size_t i = 0; i < finer.size(); ++i) finer[i] = page.cells[i >> (page.shift - shift)];
+    page.cells = std::move(finer);
+  }
+  page.shift = shift;
+}
+
+void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
+           bool may_follow_peek = false) {
+  if (kind == Kind::Write || kind == Kind::Atomic) check_rewrites();
+  const Access access{block_number, now, number_of(trace), uint16_t(current), kind};
+  for (uintptr_t at = address, end = address + bytes; at != end;) {
+    const auto [number, recent] = recent_pages[at / kPageBytes % std::size(recent_pages)];
+    const bool known = recent && number == at / kPageBytes && recent->region.holds(at, end - at);
+    Page& page = known ? *recent : find_page(at, end - at, access);
+    if (page.region.space == Space::Unchecked) return;
+    const unsigned shift = std::countr_zero(address | bytes);
+    if (page.block != block_number || shift < page.shift) prepare_cells(page, shift);
+
+    const size_t step = size_t{1} << page.shift;
+    do {
+      Cell& cell = page.cells[at % kPageBytes >> page.shift];
+      if (kind == Kind::Write) {
+        check_write(cell, at, step, access);
+      } else {
+        // Only the first byte counts, since a copy of a struct also reads its padding.
+        if (!cell.write && at == address && page.region.space == Space::Shared) {
+          note_unwritten(at, access);
+        }
+        check_read(cell, at, access, may_follow_peek);
+      }
+      at += step;
+    } while (at != end && at % kPageBytes);
+  }
+}
+
+void forget_accesses() {
+  pages = decltype(pages)();
+  std::ranges::fill(recent_pages, std::pair<uintptr_t, Page*>{});
+  for (const uint16_t i : used_traces) traces[i] = {}, peeks[i] = false;
+  used_traces.clear(), rewrites.clear(), reads_beside_atomics.clear(), unwritten_read.reset();
+}
+
+}  // namespace
+}  // namespace opwright

@@ -1,0 +1,207 @@
+// What a kernel calls while it runs.
+//
+// Kernels are compiled with -fsanitize=thread,alignment, but linked with this file and not with the
+// sanitizers' libraries. So the compiler calls us before every load and store.
+#pragma once
+
+namespace opwright {
+namespace {
+
+[[gnu::always_inline]] inline bool is_checked(const volatile void* address) {
+  return in_kernel() && uintptr_t(address) - watched_stack >= kStackBytes;  // not its own variable
+}
+
+[[gnu::always_inline]] inline void plain(const volatile void* address, size_t bytes, Kind kind) {
+  if (is_checked(address)) check(uintptr_t(address), bytes, kind, caller());
+}
+
+[[gnu::always_inline]] inline void atomic(const volatile void* address, size_t bytes, Kind kind,
+                                          bool may_follow_peek = false) {
+  if (!is_checked(address)) return;
+  if (++self().spins % 256 == 0) wait(State::Yielded);  // it may be waiting for another thread
+  note_atomic(kind == Kind::Atomic);
+  check(uintptr_t(address), bytes, kind, caller(), may_follow_peek);
+}
+
+// After a fence, a volatile store raises a flag. Without one it orders nothing.
+[[gnu::always_inline]] inline void volatile_store(void* address, size_t bytes) {
+  if (!is_checked(address)) return;
+  self().known.block_fence ? atomic(address, bytes, Kind::Atomic) : plain(address, bytes, Kind::Write);
+}
+
+[[noreturn]] void fail_misaligned(uintptr_t address, size_t alignment, const char* type,
+                                  const Trace& trace) {
+  busy = 1;
+  const std::string place = find_region(address, 1) ? "at " + place_of(address) + ", " : "";
+  fail({"misaligned", text(who(), " uses ", type, " ", place, "whose address is ",
+                           address % alignment, " past a multiple of ", alignment, where(trace),
+                           "\nA view such as x[1:], or a row of odd length, is not aligned.")});
+}
+
+void wait_for_lanes(State state, const char* name, unsigned mask, uint64_t value, int source,
+                    Site site) {
+  Thread& thread = self();
+  thread.name = name, thread.mask = mask, thread.value = value;
+  thread.source = source, thread.site = site;
+  if (state == State::AtWarp && !(mask >> current % kWarpSize & 1)) {
+    busy = 1;
+    fail({"barrier", text(who(), " calls ", name, " with mask 0x", std::hex, mask, std::dec,
+                          ", which lacks its own lane", where(site))});
+  }
+  wait(state);
+}
+
+size_t static_shared_bytes;
+
+std::string too_much_shared_memory(size_t bytes);
+
+}  // namespace
+
+unsigned thread_rank() {
+  return current;
+}
+
+Votes block_barrier(bool vote, Site site) {
+  self().value = vote, self().site = site;
+  wait(State::AtBarrier);
+  return votes;
+}
+
+const Exchange& warp_exchange(const char* name, unsigned mask, uint64_t value, Site site) {
+  wait_for_lanes(State::AtWarp, name, mask, value, -1, site);
+  return self().exchange;
+}
+
+uint64_t warp_shuffle(const char* name, unsigned mask, uint64_t value, unsigned source, Site site) {
+  wait_for_lanes(State::AtWarp, name, mask, value, source % kWarpSize, site);
+  return self().value;
+}
+
+unsigned active_lanes(Site site) {
+  wait_for_lanes(State::AtActiveMask, "__activemask", 0, 0, -1, site);
+  return self().exchange.lanes;
+}
+
+void fence(Scope scope) {
+  note_fence(scope);
+}
+
+void let_others_run() {
+  wait(State::Yielded);
+}
+
+void atomic_access(const volatile void* address, size_t bytes, bool adds) {
+  if (in_kernel() && uintptr_t(address) % bytes) {
+    fail_misaligned(uintptr_t(address), bytes, "an atomic operation", caller());
+  }
+  atomic(address, bytes, Kind::Atomic, !adds);
+}
+
+void trap(const char* what, Site site) {
+  if (!in_kernel()) throw std::runtime_error(what);
+  busy = 1;
+  fail({"trap", text(who(), ": ", what, where(site))});
+}
+
+void enter_kernel(const char* name, unsigned max_threads, ...) {
+  if (!running || uintptr_t(__builtin_frame_address(0)) - self().stack >= kStackBytes) {
+    throw std::runtime_error(text("the kernel ", name, " was called without <<<grid, block>>>"));
+  }
+  kernel_name = name, self().watched = true, watched_stack = self().stack;
+  if (thread_count > max_threads) {
+    busy = 1;
+    fail({"launch", text("a block has ", thread_count, " threads, but __launch_bounds__ allows ",
+                         max_threads, where(running->site))});
+  }
+}
+
+bool declare_shared(const volatile void* address, size_t bytes, const char* name) {
+  const Busy busy;
+  const auto begin = uintptr_t(address);
+  SharedVariable& variable = shared_variables[begin];
+  if (!variable.end) variable = {{begin, begin + bytes, Space::Shared, text("__shared__ ", name)}};
+  if (!in_kernel() || (variable.launch == launch_number && variable.block == block_number)) {
+    return true;
+  }
+  if (variable.launch != launch_number) static_shared_bytes += bytes;
+  variable.launch = launch_number, variable.block = block_number;
+  std::memset(const_cast<void*>(address), 0, bytes);
+  const std::string refusal = too_much_shared_memory(static_shared_bytes);
+  if (!refusal.empty()) fail({"launch", refusal + where(running->site)});
+  return true;
+}
+
+void* dynamic_shared() {
+  return dynamic_memory + kSharedMargin;
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// clang-format off
+#define ACCESSES(prefix, n) \
+  void __tsan_##prefix##read##n(void* p) { plain(p, n, Kind::Read); } \
+  void __tsan_##prefix##write##n(void* p) { plain(p, n, Kind::Write); } \
+  void __tsan_##prefix##volatile_read##n(void* p) { atomic(p, n, Kind::Load); } \
+  void __tsan_##prefix##volatile_write##n(void* p) { volatile_store(p, n); }
+ACCESSES(, 1) ACCESSES(, 2) ACCESSES(, 4) ACCESSES(, 8) ACCESSES(, 16)
+ACCESSES(unaligned_, 2) ACCESSES(unaligned_, 4) ACCESSES(unaligned_, 8) ACCESSES(unaligned_, 16)
+void __tsan_read_range(void* p, size_t n) { plain(p, n, Kind::Read); }
+void __tsan_write_range(void* p, size_t n) { plain(p, n, Kind::Write); }
+
+// A compiler's own calls reach these through the linker's --wrap, or by the sanitizer's names.
+#define COPIES(prefix) \
+  void* prefix##memcpy(void* to, const void* from, size_t n) { \
+    plain(from, n, Kind::Read), plain(to, n, Kind::Write); return std::memmove(to, from, n); } \
+  void* prefix##memmove(void* to, const void* from, size_t n) { \
+    plain(from, n, Kind::Read), plain(to, n, Kind::Write); return std::memmove(to, from, n); } \
+  void* prefix##memset(void* to, int byte, size_t n) { \
+    plain(to, n, Kind::Write); return std::memset(to, byte, n); }
+COPIES(__tsan_) COPIES(__wrap_)
+
+// C++'s own atomics, which the host code uses for reference counts.
+#define FETCH(n, op) \
+  uint##n##_t __tsan_atomic##n##_fetch_##op(uint##n##_t* p, uint##n##_t v, int) { return __atomic_fetch_##op(p, v, __ATOMIC_SEQ_CST); }
+#define ATOMICS(n, T) \
+  FETCH(n, add) FETCH(n, sub) FETCH(n, and) FETCH(n, or) FETCH(n, xor) \
+  T __tsan_atomic##n##_load(T* p, int) { return __atomic_load_n(p, __ATOMIC_SEQ_CST); } \
+  void __tsan_atomic##n##_store(T* p, T v, int) { __atomic_store_n(p, v, __ATOMIC_SEQ_CST); } \
+  T __tsan_atomic##n##_exchange(T* p, T v, int) { return __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST); } \
+  T __tsan_atomic##n##_compare_exchange_val(T* p, T old, T v, int, int) { return __sync_val_compare_and_swap(p, old, v); } \
+  int __tsan_atomic##n##_compare_exchange_weak(T* p, T* old, T v, int, int) { return __atomic_compare_exchange_n(p, old, v, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST); } \
+  int __tsan_atomic##n##_compare_exchange_strong(T* p, T* old, T v, int, int) { return __tsan_atomic##n##_compare_exchange_weak(p, old, v, 0, 0); }
+ATOMICS(8, uint8_t) ATOMICS(16, uint16_t) ATOMICS(32, uint32_t) ATOMICS(64, uint64_t)
+void __tsan_atomic_thread_fence(int) { std::atomic_thread_fence(std::memory_order_seq_cst); }
+void __tsan_atomic_signal_fence(int) {}
+void __tsan_init() {}
+void __tsan_func_entry(void*) {}
+void __tsan_func_exit() {}
+void __tsan_vptr_read(void*) {}
+void __tsan_vptr_update(void*, void*) {}
+void __ubsan_handle_alignment_assumption() {}
+// clang-format on
+
+struct TypeMismatch {
+  const char* file;
+  uint32_t line, column;
+  const char* type;  // four bytes, and then its name
+  unsigned char log_alignment;
+};
+
+void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address) {
+  if (!in_kernel()) return;
+  fail_misaligned(address, size_t{1} << data->log_alignment, data->type + 4, caller());
+}
+
+// `assert` calls this. See language.h.
+[[noreturn]] void opwright_assert_fail(const char* test, const char* file, unsigned line,
+                                       const char*) {
+  if (!in_kernel()) std::fprintf(stderr, "%s:%u: `%s` failed\n", file, line, test), std::abort();
+  busy = 1;
+  trap(text("device-side assert triggered: `", test, "` failed").c_str(), {file, int(line)});
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace opwright

@@ -1,0 +1,163 @@
+// Which memory a kernel may use.
+//
+// The host code tells us of each tensor whose pointer it takes. A launch may use those that it was
+// told of since the launch before, and any other that one of its pointers leads to.
+#pragma once
+
+namespace opwright {
+namespace {
+
+enum class Space { Global, Shared, Unchecked };
+
+struct Region {
+  uintptr_t begin = 0, end = 0;
+  Space space = Space::Global;
+  std::string name;
+  bool holds(uintptr_t address, size_t bytes) const {
+    return address >= begin && address < end && bytes <= end - address;
+  }
+};
+
+struct Allocation : Region {
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;  // none from cudaMalloc
+  uint64_t call, launch;  // when it was last seen
+
+  bool exists() const {
+    if (!storage) return true;
+    const auto owner = storage->lock();
+    const auto data = owner ? uintptr_t(owner->data()) : 0;
+    return owner && data <= begin && end <= data + owner->nbytes();
+  }
+};
+
+struct SharedVariable : Region {
+  uint64_t launch = 0;
+  uint32_t block = 0;
+};
+
+std::vector<Allocation> allocations;
+std::map<uintptr_t, SharedVariable> shared_variables;
+std::map<uintptr_t, Region> usable;  // in this launch, by address; they do not overlap
+uint64_t call_number, launch_number = 1;
+alignas(128) char dynamic_memory[3 * kSharedMargin];
+
+void remember(Allocation seen) {
+  // Another view of this memory, from an earlier call, must not make this one look larger.
+  std::erase_if(allocations, [&](const Allocation& old) {
+    return old.storage && old.begin < seen.end && seen.begin < old.end &&
+           (old.call != call_number || !old.exists() ||
+            (old.begin == seen.begin && old.end == seen.end));
+  });
+  seen.call = call_number, seen.launch = launch_number;
+  allocations.push_back(std::move(seen));
+}
+
+void remember(const c10::TensorImpl& tensor) {
+  if (!tensor.has_storage() || !tensor.is_cpu() || tensor.numel() == 0) return;
+  int64_t last = 0;
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  Allocation seen;
+  seen.begin = uintptr_t(tensor.data()), seen.end = seen.begin + (last + 1) * tensor.itemsize();
+  seen.name = text("a ", tensor.dtype().toScalarType(), " tensor of shape ", tensor.sizes());
+  seen.storage = tensor.storage().getWeakStorageImpl();
+  remember(std::move(seen));
+}
+
+const Region& allow(Region region) {
+  auto next = usable.lower_bound(region.end);
+  while (next != usable.begin() && std::prev(next)->second.end > region.begin) {
+    const Region& other = std::prev(next)->second;
+    region.begin = std::min(region.begin, other.begin);
+    region.end = std::max(region.end, other.end);
+    usable.erase(std::prev(next));
+  }
+  return usable[region.begin] = region;
+}
+
+// Allows each allocation that a pointer in these bytes points into, or to the end of.
+void follow_pointers(uintptr_t begin, uintptr_t end) {
+  for (uintptr_t at = (begin + 7) / 8 * 8; at + 8 <= end; at += 8) {
+    const uintptr_t pointer = *reinterpret_cast<uintptr_t*>(at);
+    for (const Allocation& known : allocations) {
+      if (known.begin <= pointer && pointer <= known.end && known.exists()) allow(known);
+    }
+  }
+}
+
+void choose_usable_memory(const Launch& launch) {
+  usable.clear();
+  std::erase_if(allocations, [](auto& old) { return old.launch < launch_number && !old.exists(); });
+  for (const Allocation& known : allocations) {
+    if (known.launch == launch_number && known.exists()) allow(known);
+  }
+  follow_pointers(uintptr_t(launch.arguments), uintptr_t(launch.arguments) + launch.argument_bytes);
+  const auto dynamic = uintptr_t(dynamic_shared());
+  SharedVariable& variable = shared_variables[dynamic];
+  variable = {{dynamic, dynamic + launch.config.shared_bytes, Space::Shared,
+               "the dynamic shared memory that the launch asked for"}};
+}
+
+const SharedVariable* shared_variable_near(uintptr_t address) {
+  const auto next = shared_variables.upper_bound(address + kSharedMargin);
+  if (next == shared_variables.begin()) return nullptr;
+  const SharedVariable& variable = std::prev(next)->second;
+  return address < variable.end + kSharedMargin ? &variable : nullptr;
+}
+
+// The region that holds these bytes, or else null.
+const Region* find_region(uintptr_t address, size_t bytes) {
+  if (auto next = usable.upper_bound(address); next != usable.begin()) {
+    if (const Region& region = (--next)->second; region.holds(address, bytes)) return &region;
+  }
+  if (const Region* variable = shared_variable_near(address)) {
+    return variable->holds(address, bytes) ? variable : nullptr;
+  }
+  // The kernel's library holds its constants and its __device__ variables, and ours the lanes'
+  // exchanges. Both are mapped in whole pages.
+  const void* library = library_of(reinterpret_cast<void*>(address)).dli_fbase;
+  const bool ours = library == library_of(threads).dli_fbase;
+  if (!ours && library != library_of(reinterpret_cast<const void*>(running->run)).dli_fbase) {
+    return nullptr;
+  }
+  return &allow({address & ~uintptr_t{4095}, ((address + bytes - 1) | 4095) + 1,
+                 ours ? Space::Unchecked : Space::Global, "a __device__ variable"});
+}
+
+// Says where an address lies, for one that find_region() has refused.
+std::string describe_stray(uintptr_t address) {
+  if (address < 4096) return "through a null pointer";
+  for (const Allocation& known : allocations) {
+    if (known.holds(address, 1) && !known.exists()) {
+      return text("in ", known.name, " that has been freed. Keep a tensor in a variable for as ",
+                  "long as its pointer is in use");
+    }
+  }
+  const auto distance = [=](const Region& region, uintptr_t shift = 0) {
+    const uintptr_t at = address + shift;
+    return at < region.begin ? region.begin - at : at < region.end ? 0 : at - region.end + 1;
+  };
+  const auto place = [=](const Region& region) {
+    return text("at byte ", intptr_t(address - region.begin), " of ", region.name, ", which has ",
+                region.end - region.begin, " bytes");
+  };
+  if (const Region* variable = shared_variable_near(address)) return place(*variable);
+
+  const Region* nearest = nullptr;
+  for (const auto& [begin, region] : usable) {
+    for (uintptr_t size = 1; size <= 16; size *= 2) {
+      if (distance(region, size << 32) < 4096 && region.end - begin > (size << 31)) {
+        return place(region) + ". That is 2**32 elements too low: a 32-bit index has overflowed";
+      }
+    }
+    if (region.space != Space::Global) continue;
+    if (!nearest || distance(region) < distance(*nearest)) nearest = &region;
+  }
+  const std::string outside = "outside every tensor that the kernel was given";
+  if (!nearest) return outside;
+  if (distance(*nearest) <= 4096) return place(*nearest);
+  return text(outside, ". An index is wrong, or the pointer is to the host's memory. Counted from ",
+              "the nearest tensor, it is ", place(*nearest));
+}
+
+}  // namespace
+}  // namespace opwright

@@ -1,0 +1,120 @@
+// Whether an earlier access is certain to come before the running thread's next one, on any GPU.
+//
+// It is if a barrier, a meeting of lanes, or a fence and an atomic operation lie between them. The
+// order in which we happened to run the threads does not count.
+#pragma once
+
+namespace opwright {
+namespace {
+
+// A Load is a volatile read. An Agreed write stored the value that another thread had stored.
+enum class Kind : uint16_t { None, Read, Load, Atomic, Write, Agreed };
+
+struct Access {
+  uint32_t block, time;
+  uint16_t trace;
+  uint16_t thread : 12;
+  Kind kind : 4;
+  explicit operator bool() const { return kind != Kind::None; }
+};
+
+// An atomic operation after a fence. It publishes what came before the fence to each thread that
+// does an atomic operation later. To avoid false alarms, the two addresses are not compared.
+struct Release {
+  uint32_t thread, time, barrier, warp_met;
+  Known known;
+};
+
+uint32_t now;  // goes up at each synchronisation
+uint32_t last_barrier, warp_met[kMaxThreads / kWarpSize];
+std::unordered_map<uint32_t, std::vector<Release>> releases;  // by block
+
+bool same_warp(unsigned a, unsigned b) {
+  return a / kWarpSize == b / kWarpSize;
+}
+
+inline bool synchronised(const Access& a) {
+  if (a.block != block_number) return false;
+  if (a.thread == current || a.time < last_barrier) return true;
+  return same_warp(a.thread, current) &&
+         a.time < std::max(warp_met[current / kWarpSize], self().met[a.thread % kWarpSize]);
+}
+
+bool published(const Access& a) {
+  const auto found = releases.find(a.block);
+  if (found == releases.end()) return false;
+  return std::any_of(found->second.rbegin(), found->second.rend(), [&](const Release& r) {
+    const uint32_t fence = a.block == block_number ? r.known.block_fence : r.known.device_fence;
+    const bool seen = a.thread == r.thread || a.time < r.barrier ||
+                      (same_warp(a.thread, r.thread) && a.time < r.warp_met);
+    const bool is_the_release = a.time == r.time && a.kind == Kind::Atomic;
+    return r.time <= self().known.atomic && seen && (a.time < fence || is_the_release);
+  });
+}
+
+inline bool unordered(const Access& a) {
+  return a && !synchronised(a) && !published(a);
+}
+
+void note_fence(Scope scope) {
+  self().known.block_fence = ++now;
+  if (scope == Scope::Device) self().known.device_fence = now;
+}
+
+void note_atomic(bool writes) {
+  Thread& thread = self();
+  thread.known.atomic = ++now;
+  const uint32_t warp = warp_met[current / kWarpSize], fence = thread.known.block_fence;
+  if (!writes || !fence || std::max({fence, last_barrier, warp}) < thread.released) return;
+  const Busy busy;
+  releases[block_number].push_back({current, now, last_barrier, warp, thread.known});
+  thread.released = now;
+}
+
+void share_knowledge(unsigned first, unsigned count, unsigned lanes = ~0u) {
+  Known all{};
+  for (unsigned i = 0; i < count; ++i) {
+    if (!(lanes >> i % kWarpSize & 1)) continue;
+    const Known& known = threads[first + i].known;
+    all = {std::max(all.block_fence, known.block_fence),
+           std::max(all.device_fence, known.device_fence), std::max(all.atomic, known.atomic)};
+  }
+  for (unsigned i = 0; i < count; ++i) {
+    if (lanes >> i % kWarpSize & 1) threads[first + i].known = all;
+  }
+}
+
+void note_barrier() {
+  last_barrier = ++now;
+  share_knowledge(0, thread_count);
+}
+
+// `first` is the warp's first thread, and it has `count` lanes.
+void note_meeting(unsigned first, unsigned count, unsigned lanes) {
+  ++now;
+  share_knowledge(first, count, lanes);
+  if (unsigned(std::popcount(lanes)) == count) {
+    warp_met[first / kWarpSize] = now;
+    return;
+  }
+  // Each of these lanes has now met the others, and whomever they had met.
+  uint32_t met[kWarpSize] = {};
+  for (unsigned rest = lanes; rest; rest &= rest - 1) {
+    const unsigned lane = std::countr_zero(rest);
+    for (unsigned i = 0; i < count; ++i) met[i] = std::max(met[i], threads[first + lane].met[i]);
+    met[lane] = now;
+  }
+  for (unsigned rest = lanes; rest; rest &= rest - 1) {
+    std::copy_n(met, kWarpSize, threads[first + std::countr_zero(rest)].met);
+  }
+}
+
+void forget_order() {
+  now = last_barrier = 0;
+  std::ranges::fill(warp_met, 0);
+  for (unsigned i = 0; i < thread_count; ++i) std::ranges::fill(threads[i].met, 0);
+  releases.clear();
+}
+
+}  // namespace
+}  // namespace opwright

@@ -1,0 +1,222 @@
+// The emulator's runtime: launches, and what the host code and runtime.py call.
+//
+// It is one translation unit, so that the checks are inlined. Read the parts in the order below.
+#define OPWRIGHT_RUNTIME
+#include "opwright/runtime.h"
+
+#include <c10/core/TensorImpl.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <bitset>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <sstream>
+#include <unordered_map>
+#include <vector>
+
+// clang-format off
+#include "threads.h"
+#include "memory.h"
+#include "ordering.h"
+#include "accesses.h"
+#include "scheduler.h"
+#include "signals.h"
+#include "hooks.h"
+// clang-format on
+
+namespace opwright {
+
+// runtime.py has the same struct.
+struct Link {
+  bool reverse, far_end;
+  uint64_t launches;
+  // Tells Python of a fault or warning, and returns its message. It takes the GIL.
+  const char* (*report)(const char* kind, const char* kernel, const char* detail);
+};
+
+namespace {
+
+Link python;
+std::mutex mutex;  // one launch at a time
+std::map<const void*, size_t> opted_in;
+std::vector<void (*)()> registrations;
+std::string namespace_suffix;
+
+std::string too_much_shared_memory(size_t static_bytes) {
+  size_t dynamic_limit = 0;
+  for (const auto [function, bytes] : opted_in) {
+    if (!running->function || function == running->function) {
+      dynamic_limit = std::max(dynamic_limit, bytes);
+    }
+  }
+  const size_t dynamic = running->config.shared_bytes, total = static_bytes + dynamic;
+  if (total <= kSharedBytes) return "";
+  if (dynamic <= dynamic_limit && static_bytes <= kSharedBytes && total <= kOptInSharedBytes) {
+    return "";
+  }
+  return text("a block needs ", total, " bytes of shared memory, but may have ", kSharedBytes,
+              ". cudaFuncSetAttribute can allow dynamic shared memory of up to ", kOptInSharedBytes);
+}
+
+std::string refusal(const Config& config) {
+  const dim3 grid = config.grid, block = config.block;
+  const std::string sizes = text("the grid is ", triple(grid), " and the block ", triple(block));
+  if (!(grid.x && grid.y && grid.z && block.x && block.y && block.z)) {
+    return sizes + ", but no size may be 0. Return before the launch if there is nothing to do";
+  }
+  if (double(block.x) * block.y * block.z > kMaxThreads || block.z > 64) {
+    return sizes + ", but a block may have at most 1024 threads, and 64 along z";
+  }
+  if (grid.x > INT32_MAX) return sizes + ". Was the number of blocks negative, after an overflow?";
+  if (grid.y > 65535 || grid.z > 65535) return sizes + ", but a grid's y and z stop at 65535";
+  return too_much_shared_memory(0);
+}
+
+void run_grid(const Launch& launch) {
+  if (const std::string reason = refusal(launch.config); !reason.empty()) {
+    fault = {"launch", reason + where(launch.site)};
+    return;
+  }
+  gridDim = launch.config.grid, blockDim = launch.config.block;
+  thread_count = blockDim.x * blockDim.y * blockDim.z;
+  for (unsigned i = 0; i < thread_count; ++i) {
+    if (!threads[i].stack) make_fiber(i);
+    threads[i].index = unravel(i, blockDim);
+  }
+  choose_usable_memory(launch);
+  forget_order();
+  static_shared_bytes = 0;
+
+  const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
+  reversed = python.reverse;
+  first_block = reversed || python.far_end ? blocks - 1 : 0;
+  const Signals signals;
+  for (block_number = 1;; ++block_number) {
+    run_block();
+    if (stopped() || python.far_end || block_number == blocks) break;
+  }
+  for (const auto& [read, found] : reads_beside_atomics) {
+    if (!fault && !peeks[read]) fault = found;
+  }
+  if (interruption) {
+    fault = {"trap", text("interrupted in ", who(), interrupted_at ? where(*interrupted_at) : "")};
+  }
+}
+
+}  // namespace
+
+void launch(const Launch& launch) {
+  if (in_kernel()) trap("a launch from a kernel is not emulated", launch.site);
+  std::unique_lock lock(mutex);
+  running = &launch, kernel_name = launch.name;
+  run_grid(launch);
+  forget_accesses();
+  running = nullptr, ++launch_number, ++python.launches;
+  const char* name = kernel_name;
+  const auto found = std::exchange(fault, std::nullopt);
+  const int signal = interruption;
+  interruption = 0;
+  lock.unlock();  // another thread may hold the GIL and wait for this lock
+
+  std::fflush(stdout);
+  if (launch.config.stream != current_stream()) {
+    python.report("stream", name, where(launch.site).c_str());
+  }
+  std::string message;
+  if (found) message = python.report(found->kind.c_str(), name, found->detail.c_str());
+  if (signal) raise(signal);  // now for Python's handler
+  if (found) throw std::runtime_error(message);
+}
+
+// It is not the null stream, so that a launch that names no stream can be told apart.
+cudaStream_t& current_stream() {
+  thread_local auto stream = reinterpret_cast<cudaStream_t>(&python);
+  return stream;
+}
+
+void opt_in_to_shared_memory(const void* function, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  opted_in[function] = bytes;
+}
+
+void* allocate(size_t bytes) {
+  void* memory = nullptr;
+  if (posix_memalign(&memory, 256, bytes + 256)) return nullptr;  // the rest is a gap
+  Allocation made;
+  made.begin = uintptr_t(memory), made.end = made.begin + bytes, made.name = "an allocation";
+  const std::lock_guard lock(mutex);
+  remember(std::move(made));
+  return memory;
+}
+
+bool release(void* address) {
+  const std::lock_guard lock(mutex);
+  const auto is_it = [=](auto& known) { return !known.storage && known.begin == uintptr_t(address); };
+  if (!std::erase_if(allocations, is_it)) return false;
+  std::free(address);
+  return true;
+}
+
+void saw_tensor(const void* tensor) {
+  const std::lock_guard lock(mutex);
+  remember(**static_cast<const c10::TensorImpl* const*>(tensor));  // all that an at::Tensor holds
+}
+
+// A library's TORCH_LIBRARY blocks run after it is loaded, since an error while loading would
+// abort the process. They register under a private name, which operators.py then serves from.
+bool defer_registration(void (*run)()) {
+  registrations.push_back(run);
+  return true;
+}
+
+const char* private_namespace(const char* name) {
+  static std::string result;
+  return (result = name + namespace_suffix).c_str();
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+Link* opwright_link() {
+  return &python;
+}
+
+void opwright_begin_call() {
+  ++call_number;
+}
+
+void opwright_saw_tensor(const c10::TensorImpl* tensor) {
+  saw_tensor(&tensor);
+}
+
+// Returns null, or the error.
+const char* opwright_register(const char* suffix) {
+  static std::string error;
+  namespace_suffix = suffix;
+  try {
+    for (const auto run : std::exchange(registrations, {})) run();
+    return nullptr;
+  } catch (const c10::Error& e) {
+    return (error = e.what_without_backtrace()).c_str();
+  } catch (const std::exception& e) {
+    return (error = e.what()).c_str();
+  }
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace opwright

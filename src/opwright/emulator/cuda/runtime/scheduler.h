@@ -1,0 +1,201 @@
+// Runs the threads of one block, and lets them go on when all that they wait for have arrived.
+#pragma once
+
+namespace opwright {
+namespace {
+
+Votes votes;
+
+// ---- Fibers. swapcontext() makes a system call, so it only starts them. ----
+
+void wait(State state) {
+  check_rewrites();
+  self().state = state;
+  if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
+}
+
+[[noreturn]] void fiber() {
+  if (!_setjmp(self().start)) _longjmp(scheduler, 1);
+  running->run(running->arguments);  // every later thread with this number starts here too
+  check_rewrites();
+  self().state = State::Done;
+  _longjmp(scheduler, 1);
+}
+
+void make_fiber(unsigned i) {
+  void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (stack == MAP_FAILED) throw std::bad_alloc();
+  mprotect(stack, 1 << 16, PROT_NONE);  // so that an overflow is caught
+  threads[current = i].stack = uintptr_t(stack);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = stack;
+  // The room above takes an overrun of a local array. It varies, to spread the stacks in the cache.
+  context.uc_stack.ss_size = kStackBytes - (1 << 16) - i % 128 * 320;
+  makecontext(&context, fiber, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+[[gnu::noinline]] void resume(unsigned i) {
+  Thread& thread = threads[current = i];
+  threadIdx = thread.index;
+  if (!_setjmp(scheduler)) {
+    watched_stack = thread.watched ? thread.stack : 0;
+    busy = 0;
+    if (!interruption) _longjmp(thread.watched ? thread.resume : thread.start, 1);
+  }
+  busy = 1, watched_stack = 0;
+  // After reading unwritten memory, a thread may well go astray. The others may yet show a race.
+  if (fault && unwritten_read && fault->kind != "race" && !interruption) {
+    fault.reset(), rewrites.clear(), self().state = State::Done;
+  }
+}
+
+bool stopped() {
+  return fault || interruption;
+}
+
+// ---- Warps. `first` is a warp's first thread, and it has `count` lanes. ----
+
+bool same_line(Site a, Site b) {
+  return a.line == b.line && (a.file == b.file || !std::strcmp(a.file, b.file));
+}
+
+bool same_call(const Thread& a, const Thread& b) {
+  if (a.state != b.state) return false;
+  if (a.state == State::AtActiveMask) return same_line(a.site, b.site);
+  return a.mask == b.mask && (a.name == b.name || !std::strcmp(a.name, b.name));
+}
+
+template <typename Test>
+unsigned lanes_where(unsigned first, unsigned count, Test test) {
+  unsigned lanes = 0;
+  for (unsigned i = 0; i < count; ++i) lanes |= unsigned(test(threads[first + i])) << i;
+  return lanes;
+}
+
+std::string waiting(unsigned i) {
+  const Thread& t = threads[i];
+  const std::string call = t.state == State::AtBarrier
+                               ? "__syncthreads"
+                               : text(t.name, " with mask 0x", std::hex, t.mask);
+  return text(who(block_number, i), " waits at ", call, where(t.site));
+}
+
+void exchange(unsigned first, unsigned lanes, unsigned returned) {
+  Exchange all{lanes, {}};
+  for (unsigned i = 0; i < kWarpSize; ++i) {
+    all.values[i] = lanes >> i & 1 ? threads[first + i].value : ~uint64_t{0};
+  }
+  for (unsigned rest = lanes; rest; rest &= rest - 1) {
+    const unsigned i = first + std::countr_zero(rest);
+    Thread& thread = threads[i];
+    if (thread.source < 0) {
+      thread.exchange = all;
+    } else if ((returned & thread.mask) >> thread.source & 1) {
+      fault = {"barrier", text(waiting(i), "\nIt asks for the value of lane ", thread.source,
+                               ", which is in the mask but has returned. Keep every lane until ",
+                               "after the shuffle, or take the mask from __ballot_sync.")};
+      return;
+    } else {
+      thread.value = all.values[thread.source];
+    }
+    thread.state = State::Ready;
+  }
+}
+
+// Completes each call that all of its lanes have reached, and says whether there was one.
+bool meet(unsigned first, unsigned count) {
+  const auto in = [&](State state) {
+    return lanes_where(first, count, [=](const Thread& t) { return t.state == state; });
+  };
+  const unsigned returned = in(State::Done), present = ~0u >> (kWarpSize - count);
+  if (returned == present) return false;
+  bool any = false;
+  // __activemask comes last, so that as many lanes as can have caught up.
+  for (const State state : {State::AtWarp, State::AtActiveMask}) {
+    for (unsigned rest = any ? 0 : in(state); rest && !fault;) {
+      const Thread& leader = threads[first + std::countr_zero(rest)];
+      const unsigned lanes = lanes_where(first, count, [&](auto& t) { return same_call(leader, t); });
+      rest &= ~lanes;
+      if (state == State::AtWarp) {
+        if (leader.mask & present & ~returned & ~lanes) continue;
+        note_meeting(first, count, leader.mask & present);
+      }
+      exchange(first, lanes, returned);
+      any = true;
+    }
+  }
+  return any;
+}
+
+// ---- Blocks ----
+
+// No thread can run. Lets them pass their barrier, and says whether they were all at the same one.
+bool pass_barrier() {
+  const std::span block(threads, thread_count);
+  const auto lane = std::ranges::find(block, State::AtWarp, &Thread::state);
+  if (lane != block.end()) {
+    const unsigned i = lane - block.begin(), first = i / kWarpSize * kWarpSize;
+    const unsigned absent =
+        lane->mask & lanes_where(first, std::min(kWarpSize, thread_count - first), [&](auto& t) {
+          return t.state != State::Done && !same_call(*lane, t);
+        });
+    fault = {"barrier", text("a lane in the mask never arrives.\n", waiting(i), "\n",
+                             waiting(first + std::countr_zero(absent)))};
+    return false;
+  }
+  const auto leader = std::ranges::find(block, State::AtBarrier, &Thread::state);
+  if (leader == block.end()) return false;
+  votes = {};
+  for (Thread& thread : block) {
+    if (thread.state == State::Done) continue;
+    if (!same_line(thread.site, leader->site)) {
+      fault = {"barrier", text("the threads of a block wait at different barriers.\n",
+                               waiting(leader - block.begin()), "\n", waiting(&thread - threads),
+                               "\nAll that have not returned must reach the same one.")};
+      return false;
+    }
+    votes.threads += 1, votes.yes += thread.value;
+  }
+  for (Thread& thread : block) {
+    if (thread.state != State::Done) thread.state = State::Ready;
+  }
+  note_barrier();
+  return true;
+}
+
+// Each warp runs as far ahead as it may, before the next one starts.
+void run_block() {
+  blockIdx = block_index(block_number);
+  std::memset(dynamic_shared(), 0, running->config.shared_bytes);
+  for (Thread& thread : std::span(threads, thread_count)) {
+    thread.state = State::Ready, thread.watched = false;
+    thread.known = {}, thread.released = thread.spins = 0;
+  }
+  const auto nth = [](unsigned i, unsigned of) { return reversed ? of - 1 - i : i; };
+  const unsigned warps = (thread_count + kWarpSize - 1) / kWarpSize;
+  while (true) {
+    for (unsigned w = 0; w < warps; ++w) {
+      const unsigned first = nth(w, warps) * kWarpSize;
+      const unsigned count = std::min(kWarpSize, thread_count - first);
+      do {
+        for (unsigned i = 0; i < count && !stopped(); ++i) {
+          if (threads[first + nth(i, count)].state == State::Ready) resume(first + nth(i, count));
+        }
+        if (stopped()) return;
+      } while (meet(first, count));
+    }
+    bool yielded = false;
+    for (Thread& thread : std::span(threads, thread_count)) {
+      if (thread.state == State::Yielded) thread.state = State::Ready, yielded = true;
+    }
+    if (yielded) continue;
+    if (unwritten_read) fault = unwritten_read;
+    if (fault || !pass_barrier()) return;
+  }
+}
+
+}  // namespace
+}  // namespace opwright

@@ -1,0 +1,152 @@
+// The launch that is running: its threads, how they take turns, and how a fault ends it.
+//
+// Blocks run one after another. Each thread of a block is a fiber, which is a stack of its own on
+// the caller's CPU thread. It runs until it must wait for others, and then returns to the scheduler.
+#pragma once
+
+uint3 threadIdx, blockIdx;
+dim3 blockDim, gridDim;
+
+namespace opwright {
+namespace {
+
+constexpr size_t kStackBytes = 1 << 20;
+
+enum class State { Ready, Yielded, AtWarp, AtActiveMask, AtBarrier, Done };
+
+// The latest fences and atomic operation that a thread did, or waited for another to do.
+struct Known {
+  uint32_t block_fence, device_fence, atomic;
+};
+
+struct Thread {
+  jmp_buf start, resume;
+  uintptr_t stack;
+  State state;
+  uint3 index;
+  bool watched;  // it has entered the kernel, and so has copied its arguments
+  unsigned spins;
+
+  // What it waits at, and what it gets there.
+  Site site;
+  const char* name;
+  unsigned mask;
+  int source;
+  uint64_t value;
+  Exchange exchange;
+
+  // See ordering.h.
+  Known known;
+  uint32_t released, met[kWarpSize];
+};
+
+struct Fault {
+  std::string kind, detail;
+};
+
+Thread threads[kMaxThreads];
+jmp_buf scheduler;
+const Launch* running;
+const char* kernel_name;
+unsigned thread_count, current;
+uint32_t block_number;  // counts from 1 in the order of running, so 0 can mean none
+uint64_t first_block;
+bool reversed;
+uintptr_t watched_stack;  // that of the running thread while it is in the kernel, and otherwise 0
+std::optional<Fault> fault;
+
+Thread& self() {
+  return threads[current];
+}
+
+// False in host code, also on another CPU thread.
+[[gnu::always_inline]] inline bool in_kernel() {
+  return uintptr_t(__builtin_frame_address(0)) - watched_stack < kStackBytes;
+}
+
+// A signal may end a thread at any point, except while this is set. See signals.h.
+volatile sig_atomic_t busy, interruption;
+
+struct Busy {
+  const sig_atomic_t before = busy;
+  Busy() { busy = 1, std::atomic_signal_fence(std::memory_order_seq_cst); }
+  ~Busy() {
+    std::atomic_signal_fence(std::memory_order_seq_cst), busy = before;
+    if (interruption && !busy) _longjmp(scheduler, 1);
+  }
+};
+
+// Abandons the running thread. The scheduler finds the fault, and ends the launch.
+[[noreturn]] void fail(Fault found) {
+  busy = 1;
+  fault = std::move(found);
+  _longjmp(scheduler, 1);
+}
+
+uint3 unravel(uint64_t i, dim3 size) {
+  return {unsigned(i % size.x), unsigned(i / size.x % size.y), unsigned(i / size.x / size.y)};
+}
+
+uint3 block_index(uint32_t number) {
+  return unravel(reversed ? first_block - (number - 1) : first_block + (number - 1), gridDim);
+}
+
+// ---- Words for a report. reports.py turns each <<library|place>> into lines of source. ----
+
+template <typename... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+std::string triple(uint3 v) {
+  return text("(", v.x, ", ", v.y, ", ", v.z, ")");
+}
+
+std::string who(uint32_t block = block_number, unsigned thread = current) {
+  return text("thread ", triple(unravel(thread, blockDim)), " of block ",
+              triple(block_index(block)));
+}
+
+Dl_info library_of(const void* address) {
+  Dl_info info{};
+  dladdr(address, &info);
+  return info;
+}
+
+std::string where(Site site) {
+  const char* library = library_of(site.file).dli_fname;
+  return text("<<", library ? library : "", "|", site.file, ":", site.line, ">>");
+}
+
+// The addresses of an instruction and of the calls that led to it.
+using Trace = std::array<uintptr_t, 4>;
+
+[[gnu::always_inline]] inline Trace trace_from(uintptr_t code, uintptr_t frame) {
+  Trace trace{code};
+  for (size_t i = 1; i < trace.size() && frame - self().stack < kStackBytes - 16; ++i) {
+    trace[i] = reinterpret_cast<uintptr_t*>(frame)[1];
+    frame = reinterpret_cast<uintptr_t*>(frame)[0];
+  }
+  return trace;
+}
+
+// For the caller of the function that this is inlined into.
+[[gnu::always_inline]] inline Trace caller() {
+  return trace_from(uintptr_t(__builtin_return_address(0)),
+                    *static_cast<uintptr_t*>(__builtin_frame_address(0)));
+}
+
+std::string where(const Trace& trace) {
+  const Dl_info library = library_of(reinterpret_cast<const void*>(running->run));
+  std::string places;
+  for (const uintptr_t code : trace) {
+    if (library_of(reinterpret_cast<void*>(code)).dli_fbase != library.dli_fbase) continue;
+    places += text(" 0x", std::hex, code - 1 - uintptr_t(library.dli_fbase));
+  }
+  return text("<<", library.dli_fname, "|", places, ">>");
+}
+
+}  // namespace
+}  // namespace opwright
