@@ -4,8 +4,8 @@
 // the caller's CPU thread. It runs until it must wait for others, and then returns to the scheduler.
 #pragma once
 
-uint3 threadIdx, blockIdx;
-dim3 blockDim, gridDim;
+[[gnu::visibility("default")]] uint3 threadIdx, blockIdx;
+[[gnu::visibility("default")]] dim3 blockDim, gridDim;
 
 namespace opwright {
 namespace {

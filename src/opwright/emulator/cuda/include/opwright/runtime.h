@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#pragma GCC visibility push(default)
+
 struct uint3 {
   unsigned x, y, z;
 };
@@ -17,7 +19,6 @@ struct dim3 {
 
 using cudaStream_t = struct CUstream_st*;
 
-#pragma GCC visibility push(default)
 namespace opwright {
 
 constexpr unsigned kWarpSize = 32, kMaxThreads = 1024;
