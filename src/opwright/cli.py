@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from opwright.auditing import command as audit_command
+from opwright.emulator.program import command as emulate_command
 from opwright.new import command as new_command
 
 
@@ -13,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     audit_command.add_parser(subcommands)
+    emulate_command.add_parser(subcommands)
     new_command.add_parser(subcommands)
     arguments = parser.parse_args(argv)
     try:
