@@ -25,7 +25,7 @@ OPWRIGHT_TO_FP8(__nv_cvt_double_to_fp8, __nv_cvt_double2_to_fp8x2, double, doubl
 OPWRIGHT_TO_FP8(__nv_cvt_halfraw_to_fp8, __nv_cvt_halfraw2_to_fp8x2, __half_raw, __half2_raw,
                 __half2float(a))
 OPWRIGHT_TO_FP8(__nv_cvt_bfloat16raw_to_fp8, __nv_cvt_bfloat16raw2_to_fp8x2, __nv_bfloat16_raw,
-                __nv_bfloat162_raw, __bfloat162float(a))
+                __nv_bfloat162_raw, __bfloat162float(a));
 // clang-format on
 
 OPWRIGHT_INLINE __half_raw __nv_cvt_fp8_to_halfraw(__nv_fp8_storage_t a,
@@ -94,5 +94,5 @@ OPWRIGHT_INLINE unsigned pack_fp8(T a) {
                              Format::decode(__x >> 16), Format::decode(__x >> 24)})                \
   };
 OPWRIGHT_FP8(__nv_fp8_e4m3, __nv_fp8x2_e4m3, __nv_fp8x4_e4m3, opwright::E4M3)
-OPWRIGHT_FP8(__nv_fp8_e5m2, __nv_fp8x2_e5m2, __nv_fp8x4_e5m2, opwright::E5M2)
+OPWRIGHT_FP8(__nv_fp8_e5m2, __nv_fp8x2_e5m2, __nv_fp8x4_e5m2, opwright::E5M2);
 // clang-format on

@@ -10,12 +10,12 @@ namespace cooperative_groups {
   template <class T> struct name { T operator()(T a, T b) const { return result; } };
 OPWRIGHT_GROUP_OPERATION(plus, a + b)             OPWRIGHT_GROUP_OPERATION(bit_and, a & b)
 OPWRIGHT_GROUP_OPERATION(less, b < a ? b : a)     OPWRIGHT_GROUP_OPERATION(bit_or, a | b)
-OPWRIGHT_GROUP_OPERATION(greater, a < b ? b : a)  OPWRIGHT_GROUP_OPERATION(bit_xor, a ^ b)
-    // clang-format on
+OPWRIGHT_GROUP_OPERATION(greater, a < b ? b : a)  OPWRIGHT_GROUP_OPERATION(bit_xor, a ^ b);
+// clang-format on
 
-    template <class T, class Operation>
-    OPWRIGHT_INLINE
-    auto reduce(const coalesced_group& group, T value, Operation operation, OPWRIGHT_SITE) {
+template <class T, class Operation>
+OPWRIGHT_INLINE auto reduce(const coalesced_group& group, T value, Operation operation,
+                            OPWRIGHT_SITE) {
   decltype(operation(value, value)) result = value;
   result = group.lanes.reduce("reduce", result, operation, group.size(), site);
   return group.lanes.read("reduce", result, 0, site);

@@ -9,6 +9,7 @@
 
 #include "../cuda/functional"
 #include "../opwright/lanes.h"
+#include "../opwright/language.h"
 
 #define CUB_VERSION 300001
 #define CUB_MAJOR_VERSION 3
@@ -46,48 +47,51 @@ struct KeyValuePair {
       return b.value better a.value || (a.value == b.value && b.key < a.key) ? b : a;              \
     }                                                                                              \
   };
-OPWRIGHT_ARG(ArgMax, >) OPWRIGHT_ARG(ArgMin, <)
-    // clang-format on
+OPWRIGHT_ARG(ArgMax, >) OPWRIGHT_ARG(ArgMin, <);
+// clang-format on
 
-    namespace detail {
-  using opwright::kWarpSize, opwright::Lanes, opwright::Site;
+namespace detail {
 
-  template <class T, int kWidth>
-  struct Warp {
-    struct TempStorage {};
-    explicit Warp(TempStorage&) {}
+using opwright::kWarpSize, opwright::Lanes, opwright::Site;
 
-   protected:
-    Lanes lanes = Lanes::part(kWidth);
+template <class T, int kWidth>
+struct Warp {
+  struct TempStorage {};
+  explicit Warp(TempStorage&) {}
+
+ protected:
+  Lanes lanes = Lanes::part(kWidth);
+};
+
+template <class T, int kThreads>
+struct Block {
+  static constexpr int kWarps = (kThreads + kWarpSize - 1) / kWarpSize;
+  struct TempStorage {
+    alignas(T) char bytes[kWarps + 1][sizeof(T)];  // one for each warp, and a scan's prefix
   };
+  explicit Block(TempStorage& storage = private_storage())
+      : slots(reinterpret_cast<T*>(&storage)) {}
 
-  template <class T, int kThreads>
-  struct Block {
-    static constexpr int kWarps = (kThreads + kWarpSize - 1) / kWarpSize;
-    struct TempStorage {
-      alignas(T) char bytes[kWarps + 1][sizeof(T)];  // one for each warp, and a scan's prefix
-    };
-    explicit Block(TempStorage& storage = private_storage())
-        : slots(reinterpret_cast<T*>(&storage)) {}
+ protected:
+  static TempStorage& private_storage() {
+    static opwright::Shared<TempStorage> room = {};  // __shared__ is rewritten only in users' files
+    opwright::declare_shared(&room.in.value, sizeof(TempStorage), "TempStorage");
+    return room.in.value;
+  }
 
-   protected:
-    static TempStorage& private_storage() {
-      __shared__ TempStorage storage;
-      return storage;
-    }
-
-    T* slots;
-    int thread = opwright::thread_rank(), warp = thread / kWarpSize;
-    Lanes lanes{~0u >> (warp == kWarps - 1 ? kWarps * kWarpSize - kThreads : 0)};
-  };
+  T* slots;
+  int thread = opwright::thread_rank(), warp = thread / kWarpSize;
+  Lanes lanes{~0u >> (warp == kWarps - 1 ? kWarps * kWarpSize - kThreads : 0)};
+};
 
 // What a thread brings, and where its results go: one item or an array of them.
 // clang-format off
 template <class T>
 struct Input {
-  OPWRIGHT_INLINE Input(T item) : first(item) {}
-  template <class Other> requires std::is_arithmetic_v<Other>
-  OPWRIGHT_INLINE Input(Other item) : first(item) {}
+  template <class Item> requires(!std::is_array_v<Item> && std::is_convertible_v<const Item&, T>)
+  OPWRIGHT_INLINE Input(const Item& item) : first(item) {}
+  template <class... Fields> requires(sizeof...(Fields) > 1)
+  OPWRIGHT_INLINE Input(Fields... fields) : first{fields...} {}
   template <int kCount>
   OPWRIGHT_INLINE Input(const T (&items)[kCount]) : first(items[0]), items(items), count(kCount) {}
 
@@ -108,28 +112,28 @@ struct Output {
   template <int kCount> Output(T (&items)[kCount]) : items(items) {}
   T* items;
 };
-  // clang-format on
+// clang-format on
 
-  // The result for the items so far. There may be none, since an operation need have no identity.
-  template <class T>
-  struct Prefix {
-    template <class Operation>
-    OPWRIGHT_INLINE void add(T item, Operation operation) {
-      value = empty ? item : T(operation(value, item)), empty = false;
+// The result for the items so far. There may be none, since an operation need have no identity.
+template <class T>
+struct Prefix {
+  template <class Operation>
+  OPWRIGHT_INLINE void add(T item, Operation operation) {
+    value = empty ? item : T(operation(value, item)), empty = false;
+  }
+
+  template <bool kInclusive, class Operation>
+  void scan(Input<T> in, T* out, Operation operation) {
+    for (int i = 0; i < in.count; ++i) {
+      T before = value;
+      add(i ? in.items[i] : in.first, operation);
+      out[i] = kInclusive ? value : before;
     }
+  }
 
-    template <bool kInclusive, class Operation>
-    void scan(Input<T> in, T* out, Operation operation) {
-      for (int i = 0; i < in.count; ++i) {
-        T before = value;
-        add(i ? in.items[i] : in.first, operation);
-        out[i] = kInclusive ? value : before;
-      }
-    }
-
-    T value{};
-    bool empty = true;
-  };
+  T value{};
+  bool empty = true;
+};
 
 }  // namespace detail
 

@@ -145,10 +145,10 @@ OPWRIGHT_SIMD(cmpeq, int, -(a == b))     OPWRIGHT_SIMD(cmpne, int, -(a != b))
 OPWRIGHT_SIMD_SIGNS(cmplt, , -(a < b))   OPWRIGHT_SIMD_SIGNS(cmple, , -(a <= b))
 OPWRIGHT_SIMD_SIGNS(cmpgt, , -(a > b))   OPWRIGHT_SIMD_SIGNS(cmpge, , -(a >= b))
 OPWRIGHT_SIMD_SIGNS(min, , min(a, b))    OPWRIGHT_SIMD_SIGNS(max, , max(a, b))
-OPWRIGHT_SIMD_SIGNS(absdiff, , abs(a - b))
-    // clang-format on
+OPWRIGHT_SIMD_SIGNS(absdiff, , abs(a - b));
+// clang-format on
 
-    inline unsigned long long __brevll(unsigned long long x) {
+inline unsigned long long __brevll(unsigned long long x) {
   unsigned long long reversed = 0;
   for (int i = 0; i < 64; ++i) reversed |= (x >> i & 1) << (63 - i);
   return reversed;

@@ -28,44 +28,51 @@ OPWRIGHT_MIXED(int, unsigned)                  OPWRIGHT_MIXED(long, unsigned lon
 OPWRIGHT_MIXED(long long, unsigned long long)  OPWRIGHT_MIXED(float, double)
 OPWRIGHT_MIN_MAX(u, unsigned, unsigned, unsigned)
 OPWRIGHT_MIN_MAX(ll, long long, long long, long long)
-OPWRIGHT_MIN_MAX(ull, unsigned long long, unsigned long long, unsigned long long)
-    // clang-format on
+OPWRIGHT_MIN_MAX(ull, unsigned long long, unsigned long long, unsigned long long);
+// clang-format on
 
-    // ---- What the host's library lacks. Newer ones declare some of these, as noexcept. ----
+// ---- What the host's library lacks. Newer ones declare some of these, as noexcept. ----
 
-    namespace opwright {
-  inline double sin_pi(double x) {
-    double r = remainder(x, 2.0);
-    return sin(M_PI * (fabs(r) > 0.5 ? copysign(1.0, r) - r : r));
-  }
+namespace opwright {
 
-  inline double scaled_erfc(double x) {
-    if (x < -27) return INFINITY;
-    if (x < 26) return exp(x * x) * (1 + fma(x, x, -x * x)) * erfc(x);
-    double series = 1;
-    for (int k = 15; k > 0; k -= 2) series = 1 - series * k / (2 * x * x);
-    return series * M_2_SQRTPI / 2 / x;
-  }
+inline double sin_pi(double x) {
+  double r = remainder(x, 2.0);
+  return sin(M_PI * (fabs(r) > 0.5 ? copysign(1.0, r) - r : r));
+}
 
-  // Solves erf(x) = y >= 0 by Newton's method. `rest` is 1 - y, which keeps the digits of the tail.
-  inline double inverse_erf(double y, double rest) {
-    if (rest == 0) return INFINITY;
-    double x = y < 0.5 ? y : sqrt(-log(rest));
-    for (int step = 0; step < 6; ++step) {
-      if (y < 0.5)
-        x -= (erf(x) - y) * exp(x * x) / M_2_SQRTPI;
-      else
-        x += (log(scaled_erfc(x)) - x * x - log(rest)) * scaled_erfc(x) / M_2_SQRTPI;
+inline double scaled_erfc(double x) {
+  if (x < -26.7) return INFINITY;
+  if (x < 26) return exp(x * x) * (1 + fma(x, x, -x * x)) * erfc(x);
+  double series = 1;
+  for (int k = 15; k > 0; k -= 2) series = 1 - series * k / (2 * x * x);
+  return series * M_2_SQRTPI / 2 / x;
+}
+
+// Solves erf(x) = y >= 0 by Newton's method. `rest` is 1 - y, which keeps the digits of the tail.
+inline double inverse_erf(double y, double rest) {
+  if (rest == 0) return INFINITY;
+  double x = y < 0.5 ? y : sqrt(-log(rest));
+  for (int step = 0; step < 6; ++step) {
+    if (y < 0.5) {
+      x -= (erf(x) - y) * exp(x * x) / M_2_SQRTPI;
+    } else {
+      x += (log(scaled_erfc(x)) - x * x - log(rest)) * scaled_erfc(x) / M_2_SQRTPI;
     }
-    return x;
   }
+  return x;
+}
 
-  inline double bessel_i(int order, double x) {
-    double term = order ? x / 2 : 1, sum = term;
-    for (int k = 1; fabs(term) > 1e-17 * fabs(sum); ++k)
-      sum += term *= x * x / (4 * k * (k + order));
-    return sum;
-  }
+// The tail is so steep that what x / sqrt(2) loses to rounding has to be put back.
+inline double normal_cdf(double x) {
+  double t = -x * M_SQRT1_2, lost = fma(-x, M_SQRT1_2, -t) + x * 4.833646656726457e-17;
+  return (erfc(t) - (isinf(x) ? 0 : lost * M_2_SQRTPI * exp(-t * t))) / 2;
+}
+
+inline double bessel_i(int order, long double x) {
+  long double term = order ? x / 2 : 1, sum = term;
+  for (int k = 1; term / sum > 1e-18; ++k) sum += term *= x * x / (4 * k * (k + order));
+  return sum;
+}
 
 }  // namespace opwright
 
@@ -81,7 +88,7 @@ OPWRIGHT_MATH(cospi, opwright::sin_pi(0.5 - fabs(remainder(x, 2.0))))
 OPWRIGHT_MATH(erfcx, opwright::scaled_erfc(x))
 OPWRIGHT_MATH(erfinv, copysign(opwright::inverse_erf(fabs(x), 1 - fabs(x)), x))
 OPWRIGHT_MATH(erfcinv, copysign(opwright::inverse_erf(fabs(1 - x), min(x, 2 - x)), 1 - x))
-OPWRIGHT_MATH(normcdf, erfc(-x * M_SQRT1_2) / 2)
+OPWRIGHT_MATH(normcdf, opwright::normal_cdf(x))
 OPWRIGHT_MATH(normcdfinv, -M_SQRT2 * erfcinv(2 * x))
 OPWRIGHT_MATH(cyl_bessel_i0, opwright::bessel_i(0, x))
 OPWRIGHT_MATH(cyl_bessel_i1, opwright::bessel_i(1, x))
@@ -162,5 +169,5 @@ OPWRIGHT_INLINE auto rounded(int mode, Operation operation, T a, T b = 0, T c = 
   OPWRIGHT_EACH_MODE(OPWRIGHT_ROUNDED, T, fused, (T x, T y, T z), fma(a, b, c), x, y, z)
 OPWRIGHT_ARITHMETIC(float, __f, __fmaf) OPWRIGHT_ARITHMETIC(double, __d, __fma)
 OPWRIGHT_EACH_MODE(OPWRIGHT_ROUNDED, float, __fmaf_ieee, (float x, float y, float z),
-                   fma(a, b, c), x, y, z)
-    // clang-format on
+                   fma(a, b, c), x, y, z);
+// clang-format on

@@ -27,5 +27,5 @@ OPWRIGHT_VECTORS(short, short)              OPWRIGHT_VECTORS(ushort, unsigned sh
 OPWRIGHT_VECTORS(int, int)                  OPWRIGHT_VECTORS_BUT_3(uint, unsigned)
 OPWRIGHT_WIDE_VECTORS(long, long)           OPWRIGHT_WIDE_VECTORS(ulong, unsigned long)
 OPWRIGHT_WIDE_VECTORS(longlong, long long)  OPWRIGHT_WIDE_VECTORS(ulonglong, unsigned long long)
-OPWRIGHT_VECTORS(float, float)              OPWRIGHT_WIDE_VECTORS(double, double)
-    // clang-format on
+OPWRIGHT_VECTORS(float, float)              OPWRIGHT_WIDE_VECTORS(double, double);
+// clang-format on

@@ -44,11 +44,11 @@ OPWRIGHT_GPU_ATOMICS(c10::Half, c10::Half)          OPWRIGHT_GPU_ADDS(c10::Half,
 OPWRIGHT_GPU_ATOMICS(c10::BFloat16, c10::BFloat16)  OPWRIGHT_GPU_ADDS(c10::BFloat16, c10::BFloat16)
 OPWRIGHT_GPU_ATOMICS(float, float)                  OPWRIGHT_GPU_ADD(gpuAtomicAdd, float, float)
 OPWRIGHT_GPU_ATOMICS(double, double)                OPWRIGHT_GPU_ADD(gpuAtomicAdd, double, double)
-OPWRIGHT_GPU_ADD(gpuAtomicAddNoReturn, void, bool)  OPWRIGHT_GPU_ADDS(void, bool)
-    // clang-format on
+OPWRIGHT_GPU_ADD(gpuAtomicAddNoReturn, void, bool)  OPWRIGHT_GPU_ADDS(void, bool);
+// clang-format on
 
-    template <class T>
-    OPWRIGHT_INLINE void gpuAtomicAdd(c10::complex<T>* address, c10::complex<T> value) {
+template <class T>
+OPWRIGHT_INLINE void gpuAtomicAdd(c10::complex<T>* address, c10::complex<T> value) {
   gpuAtomicAdd(&address->real_, value.real_), gpuAtomicAdd(&address->imag_, value.imag_);
 }
 
