@@ -87,7 +87,8 @@ class Builder(InterpreterBuilder):
         return self._padded_load(ptrs, mask, desc.padding)
 
     def create_tensor_pointer_load(self, ptr: Any, checked: Any, padding: Any, *args: Any) -> Any:
-        return self._padded_load(*ptr.materialize_pointers(checked), padding)
+        ptrs, mask = ptr.materialize_pointers(checked)  # later Tritons use plain loads for this
+        return self._padded_load(ptrs, mask, padding)
 
     def _padded_load(self, ptrs: Any, mask: Any, padding: Any) -> Any:
         filler = np.full(mask.shape, np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0)

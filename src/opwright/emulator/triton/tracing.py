@@ -28,7 +28,7 @@ def _mutated(
     tensors = {name: t for name, t in kwargs.items() if isinstance(t, torch.Tensor)}
     if not all(t.is_cpu or t.is_meta for t in tensors.values()):
         return analyse(index, constants, kwargs, *rest)
-    kernel = kernel_wrap.kernel_side_table.get_kernel(index)
+    kernel: Any = kernel_wrap.kernel_side_table.get_kernel(index)
     while not isinstance(kernel, JITFunction):
         kernel = kernel.fn
     return sorted(written(kernel) & tensors.keys())
