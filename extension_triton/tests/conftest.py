@@ -11,6 +11,7 @@ import torch
 pytest.register_assert_rewrite("contract", "elementwise", "helpers", "launches", "triton_contract")
 
 TRITON = importlib.util.find_spec("triton") is not None
+OPWRIGHT = importlib.util.find_spec("opwright") is not None
 # Triton reads the variable when it is imported. Set it yourself to interpret beside a GPU.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -38,14 +39,26 @@ def gpu(device):
 
 
 @pytest.fixture
-def backend(device):
-    """The device again, with guard bands round every tensor that a kernel gets."""
-    import launches
+def emulator(device):
+    """Opwright's emulator, entered: a load or store outside a tensor raises its KernelFault."""
+    if device != "cpu":
+        pytest.skip("needs interpreted kernels: set TRITON_INTERPRET=1")
+    if not OPWRIGHT:
+        pytest.skip("the emulator needs opwright: run `pip install .` in an Opwright checkout")
+    import opwright.emulator
 
+    with opwright.emulator.emulate():
+        yield opwright.emulator
+
+
+@pytest.fixture
+def backend(device, request):
+    """The device again, with every load and store checked wherever the emulator can do that."""
+    if device == "cpu" and OPWRIGHT:
+        request.getfixturevalue("emulator")
     # torch.empty now fills with NaN, so an element that a kernel skips cannot be right by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
-    with launches.guard_bands():
-        yield device
+    yield device
     torch.use_deterministic_algorithms(False)
 
 

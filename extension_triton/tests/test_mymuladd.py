@@ -1,4 +1,3 @@
-import launches
 import pytest
 import torch
 from elementwise import Binary
@@ -6,7 +5,7 @@ from extension_triton.kernels.mymuladd import mymuladd_kernel
 from helpers import large
 from triton_contract import Triton
 
-from extension_triton import kernel_mode, ops
+from extension_triton import ops
 
 
 class TestMymuladd(Triton, Binary):
@@ -44,11 +43,10 @@ def test_half_precision_rounds_once_and_to_nearest(backend, dtype):
     assert torch.equal(ops.mymuladd(a, b, 0.75), (a.float() * b.float() + 0.75).to(dtype))
 
 
-@pytest.mark.skipif(kernel_mode() == "native", reason="only the interpreter can skip programs")
-def test_the_last_block_beyond_2_31_elements():
+def test_the_last_block_beyond_2_31_elements(emulator):
     a = torch.empty(2**31 + 77, dtype=torch.float16)
     a[-77:] = torch.arange(77)
-    with launches.last_program_only():
+    with emulator.far_end():
         result = ops.mymuladd(a, a, 1.0)
     assert torch.equal(result[-77:], (torch.arange(77) ** 2 + 1).half())
 

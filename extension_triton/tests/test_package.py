@@ -1,4 +1,4 @@
-"""What does not depend on any operator: importing, the choice of mode, and the guard bands."""
+"""What does not depend on any operator: importing, the choice of mode, and the bounds checks."""
 
 import os
 import subprocess
@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
-import launches
 import pytest
 import torch
 import triton
@@ -83,13 +82,14 @@ def total(device, loads=5, stores=5, shift=0):
     return out
 
 
-def test_guard_bands_catch_planted_overruns(device):
-    with launches.guard_bands():
-        assert total(device).tolist() == [5] * 5
-        assert total(device, loads=6).isnan().all()
-        for fault in ({"stores": 6}, {"shift": -1}):
-            with pytest.raises(AssertionError, match="a store outside `out`"):
-                total(device, **fault)
+@pytest.mark.parametrize(
+    ("fault", "where"),
+    [({"loads": 6}, "5 of `x`"), ({"stores": 6}, "5 of `out`"), ({"shift": -1}, "-1 of `out`")],
+)
+def test_the_emulator_catches_a_planted_overrun(emulator, fault, where):
+    assert total("cpu").tolist() == [5] * 5
+    with pytest.raises(emulator.KernelFault, match=f"offset {where}"):
+        total("cpu", **fault)
 
 
 def test_launches_from_several_threads(device):

@@ -11,7 +11,7 @@ from helpers import DTYPES, all_dtypes, assert_matches, assert_rounded, audit_to
 from torch._subclasses import FakeTensorMode
 from triton_contract import Triton
 
-from extension_triton import kernel_mode, ops
+from extension_triton import ops
 
 op = torch.ops.extension_triton.rms_norm.default
 backward_op = torch.ops.extension_triton.rms_norm_backward.default
@@ -190,8 +190,7 @@ def test_the_backward_checks_its_gradient(backend):
         backward_op(x[0], x, x[0], 1e-6)
 
 
-@pytest.mark.skipif(kernel_mode() == "native", reason="only the interpreter can skip programs")
-def test_the_last_rows_beyond_2_31_elements():
+def test_the_last_rows_beyond_2_31_elements(emulator):
     rows, n, tile = 2**21 + 3, 1024, TILES[0].kwargs
     x, weight = torch.empty(rows, n, dtype=torch.float16), torch.randn(n)
     x[-3:].normal_()
@@ -199,7 +198,7 @@ def test_the_last_rows_beyond_2_31_elements():
     programs = rows // tile["ROWS"] + 1
     grad_x, partial = torch.empty_like(x), torch.empty(programs, n)
     partial[-1] = 0
-    with launches.last_program_only():
+    with emulator.far_end():
         result = ops.rms_norm(x, weight)
         rms_norm_backward_kernel[(programs,)](x, x, weight, 1e-6, grad_x, partial, rows, n, **tile)
 

@@ -565,7 +565,8 @@ assert passed
 # %%
 # The interpreter does not check types as the compiler does, and does not notice a store beyond the
 # end of a tensor. So the template's tests also compile every kernel for NVIDIA and AMD targets,
-# which needs no GPU, and put guard bands round every tensor. Speed and races show only on a GPU.
+# which needs no GPU, and with Opwright installed they check the address of every load and store.
+# Speed and races show only on a GPU.
 #
 # What to read next
 # -----------------
