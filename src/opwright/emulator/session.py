@@ -33,7 +33,7 @@ def emulate(
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(STATE, "reverse", reverse))
-        if importlib.util.find_spec("triton"):
+        if all(map(importlib.util.find_spec, ["triton", "numpy"])):  # the interpreter needs NumPy
             from opwright.emulator.triton import interpret
 
             stack.enter_context(interpret())

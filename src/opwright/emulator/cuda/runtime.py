@@ -23,6 +23,7 @@ class _Link(ctypes.Structure):
         ("far_end", ctypes.c_bool),
         ("launches", ctypes.c_uint64),
         ("report", _Report),
+        ("gil_functions", ctypes.c_void_p * 3),
     )
 
 
@@ -62,6 +63,8 @@ def library() -> tuple[ctypes.CDLL, _Link]:
     runtime.opwright_register.restype = ctypes.c_char_p
     link = runtime.opwright_link().contents
     link.report = _report
+    for i, name in enumerate(["PyGILState_Check", "PyEval_SaveThread", "PyEval_RestoreThread"]):
+        link.gil_functions[i] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
     return runtime, link
 
 

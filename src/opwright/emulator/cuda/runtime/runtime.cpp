@@ -45,6 +45,9 @@ struct Link {
   uint64_t launches;
   // Tells Python of a fault or warning, and returns its message. It takes the GIL.
   const char* (*report)(const char* kind, const char* kernel, const char* detail);
+  int (*has_gil)();
+  void* (*release_gil)();
+  void (*take_gil)(void*);
 };
 
 namespace {
@@ -120,6 +123,8 @@ void run_grid(const Launch& launch) {
 
 void launch(const Launch& launch) {
   if (in_kernel()) trap("a launch from a kernel is not emulated", launch.site);
+  std::unique_ptr<void, void (*)(void*)> gil(python.has_gil() ? python.release_gil() : nullptr,
+                                             python.take_gil);
   std::unique_lock lock(mutex);
   running = &launch, kernel_name = launch.name;
   run_grid(launch);
@@ -130,6 +135,7 @@ void launch(const Launch& launch) {
   const int signal = interruption;
   interruption = 0;
   lock.unlock();  // another thread may hold the GIL and wait for this lock
+  gil.reset();
 
   std::fflush(stdout);
   if (launch.config.stream != current_stream()) {
