@@ -1,0 +1,307 @@
+"""`opwright emulate`. It patches torch for good, so each program runs in a process of its own."""
+
+import subprocess
+import sys
+
+import pytest
+
+from opwright.cli import main
+
+# Each test in here asks for a GPU, as any project's would.
+GPU_TESTS = """
+import copy, io, threading
+import numpy, pytest, torch
+from torch import nn
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = torch.device("cuda:0")
+
+
+def test_nothing_is_on_the_gpu_at_first():
+    assert not (torch.ones(2) + 1).is_cuda
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", 0, torch.device("cuda")])
+def test_factories(device):
+    host = torch.ones(2)
+    for x in (
+        torch.randn(2, device=device, generator=torch.Generator(device).manual_seed(0)),
+        torch.tensor([1.0], device=device),
+        torch.as_tensor(host, device=device),
+        torch.zeros_like(host, device=device),
+        host.new_ones(2, device=device).new_zeros(3),
+        host.to(device)[1:] * 2,
+        host.to(device=device, dtype=torch.half),
+        host.cuda(device),
+        nn.Linear(2, 2, device=device).weight,
+        nn.Linear(2, 2).to(device).weight,
+    ):
+        assert (x.is_cuda, x.is_cpu, x.device, x.get_device()) == (True, False, GPU, 0)
+    linear = nn.Linear(2, 2).cuda().to("cpu")
+    for x in (host, host.double(), torch.empty_like(host), copy.deepcopy(linear).bias):
+        assert (x.is_cuda, x.is_cpu, x.device.type, x.get_device()) == (False, True, "cpu", -1)
+
+
+def test_other_ways_there():
+    with torch.device("cuda"):
+        assert torch.ones(1).is_cuda and not torch.ones(1, device="cpu").is_cuda
+    torch.set_default_device("cuda")
+    assert nn.Linear(1, 1).weight.device == torch.get_default_device() == GPU
+    torch.set_default_device(None)
+    assert not torch.ones(1).is_cuda and torch.ones(1, device="meta").device.type == "meta"
+    assert torch.ones(1).type(torch.cuda.HalfTensor).type() == "torch.cuda.HalfTensor"
+    assert torch.ones(1).pin_memory().is_pinned() and torch.ones(1, pin_memory=True).is_pinned()
+    assert nn.LazyLinear(1).cuda()(torch.ones(1, 1, device="cuda")).is_cuda
+    assert isinstance(torch.default_generator, torch.Generator)
+    torch.save(torch.ones(1).cuda(), file := io.BytesIO())
+    for place in ("cuda", "cpu"):
+        assert torch.load(io.BytesIO(file.getvalue()), map_location=place).device.type == place
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.ones(1, device="cuda:1")
+
+
+def test_a_move_copies():
+    host, array = torch.zeros(2, requires_grad=True), numpy.zeros(2)
+    gpu = host.cuda()
+    snapshot = gpu.cpu()
+    gpu.add_(1)
+    torch.as_tensor(array, device="cuda").add_(1)
+    assert not (host.any() or snapshot.any() or array.any())
+    assert gpu.cuda() is gpu and gpu.to("cuda") is gpu and snapshot.cpu() is snapshot
+    (gpu.cpu() * 3).sum().backward()
+    assert host.grad.tolist() == [3, 3]
+
+
+def test_in_backward_and_in_threads():
+    seen = []
+
+    def look(x):
+        seen.append(x.is_cuda and torch.ones(1, device=x.device).is_cuda)
+
+    x = torch.ones(2, device="cuda", dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(torch.sin, x)
+    x.register_hook(look)
+    x.sum().backward()
+    (thread := threading.Thread(target=look, args=[x])).start()
+    thread.join()
+    assert seen == [True, True]
+
+
+def test_the_device():
+    cuda = torch.cuda
+    assert "emulator" in cuda.get_device_name() and cuda.get_device_capability(0) == (8, 0)
+    assert cuda.device_count() == 1 and torch.accelerator.current_accelerator().type == "cuda"
+    start, end, side = cuda.Event(enable_timing=True), cuda.Event(), cuda.Stream()
+    with cuda.device(GPU), cuda.stream(side), cuda.nvtx.range("step"):
+        assert cuda.current_stream() is side
+        start.record(), cuda.synchronize(), torch.accelerator.synchronize(), end.record()
+    assert start.elapsed_time(end) > 0 and cuda.max_memory_allocated() == 0
+    cuda.manual_seed_all(1)
+    first = torch.rand(2, device="cuda")
+    cuda.manual_seed(1)
+    assert_close(torch.rand(2, device="cuda"), first)
+    with pytest.raises(NotImplementedError, match="CUDA graphs are not emulated"):
+        cuda.CUDAGraph()
+
+
+def test_training_with_autocast():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    scaler = torch.amp.GradScaler("cuda", init_scale=8.0)
+    x, losses = torch.randn(16, 4, device="cuda"), []
+    for _ in range(20):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            y = model(x)
+            assert y.dtype == torch.float16 and torch.is_autocast_enabled("cuda")
+        losses.append((y.float() - 1).square().mean())
+        scaler.scale(losses[-1]).backward(), scaler.step(optimizer), scaler.update()
+    assert scaler.is_enabled() and losses[-1] < losses[0] / 4
+
+
+def test_a_cuda_kernel_from_python_wins():
+    @torch.library.custom_op("program::which", mutates_args=(), device_types="cuda")
+    def which(x: torch.Tensor) -> torch.Tensor:
+        assert x.is_cuda
+        return torch.full_like(x, 1)
+
+    gpu, host = torch.zeros(1, device="cuda"), torch.zeros(1)
+    which.register_fake(torch.empty_like)
+    with pytest.raises(NotImplementedError):
+        which(host)
+    which.register_kernel("cpu", lambda x: torch.full_like(x, 2))
+    assert (which(gpu).item(), which(gpu + 1).item(), which(which(host)).item()) == (1, 1, 2)
+    torch.library.opcheck(which, (gpu,))
+    which.register_autocast("cuda", torch.bfloat16)
+    which.register_autocast("cpu", torch.float64)
+    with torch.autocast("cuda"):
+        assert which(gpu).dtype == torch.bfloat16
+
+    library = torch.library.Library("program", "FRAGMENT")
+    library.define("plain(Tensor x) -> int")
+    library.impl("plain", lambda x: 2, "CPU")
+    with pytest.raises(NotImplementedError, match="'CUDA' backend"):
+        torch.ops.program.plain(gpu)
+    library.impl("plain", lambda x: 1, "CUDA")
+    assert (torch.ops.program.plain(gpu), torch.ops.program.plain(host)) == (1, 2)
+
+
+def test_a_compiled_cpu_kernel_does_not_stand_in():
+    from extension_cpp import ops
+
+    host = torch.ones(2)
+    assert_close(ops.mymul(host, host), host)
+    with pytest.raises(NotImplementedError, match="--csrc DIR"):
+        ops.mymul(host.cuda(), host.cuda())
+
+
+def test_no_run_is_recorded_as_on_a_gpu():
+    from extension_cpp import kernel_device
+    from opwright.kernels.watch import Watcher
+
+    copied = torch.library.custom_op(
+        "watched::copy", torch.clone, mutates_args=(), device_types="cuda",
+        schema="(Tensor x) -> Tensor",
+    )
+    watcher = Watcher((runs := []).append)
+    watcher.dispatcher("watched")
+    copied(torch.ones(1, device="cuda"))
+    assert [(run.kernel.kind, run.states) for run in runs] == [("CUDA", {"ran on the CPU"})]
+    assert kernel_device() == "cpu"
+
+
+def test_compile():
+    linear = nn.Linear(4, 4).cuda()
+
+    def model(x):
+        assert x.is_cuda and x.device == GPU and torch.cuda.is_available()
+        with torch.cuda.device(x.device), torch.autocast("cuda", torch.bfloat16):
+            return linear(x) + torch.ones(4, device="cuda") + torch.arange(4).cuda()
+
+    x = torch.randn(2, 4, device="cuda")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x), model(x))
+    compiled(x).sum().backward()
+
+
+def test_triton():
+    import triton, triton.language as tl, triton.testing
+
+    @triton.jit
+    def double(x, out, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + i, 2 * tl.load(x + i, i < n), i < n)
+
+    driver = triton.runtime.driver.active
+    assert driver.get_current_target().backend == "cuda"
+    x = torch.rand(100, device=driver.get_active_torch_device())
+    out = torch.empty_like(x)
+    times = triton.testing.do_bench(lambda: double[(2,)](x, out, 100, 64), quantiles=[0.5, 0.2])
+    assert len(times) == 2 and out.device == GPU and torch.equal(out, 2 * x)
+"""
+
+# The CPU kernel is wrong on purpose, so that the result shows which kernel ran.
+FILL = """
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+#include <cuda_runtime.h>
+
+__global__ void count(float* x) { x[threadIdx.x] = threadIdx.x; }
+
+void fill(torch::stable::Tensor x, int64_t n) {
+  count<<<1, n>>>(static_cast<float*>(x.data_ptr()));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(filling, CUDA, m) { m.impl("fill", TORCH_BOX(&fill)); }
+"""
+PACKAGE = """
+import torch
+
+library = torch.library.Library("filling", "DEF")
+library.define("fill(Tensor(a!) x, int n) -> ()")
+library.impl("fill", lambda x, n: x.__setitem__(..., -1), "CPU")
+"""
+SCRIPT = """
+import atexit, pathlib, sys, torch, filling
+from torch.utils.cpp_extension import load_inline
+
+print(__name__, sys.modules["__main__"].__file__ == __file__, sys.argv[1:], sys.path[0])
+host = torch.zeros(3)
+gpu = host.cuda()
+torch.ops.filling.fill(gpu, 3)
+print(host.tolist(), gpu.tolist())
+torch.ops.filling.fill(host, 3)
+print(host.tolist())
+
+source = pathlib.Path("csrc/fill.cu").read_text().replace("filling", "inlined")
+source += 'STABLE_TORCH_LIBRARY(inlined, m) { m.def("fill(Tensor(a!) x, int n) -> ()"); }'
+load_inline("inlined", "", source, is_python_module=False, no_implicit_headers=True)
+atexit.register(torch.ops.inlined.fill, gpu, 3)
+torch.ops.inlined.fill(gpu, 4)
+"""
+
+
+def emulate(folder, *arguments):
+    command = [sys.executable, "-m", "opwright", "emulate", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ([], "expected a script"),
+        (["-m"], "expected a script"),
+        (["missing.py", "--help"], "cannot open missing.py"),
+        (["--csrc", "missing", __file__], "--csrc expects a folder"),
+        (["--pybind", "ours._C", __file__], "--pybind needs --csrc"),
+    ],
+)
+def test_bad_use(arguments, error, capsys):
+    assert main(["emulate", *arguments]) == 2
+    assert error in capsys.readouterr().err
+
+
+def test_the_command_line_needs_no_torch():
+    code = "import sys, opwright.cli; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_tests_that_need_a_gpu_run_and_none_is_recorded_as_on_one(tmp_path):
+    (tmp_path / "test_gpu.py").write_text(GPU_TESTS)
+    done = emulate(tmp_path, "-m", "pytest", "-q", "test_gpu.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "15 passed" in done.stdout and "skipped" not in done.stdout
+    assert "nothing ran on a GPU. Kernel launches: 0 CUDA, 1 Triton." in done.stderr
+
+
+@pytest.mark.slow
+def test_a_script_with_cuda_sources(tmp_path):
+    files = {"csrc/fill.cu": FILL, "app/filling.py": PACKAGE, "app/run.py": SCRIPT}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    done = emulate(tmp_path, "--csrc=csrc", "app/run.py")
+    assert (done.returncode, done.stdout) == (2, "") and "--import" in done.stderr
+
+    done = emulate(tmp_path, "--csrc=csrc", "--import=filling", "app/run.py", "-m", "--reverse")
+    assert done.stdout.splitlines() == [
+        f"__main__ True ['-m', '--reverse'] {tmp_path / 'app'}",
+        "[0.0, 0.0, 0.0] [0.0, 1.0, 2.0]",
+        "[-1.0, -1.0, -1.0]",
+    ], done.stderr
+    assert done.returncode == 1 and "KernelFault: out_of_bounds in kernel count" in done.stderr
+    frames = [line for line in done.stderr.splitlines() if line.startswith("  File ")]
+    assert "run.py" in frames[0] and not [line for line in frames if "opwright/emulator" in line]
+    assert "Kernel launches: 3 CUDA, 0 Triton" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_module_gets_its_arguments_and_sets_the_exit_status(tmp_path):
+    (tmp_path / "leave.py").write_text("import sys; print(*sys.argv, sys.path[0]); sys.exit(3)")
+    done = emulate(tmp_path, "--reverse", "-m", "leave", "-h", "--", "x")
+    assert done.stdout.split() == [str(tmp_path / "leave.py"), "-h", "--", "x", str(tmp_path)]
+    assert done.returncode == 3 and "nothing ran on a GPU" in done.stderr
