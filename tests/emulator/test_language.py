@@ -13,7 +13,11 @@ from torch.utils import cpp_extension
 
 from opwright import emulator
 
-pytestmark = pytest.mark.slow
+# These kernels name no stream, and the tests stay on the default one.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::opwright.emulator.StreamWarning"),
+]
 
 FOLDER = Path(__file__).parent / "language"
 SOURCES = {path.name: path.read_text() for path in sorted(FOLDER.glob("*.cu"))}
@@ -251,9 +255,13 @@ def line_of(file, text):
         ("reduce_twice", "race", "cub.cu", "first + Reduce"),
         ("scan_twice", "race", "cub.cu", "InclusiveSum(2, *out)"),
         ("half_a_tile_reduces", "barrier", "groups.cu", "if (threadIdx.x < 16)"),
+        ("reads_one_half_too_many", "out_of_bounds", "small_floats.cu", "(x[threadIdx.x + 1])"),
+        ("adds_halves_without_atomics", "race", "small_floats.cu", "*sum = __hadd2"),
+        ("loads_a_misaligned_vector", "misaligned", "intrinsics.cu", "__ldg(shifted)"),
+        ("reads_beside_an_atomic_sum", "race", "atomics.cu", "atomicAdd(sum, 1.0f)"),
     ],
 )
-def test_a_misused_collective_is_named_at_the_callers_line(emulated, kernel, kind, file, text):
+def test_a_fault_is_named_at_the_callers_line(emulated, kernel, kind, file, text):
     with pytest.raises(emulator.KernelFault, match=line_of(file, text)) as caught:
         emulated.launch(kernel, torch.zeros(64))
     assert caught.value.kind == kind

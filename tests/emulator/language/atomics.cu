@@ -123,3 +123,10 @@ CHECKS(torch_types, 1, 1) {
   CHECK(__ldg(static_cast<const c10::Half*>(arguments.data[2])).x == 0);
   CHECK(__ldg(static_cast<const c10::BFloat16*>(arguments.data[2])).x == 0);
 }
+
+// This one is run by the emulator alone.
+KERNEL(reads_beside_an_atomic_sum, 1, 2) {
+  float* sum = static_cast<float*>(arguments.data[0]);
+  atomicAdd(sum, 1.0f);
+  sum[1 + threadIdx.x] = *sum;
+}

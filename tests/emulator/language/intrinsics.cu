@@ -105,3 +105,9 @@ CHECKS(memory_and_time, 1, 1) {
   while (clock64() == start || clock() == 0) continue;
   CHECK(clock64() > start);
 }
+
+// This one is run by the emulator alone.
+KERNEL(loads_a_misaligned_vector, 1, 1) {
+  const auto* shifted = reinterpret_cast<float4*>(static_cast<float*>(arguments.data[0]) + 1);
+  *static_cast<float4*>(arguments.data[0]) = __ldg(shifted);
+}

@@ -196,3 +196,15 @@ CHECKS(fp8_functions, 1, 1) {
   CHECK(__nv_cvt_bfloat16raw2_to_fp8x2(brains, __NV_SATFINITE, __NV_E4M3) == 0x4038);
   CHECK(is(half2(__nv_cvt_fp8x2_to_halfraw2(0x4038, __NV_E4M3)), 1, 2));
 }
+
+// The rest are run by the emulator alone.
+
+KERNEL(reads_one_half_too_many, 1, 128) {
+  const half* x = static_cast<const half*>(arguments.data[0]);
+  if (__half2float(x[threadIdx.x + 1]) > 0) __trap();
+}
+
+KERNEL(adds_halves_without_atomics, 1, 2) {
+  half2* sum = static_cast<half2*>(arguments.data[0]);
+  *sum = __hadd2(*sum, __float2half2_rn(1));
+}

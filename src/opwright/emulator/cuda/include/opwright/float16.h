@@ -45,7 +45,9 @@ struct alignas(4) __H2 {
 
 // ---- Conversions ----
 
-#define __H_BITS(bits) __H1(__H1::Raw{static_cast<unsigned short>(bits)})
+// These call no constructor, whose `this` would be checked: that is slow to compile and to run.
+#define __H_BITS(bits) __builtin_bit_cast(__H1, static_cast<unsigned short>(bits))
+#define __H_PAIR(low, high) __builtin_bit_cast(__H2, (low).__x | unsigned((high).__x) << 16)
 #define __H_ROUND(...) __H_BITS(__H_FORMAT::encode(__VA_ARGS__))
 OPWRIGHT_INLINE float opwright_value(__H1 a) { return __H_FORMAT::decode(a.__x); }
 
@@ -60,18 +62,19 @@ __H_DEFINE(float, __H_NAME(__, 2float), (__H1 a), opwright_value(a))
 __H_DEFINE(float, __low2float, (__H2 a), opwright_value(a.x))
 __H_DEFINE(float, __high2float, (__H2 a), opwright_value(a.y))
 __H_DEFINE(float2, __H_NAME(__, 22float2), (__H2 a), {opwright_value(a.x), opwright_value(a.y)})
-__H_DEFINE(__H2, __H_NAME(__float2, 2_rn), (float a), {__H_ROUND(a), __H_ROUND(a)})
-__H_DEFINE(__H2, __H_NAME(__floats2, 2_rn), (float a, float b), {__H_ROUND(a), __H_ROUND(b)})
-__H_DEFINE(__H2, __H_NAME(__float22, 2_rn), (float2 a), {__H_ROUND(a.x), __H_ROUND(a.y)})
+__H_DEFINE(__H2, __H_NAME(__float2, 2_rn), (float a), __H_PAIR(__H_ROUND(a), __H_ROUND(a)))
+__H_DEFINE(__H2, __H_NAME(__floats2, 2_rn), (float a, float b),
+           __H_PAIR(__H_ROUND(a), __H_ROUND(b)))
+__H_DEFINE(__H2, __H_NAME(__float22, 2_rn), (float2 a), __H_PAIR(__H_ROUND(a.x), __H_ROUND(a.y)))
 __H_DEFINE(__H1, __H_NAME(__low2, ), (__H2 a), a.x)
 __H_DEFINE(__H1, __H_NAME(__high2, ), (__H2 a), a.y)
-__H_DEFINE(__H2, __H_NAME(make_, 2), (__H1 a, __H1 b), {a, b})
-__H_DEFINE(__H2, __H_NAME(__halves2, 2), (__H1 a, __H1 b), {a, b})
-__H_DEFINE(__H2, __H_NAME(__low2, 2), (__H2 a), {a.x, a.x})
-__H_DEFINE(__H2, __H_NAME(__high2, 2), (__H2 a), {a.y, a.y})
-__H_DEFINE(__H2, __H_NAME(__lows2, 2), (__H2 a, __H2 b), {a.x, b.x})
-__H_DEFINE(__H2, __H_NAME(__highs2, 2), (__H2 a, __H2 b), {a.y, b.y})
-__H_DEFINE(__H2, __lowhigh2highlow, (__H2 a), {a.y, a.x})
+__H_DEFINE(__H2, __H_NAME(make_, 2), (__H1 a, __H1 b), __H_PAIR(a, b))
+__H_DEFINE(__H2, __H_NAME(__halves2, 2), (__H1 a, __H1 b), __H_PAIR(a, b))
+__H_DEFINE(__H2, __H_NAME(__low2, 2), (__H2 a), __H_PAIR(a.x, a.x))
+__H_DEFINE(__H2, __H_NAME(__high2, 2), (__H2 a), __H_PAIR(a.y, a.y))
+__H_DEFINE(__H2, __H_NAME(__lows2, 2), (__H2 a, __H2 b), __H_PAIR(a.x, b.x))
+__H_DEFINE(__H2, __H_NAME(__highs2, 2), (__H2 a, __H2 b), __H_PAIR(a.y, b.y))
+__H_DEFINE(__H2, __lowhigh2highlow, (__H2 a), __H_PAIR(a.y, a.x))
 
 #define __H_CONVERT_FROM(suffix, mode, name, T)                                                    \
   __H_DEFINE(__H1, __H_NAME(__##name##2, suffix), (T a), __H_ROUND(a, mode))
@@ -91,19 +94,19 @@ __H_INTEGER(ll, long long)  __H_INTEGER(ull, unsigned long long)
 
 #define __H_UNARY(one, two, result)                                                                \
   OPWRIGHT_INLINE __H1 one(__H1 a) { double x = opwright_value(a); return __H_ROUND(result); }     \
-  __H_DEFINE(__H2, two, (__H2 a), {one(a.x), one(a.y)})
+  __H_DEFINE(__H2, two, (__H2 a), __H_PAIR(one(a.x), one(a.y)))
 #define __H_BINARY(one, two, result)                                                               \
   OPWRIGHT_INLINE __H1 one(__H1 a, __H1 b) {                                                       \
     double x = opwright_value(a), y = opwright_value(b);                                           \
     return __H_ROUND(result);                                                                      \
   }                                                                                                \
-  __H_DEFINE(__H2, two, (__H2 a, __H2 b), {one(a.x, b.x), one(a.y, b.y)})
+  __H_DEFINE(__H2, two, (__H2 a, __H2 b), __H_PAIR(one(a.x, b.x), one(a.y, b.y)))
 #define __H_FUSED(one, two, result)                                                                \
   OPWRIGHT_INLINE __H1 one(__H1 a, __H1 b, __H1 c) {                                               \
     double x = opwright::sticky_fma(opwright_value(a), opwright_value(b), opwright_value(c));      \
     return __H_ROUND(result);                                                                      \
   }                                                                                                \
-  __H_DEFINE(__H2, two, (__H2 a, __H2 b, __H2 c), {one(a.x, b.x, c.x), one(a.y, b.y, c.y)})
+  __H_DEFINE(__H2, two, (__H2 a, __H2 b, __H2 c), __H_PAIR(one(a.x, b.x, c.x), one(a.y, b.y, c.y)))
 #define __H_SATURATE(x) (x > 0 ? min(x, 1.0) : 0.0)
 #define __H_ARITHMETIC(name, result) __H_BINARY(name, name##2, result)                             \
   __H_BINARY(name##_rn, name##2_rn, result)                                                        \
@@ -119,8 +122,8 @@ __H_EXTREME(__hmin, opwright::least)  __H_EXTREME(__hmax, opwright::greatest)
 __H_FUSED(__hfma, __hfma2, x)         __H_FUSED(__hfma_sat, __hfma2_sat, __H_SATURATE(x))
 __H_FUSED(__hfma_relu, __hfma2_relu, x <= 0 ? 0 : x)
 __H_DEFINE(__H2, __hcmadd, (__H2 a, __H2 b, __H2 c),
-           {__hfma(__hneg(a.y), b.y, __hfma(a.x, b.x, c.x)),
-            __hfma(a.y, b.x, __hfma(a.x, b.y, c.y))})
+           __H_PAIR(__hfma(__hneg(a.y), b.y, __hfma(a.x, b.x, c.x)),
+                    __hfma(a.y, b.x, __hfma(a.x, b.y, c.y))))
 __H_MATH(ceil)  __H_MATH(floor)  __H_MATH(rint)  __H_MATH(trunc)  __H_MATH(sqrt)  __H_MATH(rsqrt)
 __H_MATH(exp)   __H_MATH(exp2)   __H_MATH(log)   __H_MATH(log2)   __H_MATH(log10)
 __H_MATH(sin)   __H_MATH(cos)    __H_MATH(tanh)  __H_UNARY(htanh_approx, h2tanh_approx, tanh(x))
@@ -135,7 +138,7 @@ __H_UNARY(hrcp, h2rcp, 1 / x)  __H_UNARY(hexp10, h2exp10, pow(10, x))
   }                                                                                                \
   __H_DEFINE(bool, __hb##name##2, (__H2 a, __H2 b), __h##name(a.x, b.x) && __h##name(a.y, b.y))    \
   __H_DEFINE(__H2, __h##name##2, (__H2 a, __H2 b),                                                 \
-           {__H_ROUND(__h##name(a.x, b.x)), __H_ROUND(__h##name(a.y, b.y))})                       \
+           __H_PAIR(__H_ROUND(__h##name(a.x, b.x)), __H_ROUND(__h##name(a.y, b.y))))               \
   __H_DEFINE(unsigned, __h##name##2_mask, (__H2 a, __H2 b),                                        \
            __h##name(a.x, b.x) * 0xffffu | __h##name(a.y, b.y) * 0xffff0000u)
 __H_COMPARE(eq, x == y)  __H_COMPARE(equ, !(x < y || x > y))  __H_COMPARE(ne, x < y || x > y)

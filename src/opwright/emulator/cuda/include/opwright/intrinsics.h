@@ -178,9 +178,10 @@ inline unsigned __fns(unsigned mask, unsigned base, int offset) {
 // ---- Memory and time ----
 
 // clang-format off
+// Clang checks the alignment of a reference, but not that of a struct which is only copied.
 #define OPWRIGHT_LOAD(name)                                                                        \
   template <class T> requires std::is_trivially_copyable_v<T>                                      \
-  OPWRIGHT_INLINE T name(const T* address) { return *address; }
+  OPWRIGHT_INLINE T name(const T* address) { const T& aligned = *address; return aligned; }
 #define OPWRIGHT_STORE(name) template <class T>                                                    \
   OPWRIGHT_INLINE void name(T* address, std::type_identity_t<T> value) { *address = value; }
 OPWRIGHT_LOAD(__ldg)    OPWRIGHT_LOAD(__ldca)   OPWRIGHT_LOAD(__ldcg)   OPWRIGHT_LOAD(__ldcs)

@@ -6,12 +6,14 @@
 namespace opwright {
 
 // kLargest is the code of the largest finite number. The next is infinity, unless it is the last.
+// The functions are called in so many places that inlining them would double a build's time.
 template <int kExponentBits, int kFractionBits, unsigned kLargest>
 struct SmallFloat {
   static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
   static constexpr unsigned kSign = 1 << (kExponentBits + kFractionBits), kNan = kSign - 1;
 
-  static unsigned encode(double x, int mode = FE_TONEAREST, bool saturate = false) {
+  [[gnu::noinline]] static unsigned encode(double x, int mode = FE_TONEAREST,
+                                           bool saturate = false) {
     if (x != x) return kNan;
     uint64_t bits = __builtin_bit_cast(uint64_t, x);
     bool negative = bits >> 63, away = mode == (negative ? FE_DOWNWARD : FE_UPWARD);
@@ -37,7 +39,7 @@ struct SmallFloat {
     return encode(negative ? -double(size) : double(size), mode, saturate);
   }
 
-  static float decode(unsigned code) {
+  [[gnu::noinline]] static float decode(unsigned code) {
     unsigned size = code & kNan, shifted = size << (23 - kFractionBits);
     if (kExponentBits == 8) return __uint_as_float(code << 16);
     float x = __uint_as_float(shifted + ((127 - kBias) << 23));
@@ -53,7 +55,7 @@ using E5M2 = SmallFloat<5, 2, 0x7b>;
 
 // a * b + c, for factors whose product is exact. If the sum is not, its last bit is made odd, so
 // that rounding it to a small format is like rounding once.
-inline double sticky_fma(double a, double b, double c) {
+[[gnu::noinline]] inline double sticky_fma(double a, double b, double c) {
   double product = a * b, sum = product + c, part = sum - product;
   double error = (product - (sum - part)) + (c - part);
   if (!isfinite(sum) || error == 0 || __double_as_longlong(sum) & 1) return sum;
