@@ -35,7 +35,7 @@ def watch_gpu_kernels() -> None:
 
     when_imported = wrapt.when_imported
     when_imported("extension_cpp")(lambda _: watcher().dispatcher("extension_cpp", ("CUDA",)))
-    when_imported("emulator")(lambda emulator: watcher().emulator(emulator))
+    when_imported("opwright.emulator.cuda.project")(lambda _: watcher().emulator())
     when_imported("triton")(lambda _: watcher().triton())
 
 

@@ -20,6 +20,10 @@ GPU = pytest.mark.skipif(
     else f"the CUDA kernels are {extension_cpp.cuda_status()}",
 )
 CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, GPU])
+EMULATED = [
+    pytest.mark.emulated,
+    pytest.mark.skipif(not emulator.AVAILABLE, reason=emulator.HOW_TO_INSTALL),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +45,8 @@ def gpu(request):
 @pytest.fixture(
     params=[
         "cpu",
-        pytest.param("emulated", marks=pytest.mark.emulated),
-        pytest.param("emulated_reverse", marks=[pytest.mark.emulated, pytest.mark.reverse]),
+        pytest.param("emulated", marks=EMULATED),
+        pytest.param("emulated_reverse", marks=[*EMULATED, pytest.mark.reverse]),
         CUDA,
     ]
 )
@@ -59,6 +63,17 @@ def backend(request):
         assert calls, "no CUDA kernel ran: does the operator have a .cu file?"
     else:
         yield request.param
+
+
+@pytest.fixture(params=[pytest.param("emulated", marks=EMULATED)])
+def far_end(request):
+    """Emulates only the last block of each launch. A tensor from torch.empty takes no memory until
+    it is touched, so that tests offsets beyond 2**31 cheaply."""
+    import opwright.emulator
+
+    request.node.user_properties.append(("backend", request.param))
+    with emulator.emulate(few_blocks=False), opwright.emulator.far_end():
+        yield
 
 
 def pytest_terminal_summary(terminalreporter):

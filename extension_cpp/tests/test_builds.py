@@ -1,18 +1,17 @@
 """The kernel tests again, on builds that a plain run does not reach."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-import emulator
 import pytest
 import torch
 
 import extension_cpp
 
 TESTS = Path(__file__).parent
-SOURCES = sorted(emulator.CSRC.glob("cuda/*.cu"))
 
 
 def run_kernel_tests(selection, **environment):
@@ -28,16 +27,10 @@ def test_baseline_instruction_set():
     run_kernel_tests("not (emulated or gpu)", ATEN_CPU_CAPABILITY="default")
 
 
-@pytest.mark.slow
-def test_cuda_sources_under_asan_and_ubsan():
-    if not (environment := emulator.sanitizer_environment()):
-        pytest.skip("needs Linux, and the compiler's ASan library")
-    run_kernel_tests("emulated and not reverse", **environment)
-
-
 def test_cuda_kernels_are_registered_if_they_were_built():
     built = "no_cuda" not in extension_cpp.build_info() and torch.version.cuda is not None
     assert (extension_cpp.cuda_status() == "loaded") == built
-    for name in (name for source in SOURCES for name in emulator.operators(source)):
-        op = emulator.overload(torch.ops.extension_cpp, name)
+    code = "".join(path.read_text() for path in TESTS.parent.glob("csrc/cuda/*.cu"))
+    for name, overload in re.findall(r'^\s*m\.impl\(\s*"(\w+)\.?(\w*)"', code, re.MULTILINE):
+        op = getattr(getattr(torch.ops.extension_cpp, name), overload or "default")
         assert op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) == built

@@ -23,6 +23,13 @@ def test_c_keeps_double_precision(backend):
     assert ops.mymuladd(zeros, zeros, 0.1).tolist() == [0.1] * 9
 
 
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "misaligned"])
+def test_the_last_block_beyond_2_31_elements(far_end, start):
+    a = torch.empty(2**32 + start, dtype=torch.float16)[start:]
+    a[-40:] = torch.arange(40)
+    assert ops.mymuladd(a, a, 1.0)[-40:].tolist() == [i * i + 1 for i in range(40)]
+
+
 @large
 def test_beyond_2_31_elements(device):
     a = torch.ones(2**31 + 77, dtype=torch.bfloat16, device=device)

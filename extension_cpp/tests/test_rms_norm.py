@@ -150,6 +150,16 @@ def test_the_backward_checks_its_gradient(backend):
         backward_op(x[0], x, x[0], 1e-6)
 
 
+def test_the_last_row_beyond_2_31_elements(far_end):
+    x, weight = torch.empty(3 * 2**20, 1024, dtype=torch.float16), torch.randn(1024)
+    x[-1].normal_()
+    row, exact_weight = leaves([x[-1], weight], torch.float64)
+    expected = reference(row, exact_weight)
+    expected.backward(row.detach())
+    assert_rounded(ops.rms_norm(x, weight)[-1], expected, x.dtype)
+    assert_rounded(backward_op(x, x, weight, 1e-6)[0][-1], row.grad, x.dtype)
+
+
 @large
 def test_beyond_2_31_elements(device):
     x = torch.ones(2**21 + 3, 1024, dtype=torch.bfloat16, device=device)

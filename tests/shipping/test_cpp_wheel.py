@@ -44,7 +44,7 @@ def libraries(wheel):
 
 
 def test_the_sdist_holds_every_source_and_nothing_built(source):
-    for pattern in ("csrc/**/*.*", "tests/emulator/**/*.*h", "tests/*.py", "*.py", "LICENSE"):
+    for pattern in ("csrc/**/*.*", "tests/*.py", "*.py", "LICENSE"):
         ours, theirs = (
             {path.relative_to(root) for path in root.glob(pattern)}
             for root in (source, ROOT / "extension_cpp")

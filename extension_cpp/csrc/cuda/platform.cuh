@@ -1,4 +1,4 @@
-// Everything that needs the CUDA runtime. The tests' emulator replaces this one file.
+// Everything that needs the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,8 +8,11 @@
 
 namespace extension_cpp {
 
-// The largest grid that is launched. Kernels stride over whatever is left.
-constexpr int64_t kMaxBlocks = 1 << 20;
+// The largest grid that is launched. Kernels stride over whatever is left. Tests make it smaller.
+#ifndef EXTENSION_CPP_MAX_BLOCKS
+#define EXTENSION_CPP_MAX_BLOCKS (1 << 20)
+#endif
+constexpr int64_t kMaxBlocks = EXTENSION_CPP_MAX_BLOCKS;
 
 // [platform]
 // Makes a tensor's GPU the current one until the end of the scope.

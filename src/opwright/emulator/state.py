@@ -2,8 +2,9 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 from unittest import mock
 
 
@@ -12,6 +13,9 @@ class State:
     reverse: bool = False  # run blocks, warps and lanes from the last to the first
     far_end: bool = False  # run only the last block of each grid
     launches: Counter[str] = field(default_factory=Counter)  # so far, of "CUDA" and of "Triton"
+    # After each call of an operator's emulated CUDA kernel, each of these gets the operator's name,
+    # its args, its kwargs and its result, and returns the result.
+    observers: list[Callable[..., Any]] = field(default_factory=list)
 
 
 STATE = State()

@@ -12,6 +12,7 @@ from _pytest.runner import runtestprotocol
 
 from opwright.auditing.report import Finding
 from opwright.auditing.runner import Session
+from opwright.emulator.cuda.project import registered_names
 from opwright.kernels import faults, states
 from opwright.kernels.record import Audit, Entry, Record
 from opwright.kernels.watch import ANY_DEVICE, TRITON, Kernel, Run, Watcher, overloads
@@ -32,9 +33,11 @@ class Observer:
                 raise pytest.UsageError(f"cannot import {package}: {error!r}") from error
         self._watcher = Watcher(self._saw)
         kernels = self._watcher.dispatcher(package)
-        emulator = sys.modules.get("emulator")
-        if emulator and hasattr(emulator, "OBSERVERS") and package == emulator.NAMESPACE:
-            kernels += self._watcher.emulator(emulator)
+        self._watcher.emulator()
+        # The C++ template's tests say where its CUDA kernels are, which count even if not built.
+        project = sys.modules.get("emulator")
+        if project and getattr(project, "NAMESPACE", None) == package:
+            kernels += [Kernel(f"{package}::{n}", "CUDA") for n in registered_names(project.CSRC)]
         defined = {op.name() for op in overloads(package)}
         if unknown := {kernel.name for kernel in kernels} - defined:
             raise pytest.UsageError(
@@ -101,7 +104,7 @@ class Observer:
         return self.record.kernels[kernel]
 
     def _saw(self, run: Run) -> None:
-        if run.kernel.kind == TRITON and run.kernel.name.split(".")[0] != self.package:
+        if run.kernel.name.partition("." if run.kernel.kind == TRITON else "::")[0] != self.package:
             return
         entry = self._entry(run.kernel)
         entry.states |= run.states

@@ -1,6 +1,6 @@
 """Stands between a caller and a kernel, and reports each run after it has happened.
 
-There are three ways into a kernel: PyTorch's dispatcher, the C++ template's emulator, and a Triton
+There are three ways into a kernel: PyTorch's dispatcher, the CUDA emulator, and a Triton
 launch. A watch lasts as long as the process.
 """
 
@@ -12,7 +12,6 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
+from opwright.emulator.state import STATE
 from opwright.kernels import states
 from opwright.kernels.originals import original
 
@@ -64,7 +64,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 class Watcher:
-    """Calls `report` with each run. Each method starts a watch, and returns what it watches."""
+    """Calls `report` with each run. Each method starts a watch, and returns what it knows of."""
 
     def __init__(self, report: Callable[[Run], None]) -> None:
         self._report = report
@@ -91,16 +91,12 @@ class Watcher:
         torch.library._impls.intersection_update(taken)
         return kernels
 
-    def emulator(self, emulator: ModuleType) -> list[Kernel]:
-        def kernel(name: str) -> Kernel:
-            return Kernel(f"{emulator.NAMESPACE}::{name}", "CUDA")
-
+    def emulator(self) -> None:
         def observe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-            return self._finish(Run(kernel(name), {states.EMULATED}, result=result), args, kwargs)
+            run = Run(Kernel(name, "CUDA"), {states.EMULATED}, result=result)
+            return self._finish(run, args, kwargs)
 
-        emulator.OBSERVERS.append(observe)
-        sources = sorted(emulator.CSRC.glob("cuda/*.cu"))
-        return [kernel(name) for source in sources for name in emulator.operators(source)]
+        STATE.observers.append(observe)
 
     def triton(self, package: str = "") -> list[Kernel]:
         from triton.runtime import JITFunction, KernelInterface

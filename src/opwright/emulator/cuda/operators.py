@@ -16,11 +16,8 @@ from torch._ops import OpOverload
 from opwright.emulator.cuda import runtime
 from opwright.emulator.cuda.library import Library
 from opwright.emulator.faults import BuildError
+from opwright.emulator.state import STATE
 from opwright.kernels.watch import overload
-
-# After each call of an emulated kernel, each of these gets the operator's name, its args, its
-# kwargs and its result, and returns the result. That is how a tool learns which kernels ran here.
-OBSERVERS: list[Callable[..., Any]] = []
 
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd")
 # A private kernel's key: the public key that it serves, and a key under which to ask for it. A
@@ -97,7 +94,7 @@ class Overrides:
                 return runtime.call(kernel, keys, *args, **kwargs)
             self.calls[name.partition("::")[2]] += 1
             result = runtime.call(kernel, keys, *args, **kwargs)
-            for observe in OBSERVERS if key == "CUDA" else ():
+            for observe in STATE.observers if key == "CUDA" else ():
                 result = observe(name, args, kwargs, result)
             return result
 

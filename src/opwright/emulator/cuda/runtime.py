@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -70,6 +71,11 @@ def library() -> tuple[ctypes.CDLL, _Link]:
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call compiled code that may launch kernels."""
+    may_be_traced = "torch._dynamo" in sys.modules
+    return (_untraced_call if may_be_traced else _call)(function, args, kwargs)
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime, link = library()
     link.reverse, link.far_end = STATE.reverse, STATE.far_end
     if not _PENDING.depth:
@@ -89,6 +95,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         error, _PENDING.error = _PENDING.error, None
         streams, _PENDING.warnings = _PENDING.warnings, {}
     if error:  # also if the C++ caught it
+        ctypes.pythonapi.PyErr_CheckSignals()  # raises KeyboardInterrupt, if that was the cause
         raise error
     for kernel, place in streams:
         warnings.warn(
@@ -96,9 +103,12 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             "stream or in a CUDA graph. Pass that stream, as in <<<grid, block, 0, "
             f"at::cuda::getCurrentCUDAStream()>>>.{_describe(place)}",
             StreamWarning,
-            stacklevel=3,
+            stacklevel=1,  # the place that matters is in the text
         )
     return result
+
+
+_untraced_call = torch._disable_dynamo(_call)
 
 
 def _behind_pointers(arguments: list[Any]) -> list[torch.Tensor]:

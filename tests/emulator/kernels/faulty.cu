@@ -1,0 +1,244 @@
+// Each kernel has one fault. A report must show each line that ends in `// !`.
+#include <cassert>
+#include <cstring>
+
+#define NAMESPACE faulty
+#include "by_name.cuh"
+
+// clang-format off
+KERNEL(plus_in_place_of_atomic) {
+  out[0] += x[GID];  // !
+}
+
+KERNEL(plus_between_blocks) {
+  if (TID == 0) out[0] += x[GID];  // !
+}
+
+KERNEL(no_barrier) {
+  __shared__ float s[64];
+  s[TID] = x[GID];  // !
+  out[GID] = s[63 - TID];  // !
+}
+
+// In the order in which the emulator runs threads, the result is right.
+KERNEL(no_barrier_but_lucky) {
+  __shared__ float s[64];
+  s[TID] = x[GID];  // !
+  if (TID >= 32) out[GID] = s[TID - 32];  // !
+}
+
+KERNEL(no_second_barrier) {
+  __shared__ float s[64];
+  for (int round = 0; round < 2; ++round) {
+    s[TID] = 1;  // !
+    __syncthreads();
+    out[GID] += s[63 - TID];  // !
+  }
+}
+
+KERNEL(lanes_in_step) {
+  __shared__ float memory[64];
+  volatile float* s = memory;
+  s[TID] = x[GID];
+  __syncthreads();
+  if (TID < 32) {
+    for (int d = 32; d; d /= 2) s[TID] = s[TID] + s[TID + d];  // !
+  }
+  if (TID == 0) out[blockIdx.x] = s[0];
+}
+
+KERNEL(syncwarp_between_warps) {
+  __shared__ float s[64];
+  s[TID] = x[GID];  // !
+  __syncwarp();
+  out[GID] = s[TID ^ 32];  // !
+}
+
+KERNEL(syncwarp_of_half_a_warp) {
+  __shared__ float s[64];
+  s[TID] = x[GID];  // !
+  __syncwarp(TID % 32 < 16 ? 0xffff : 0xffff0000);
+  out[GID] = s[TID ^ 16];  // !
+}
+
+KERNEL(different_values) {
+  out[0] = x[GID];  // !
+}
+
+KERNEL(neighbour_in_another_block) {
+  x[GID] = 2;  // !
+  __syncthreads();
+  if (blockIdx.x) out[GID] = x[GID - 1];  // !
+}
+
+KERNEL(zeroed_by_one_block) {
+  if (GID == 0) out[0] = 0;  // !
+  __syncthreads();
+  atomicAdd(out, x[GID]);  // !
+}
+
+KERNEL(read_before_all_have_added) {
+  atomicAdd(out, x[GID]);  // !
+  if (GID == n - 1) out[1] = out[0];  // !
+}
+
+KERNEL(counter_without_fence) {
+  if (TID) return;
+  out[1 + blockIdx.x] = x[GID];  // !
+  if (atomicAdd(reinterpret_cast<unsigned*>(out + 8), 1) != gridDim.x - 1) return;
+  out[0] = out[1] + out[2];  // !
+}
+
+KERNEL(counter_with_block_fence) {
+  if (TID) return;
+  out[1 + blockIdx.x] = x[GID];  // !
+  __threadfence_block();
+  if (atomicAdd(reinterpret_cast<unsigned*>(out + 8), 1) != gridDim.x - 1) return;
+  out[0] = out[1] + out[2];  // !
+}
+
+KERNEL(byte_inside_a_word) {
+  if (GID == 0) out[0] = 1;  // !
+  if (GID == 1) reinterpret_cast<char*>(out)[3] = 7;  // !
+}
+
+__device__ float total;
+KERNEL(device_variable) {
+  total += x[GID];  // !
+}
+
+struct Moments { float mean, count; };
+__device__ __noinline__ Moments merge(Moments a, Moments b) { return {a.mean + b.mean, a.count + b.count}; }
+KERNEL(structs_through_a_call) {
+  __shared__ Moments s[64];
+  s[TID] = {x[GID], 1};
+  __syncthreads();
+  s[TID] = merge(s[TID], s[63 - TID]);  // !
+}
+
+KERNEL(one_read_too_many) {
+  out[GID] = x[GID + 1];  // !
+}
+
+KERNEL(one_write_too_many) {
+  out[GID + 1] = 5;  // !
+}
+
+KERNEL(before_the_start) {
+  out[GID] = x[int(GID) - 1];  // !
+}
+
+KERNEL(far_away) {
+  out[int64_t{n} << 30] = 5;  // !
+}
+
+KERNEL(null_pointer) {
+  float* volatile nothing = nullptr;
+  out[GID] = nothing[TID];  // !
+}
+
+KERNEL(long_memcpy) {
+  if (GID == 0) memcpy(out, x, 4 * n + 4);  // !
+}
+
+KERNEL(past_shared) {
+  __shared__ float first[32], second[32];
+  first[TID] = x[GID];  // !
+  __syncthreads();
+  second[TID % 32] = 1;
+}
+
+KERNEL(past_dynamic_shared) {
+  extern __shared__ float s[];
+  s[TID] = x[GID];  // !
+}
+
+KERNEL(atomic_past_the_end) {
+  atomicAdd(out + n, 1.0f);  // !
+}
+
+KERNEL(misaligned_load) {
+  const float4 v = *reinterpret_cast<const float4*>(x + 1);  // !
+  out[GID] = v.x + v.w;
+}
+
+KERNEL(misaligned_store) {
+  if (GID == 0) *reinterpret_cast<float2*>(out + 1) = make_float2(1, 2);  // !
+}
+
+KERNEL(half_written_shared) {
+  __shared__ float s[64];
+  if (TID < 32) s[TID] = x[GID];
+  __syncthreads();
+  out[GID] = s[TID];  // !
+}
+
+KERNEL(written_by_the_first_block_only) {
+  __shared__ float s;
+  if (GID == 0) s = 1;
+  __syncthreads();
+  out[GID] = s;  // !
+}
+
+KERNEL(histogram_not_zeroed) {
+  __shared__ int bins[4];
+  atomicAdd(&bins[TID % 4], 1);  // !
+}
+
+KERNEL(barrier_in_a_branch) {
+  if (TID < 32) __syncthreads();  // !
+  out[GID] = 1;
+  __syncthreads();  // !
+}
+
+KERNEL(shuffle_in_a_branch) {
+  if (TID % 32 < 16) out[GID] = __shfl_xor_sync(~0u, x[GID], 1);  // !
+  __syncthreads();  // !
+}
+
+KERNEL(shuffle_from_a_lane_that_returned) {
+  if (TID >= 20) return;
+  out[GID] = __shfl_down_sync(~0u, x[GID], 16);  // !
+}
+
+KERNEL(mask_without_own_lane) {
+  out[GID] = __shfl_sync(0xffff, x[GID], 0);  // !
+}
+
+KERNEL(failed_assert) {
+  assert(GID != 70);  // !
+}
+
+KERNEL(divides_by_zero) {
+  out[GID] = n / (n - 128);  // !
+}
+
+KERNEL(never_ends) {
+  while (n) {}
+}
+
+KERNEL(waits_for_ever) {
+  while (*static_cast<volatile float*>(out) == 0) {}
+}
+
+KERNEL(with_static_shared) {
+  __shared__ float s[8 << 10];
+  s[TID] = 1;
+}
+
+__global__ void __launch_bounds__(64, 2) bounded(float* x, float* out, int n) {}
+const bool bounded_is_listed = (kernels["bounded"] = bounded);
+
+KERNEL(index_of_32_bits) {
+  const int i = GID;
+  x[i] = 1;  // !
+}
+
+KERNEL(index_of_64_bits) {
+  x[int64_t{blockIdx.x} * blockDim.x + TID] = 1;
+}
+
+KERNEL(copy) {
+  out[GID] = x[GID];
+}
+// clang-format on

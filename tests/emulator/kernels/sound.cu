@@ -1,0 +1,162 @@
+// Idioms that look like faults and are not. Each runs as 4 blocks of 64 threads on 256 numbers.
+#include <cstdio>
+#include <cstring>
+
+#define NAMESPACE sound
+#include "by_name.cuh"
+
+// clang-format off
+KERNEL(sum_by_atomics) {
+  __shared__ float partial;
+  if (TID == 0) partial = 0;
+  __syncthreads();
+  atomicAdd(&partial, x[GID]);
+  __syncthreads();
+  if (TID == 0) atomicAdd(out, partial);
+}
+
+KERNEL(sum_by_compare_and_swap) {
+  int* word = reinterpret_cast<int*>(out);
+  int seen = *word, expected;
+  do {
+    expected = seen;
+    seen = atomicCAS(word, expected, __float_as_int(__int_as_float(expected) + x[GID]));
+  } while (seen != expected);
+}
+
+KERNEL(sum_with_syncwarp) {
+  __shared__ float s[64];
+  s[TID] = x[GID];
+  __syncthreads();
+  if (TID >= 32) return;
+  for (int d = 32; d; d /= 2) {
+    const float sum = s[TID] + s[TID + d];
+    __syncwarp();
+    s[TID] = sum;
+    __syncwarp();
+  }
+  if (TID == 0) atomicAdd(out, s[0]);
+}
+
+__device__ unsigned finished;
+KERNEL(sum_by_the_last_block) {
+  __shared__ bool is_last;
+  __shared__ float s[64];
+  volatile float* partials = out + 1;
+  s[TID] = x[GID];
+  __syncthreads();
+  if (TID == 0) {
+    float sum = 0;
+    for (float v : s) sum += v;
+    partials[blockIdx.x] = sum;
+    __threadfence();
+    is_last = atomicInc(&finished, gridDim.x) == gridDim.x - 1;
+  }
+  __syncthreads();
+  if (is_last && TID < gridDim.x) atomicAdd(out, partials[TID]);
+  if (is_last && TID == 0) finished = 0;
+}
+
+// Here every thread writes, and the counter's thread has no fence after the barrier.
+KERNEL(sum_after_all_have_fenced) {
+  __shared__ bool is_last;
+  x[GID] *= 2;
+  __threadfence();
+  __syncthreads();
+  if (TID == 0) is_last = atomicAdd(reinterpret_cast<unsigned*>(out + 1), 1) == gridDim.x - 1;
+  __syncthreads();
+  if (!is_last) return;
+  __threadfence();
+  for (int i = TID; i < n; i += blockDim.x) atomicAdd(out, x[i] / 2);
+}
+
+KERNEL(sum_under_a_lock) {
+  int* lock = reinterpret_cast<int*>(out + 1);
+  while (atomicCAS(lock, 0, 1)) {}
+  __threadfence();
+  *static_cast<volatile float*>(out) += x[GID];
+  __threadfence();
+  atomicExch(lock, 0);
+}
+
+KERNEL(sum_after_a_wait_for_a_later_warp) {
+  __shared__ volatile int ready;
+  __shared__ float value;
+  if (TID == 0) ready = 0;
+  __syncthreads();
+  if (TID == 63) {
+    value = 0;
+    for (int i = 0; i < 64; ++i) value += x[blockIdx.x * 64 + i];
+    __threadfence_block();
+    ready = 1;
+  } else if (TID == 0) {
+    while (!ready) {}
+    __threadfence_block();
+    atomicAdd(out, value);
+  }
+}
+
+KERNEL(sum_after_early_returns) {
+  __shared__ float s[40];
+  if (TID >= 40) return void(atomicAdd(out, x[GID]));
+  s[TID] = x[GID];
+  __syncthreads();
+  atomicAdd(out, s[39 - TID]);
+}
+
+KERNEL(sum_in_half_warps) {
+  __shared__ float s[64];
+  const unsigned mask = TID % 32 < 16 ? 0xffff : 0xffff0000;
+  s[TID] = x[GID];
+  __syncwarp(mask);
+  float v = s[TID ^ 5];
+  for (int d = 8; d; d /= 2) v += __shfl_down_sync(mask, v, d);  // some lanes read outside the mask
+  if (TID % 16 == 0) atomicAdd(out, v);
+}
+
+KERNEL(sum_in_vectors_and_bytes) {
+  extern __shared__ __align__(16) unsigned char bytes[];
+  if (TID < 16) reinterpret_cast<float4*>(bytes)[TID] = reinterpret_cast<float4*>(x)[blockIdx.x * 16 + TID];
+  __syncthreads();
+  float v;
+  memcpy(&v, bytes + 4 * TID, 4);
+  atomicAdd(out, v);
+}
+
+struct Padded { bool valid; double value; };
+KERNEL(sum_of_padded_structs) {
+  __shared__ Padded s[64];
+  [=] { s[TID].valid = true, s[TID].value = x[GID]; }();  // a lambda does not copy shared memory
+  __syncthreads();
+  const Padded other = s[63 - TID];
+  if (other.valid) atomicAdd(out, float(other.value));
+}
+
+KERNEL(flag_of_one_value) {
+  __shared__ float any;
+  any = 1;
+  for (int round = 0; round < 2; ++round) {
+    if (x[GID] >= 0) out[0] = any;
+  }
+}
+
+KERNEL(peek_before_maximum) {
+  int* best = reinterpret_cast<int*>(out);
+  const int mine = __float_as_int(x[GID]);  // not negative, so integers have the same order
+  if (mine > *best) atomicMax(best, mine);
+}
+
+KERNEL(neighbouring_bytes) {
+  reinterpret_cast<unsigned char*>(out)[GID] = GID;
+}
+
+KERNEL(opted_in) {
+  extern __shared__ float s[];
+  s[16383 - TID] = x[GID];
+  out[GID] = s[16383 - TID];
+}
+
+KERNEL(prints) {
+  if (GID == 65) printf("thread %d of block %d has %.1f\n", TID, blockIdx.x, x[GID]);
+}
+// clang-format on
