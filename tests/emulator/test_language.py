@@ -42,7 +42,8 @@ class Device:
     def __init__(self, name, load, memory):
         space = f"language_{name}"
         sources = [str(FOLDER / file) for file in ["binding.cpp", *SOURCES]]
-        load(space, sources, extra_cflags=[f"-DNAMESPACE={space}"], is_python_module=False)
+        flags = {"extra_cflags": [f"-DNAMESPACE={space}"], "extra_cuda_cflags": ["-std=c++20"]}
+        load(space, sources, is_python_module=False, **flags)
         self.operator, self.memory = getattr(torch.ops, space).launch, memory
 
     def launch(self, kernel, *tensors):
@@ -131,7 +132,7 @@ def round_to_nearest(x, dtype):
 @NEEDS_NVCC
 @pytest.mark.parametrize("file", SOURCES)
 def test_the_kernels_are_real_cuda(file, tmp_path):
-    command = ["nvcc", "-ptx", "-arch=sm_80", "-std=c++20", *cpp_extension.COMMON_NVCC_FLAGS]
+    command = ["nvcc", "-c", "-arch=sm_80", "-std=c++20", *cpp_extension.COMMON_NVCC_FLAGS]
     command += [f"-I{Path(torch.__file__).parent / 'include'}", FOLDER / file]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

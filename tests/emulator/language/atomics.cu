@@ -5,8 +5,8 @@
 
 // A cell that holds `before` must hold `after` once `call` is done, which must return `before`.
 #define TURNS(before, call, after) (*p = T(before), call == T(before) && *p == T(after))
-#define IN_EACH_SCOPE(before, f, after, ...)                                                     \
-  (TURNS(before, f(p, __VA_ARGS__), after) && TURNS(before, f##_block(p, __VA_ARGS__), after) && \
+#define IN_EACH_SCOPE(before, f, after, ...)                                                       \
+  (TURNS(before, f(p, __VA_ARGS__), after) && TURNS(before, f##_block(p, __VA_ARGS__), after) &&   \
    TURNS(before, f##_system(p, __VA_ARGS__), after))
 
 template <class T>
@@ -120,7 +120,9 @@ CHECKS(torch_types, 1, 1) {
   const c10::BFloat16 brain = 1.5f;
   CHECK(half.x == 0x3e00 && brain.x == 0x3fc0 && float(-half) == -1.5f && half * half > brain);
   CHECK(__half2float(__hmul(half, half)) == 2.25f && float(c10::Half(__float2half(2))) == 2);
+#ifdef __CUDA_ARCH__  // nvcc's pass for the host does not see this overload
   CHECK(__ldg(static_cast<const c10::Half*>(arguments.data[2])).x == 0);
+#endif
   CHECK(__ldg(static_cast<const c10::BFloat16*>(arguments.data[2])).x == 0);
 }
 

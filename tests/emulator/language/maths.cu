@@ -45,7 +45,8 @@ CHECKS(edges, 1, 1) {
   CHECK(normcdff(INFINITY) == 1 && normcdff(-INFINITY) == 0 && normcdfinvf(0) == -INFINITY);
   CHECK(erfcxf(INFINITY) == 0 && erfcxf(-INFINITY) == INFINITY && rsqrtf(0) == INFINITY);
   CHECK(sinpif(1e10f) == 0 && cospif(2.5f) == 0 && cospif(3) == -1);
-  CHECK(__saturatef(NAN) == 0 && __saturatef(-1) == 0 && __fdividef(1e38f, 1e38f) == 0);
+  CHECK(__saturatef(NAN) == 0 && __saturatef(-1) == 0);
+  CHECK(__fdividef(2e38f, 1e38f + threadIdx.x) == 0);
   CHECK(isnan(__powf(-2.0f + threadIdx.x, 3.0f + threadIdx.x)));
   float s, c, sides[] = {3, 4};
   sincospif(0.5f, &s, &c);
@@ -61,8 +62,8 @@ __device__ bool brackets(T nearest, T rn, T rz, T rd, T ru) {
   const bool neighbours = nextafter(rd, T(INFINITY)) == ru;
   return neighbours && rn == nearest && (rn == rd || rn == ru) && rz == (rd < 0 ? ru : rd);
 }
-#define MODES(nearest, f, ...)                                                     \
-  brackets(nearest, f##_rn(__VA_ARGS__), f##_rz(__VA_ARGS__), f##_rd(__VA_ARGS__), \
+#define MODES(nearest, f, ...)                                                                     \
+  brackets(nearest, f##_rn(__VA_ARGS__), f##_rz(__VA_ARGS__), f##_rd(__VA_ARGS__),                 \
            f##_ru(__VA_ARGS__))
 
 CHECKS(rounding_modes, 1, 2) {
