@@ -132,7 +132,8 @@ def round_to_nearest(x, dtype):
 @NEEDS_NVCC
 @pytest.mark.parametrize("file", SOURCES)
 def test_the_kernels_are_real_cuda(file, tmp_path):
-    command = ["nvcc", "-c", "-arch=sm_80", "-std=c++20", *cpp_extension.COMMON_NVCC_FLAGS]
+    # Both of nvcc's passes, but neither the assembler nor the host compiler.
+    command = ["nvcc", "-cuda", "-arch=compute_80", "-std=c++20", *cpp_extension.COMMON_NVCC_FLAGS]
     command += [f"-I{Path(torch.__file__).parent / 'include'}", FOLDER / file]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -5,8 +5,8 @@
 
 // A cell that holds `before` must hold `after` once `call` is done, which must return `before`.
 #define TURNS(before, call, after) (*p = T(before), call == T(before) && *p == T(after))
-#define IN_EACH_SCOPE(before, f, after, ...)                                                       \
-  (TURNS(before, f(p, __VA_ARGS__), after) && TURNS(before, f##_block(p, __VA_ARGS__), after) &&   \
+#define IN_EACH_SCOPE(before, f, after, ...)                                                     \
+  (TURNS(before, f(p, __VA_ARGS__), after) && TURNS(before, f##_block(p, __VA_ARGS__), after) && \
    TURNS(before, f##_system(p, __VA_ARGS__), after))
 
 template <class T>

@@ -62,8 +62,8 @@ __device__ bool brackets(T nearest, T rn, T rz, T rd, T ru) {
   const bool neighbours = nextafter(rd, T(INFINITY)) == ru;
   return neighbours && rn == nearest && (rn == rd || rn == ru) && rz == (rd < 0 ? ru : rd);
 }
-#define MODES(nearest, f, ...)                                                                     \
-  brackets(nearest, f##_rn(__VA_ARGS__), f##_rz(__VA_ARGS__), f##_rd(__VA_ARGS__),                 \
+#define MODES(nearest, f, ...)                                                     \
+  brackets(nearest, f##_rn(__VA_ARGS__), f##_rz(__VA_ARGS__), f##_rd(__VA_ARGS__), \
            f##_ru(__VA_ARGS__))
 
 CHECKS(rounding_modes, 1, 2) {
