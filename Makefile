@@ -12,7 +12,7 @@ endif
 PY = "$(VENV)/bin/python"
 SUITES = extension_cpp extension_triton extension_aten tests
 WORKFLOWS = .github/workflows/*.yml extension_*/.github/workflows/*.yml
-NATIVE = find docs extension_cpp extension_aten -name build -prune -o -type f \
+NATIVE = find benchmarks docs extension_cpp extension_aten src tests -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \)
 
 # Inductor's caches do not notice an edited backward formula or fake kernel.
@@ -65,6 +65,7 @@ lint: environment ## ruff, mypy, clang-format, and actionlint if it is on PATH
 
 bench: extensions ## time the kernels beside eager PyTorch and Inductor, into _build/bench
 	@$(PY) -m benchmarks --out _build/bench
+	@$(PY) -m benchmarks.emulator
 
 matrix: environment ## build and test on other releases, compilers and machines (slow; ROWS=names runs some)
 	@$(PY) -m scripts.matrix $(ROWS)

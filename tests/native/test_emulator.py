@@ -1,6 +1,5 @@
-"""The emulator can fail: each test plants a fault in a copy of extension_cpp's CUDA sources."""
+"""The template's tests can fail: each test plants a fault in a copy of its CUDA sources."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from extension_cpp import ops
+from opwright.emulator import BuildError, KernelFault, far_end
 from scripts.sources import ROOT
 
 TESTS = ROOT / "extension_cpp" / "tests"
@@ -20,8 +20,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def plant(tmp_path):
-    def edit(file, old, new):
+    def edit(file, old, new, keep="mymul.cu"):
         csrc = shutil.copytree(emulator.CSRC, tmp_path / "csrc")
+        for source in set(csrc.glob("cuda/*.cu")) - set(csrc.glob(f"cuda/{keep}")):
+            source.unlink()
         text = (csrc / "cuda" / file).read_text()
         assert text.count(old) == 1
         (csrc / "cuda" / file).write_text(text.replace(old, new))
@@ -39,48 +41,48 @@ def test_a_dropped_tail_fails_the_templates_tests(plant, tmp_path):
     assert "not close" in result.stdout
 
 
-def test_a_missing_barrier_shows(plant):
-    csrc = plant("reduce.cuh", "__syncthreads();  // every warp has written", "//")
-    x, weight = torch.randn(1, 1024), torch.randn(1024)
-    expected = ops.rms_norm(x, weight)
+def test_a_missing_barrier_is_a_race(plant):
+    csrc = plant("reduce.cuh", "__syncthreads();  // every warp has written", "//", "rms_norm.cu")
     for reverse in (False, True):
-        with emulator.emulate(reverse):
-            torch.testing.assert_close(ops.rms_norm(x, weight), expected)
-        x, expected = 2 * x, ops.rms_norm(2 * x, weight)  # shared memory must not hold the answer
-        with emulator.emulate(reverse, csrc):
-            assert not torch.allclose(ops.rms_norm(x, weight), expected, rtol=0.01)
+        with emulator.emulate(reverse, csrc), pytest.raises(KernelFault, match="race.*warp_sums"):
+            ops.rms_norm(torch.randn(1, 1024), torch.randn(1024))
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "report"),
+    ("old", "new", "kind"),
     [
-        ("if (tail < n)", "if (tail <= n)", "heap-buffer-overflow"),
-        ("if (aligned(x, y, z))", "if (true)", "misaligned address"),
+        ("if (tail < n)", "if (tail <= n)", "out_of_bounds"),
+        ("if (aligned(x, y, z))", "if (true)", "misaligned"),
     ],
 )
-def test_the_sanitizers_catch(plant, old, new, report):
-    if not (environment := emulator.sanitizer_environment()):
-        pytest.skip("needs Linux, and the compiler's ASan library")
-    program = f"""
-import emulator, torch
-from extension_cpp import ops
-with emulator.emulate(csrc={str(plant("elementwise.cuh", old, new))!r}):
-    ops.mymul(torch.ones(38)[1:], torch.ones(37))
-"""
-    command = [sys.executable, "-c", program]
-    result = subprocess.run(
-        command, cwd=TESTS, env=os.environ | environment, capture_output=True, text=True
-    )
-    assert result.returncode != 0
-    assert report in result.stderr
+def test_a_bad_access(plant, old, new, kind):
+    csrc = plant("elementwise.cuh", old, new)
+    with emulator.emulate(csrc=csrc), pytest.raises(KernelFault, match=f"^{kind}"):
+        ops.mymul(torch.ones(38)[1:], torch.ones(37))
 
 
-def test_an_unsupported_feature_is_named(plant):
-    csrc = plant("mymul.cu", "return x * y;", "return __ballot_sync(~0u, x > y);")
+def test_an_offset_of_32_bits(plant):
+    csrc = plant("elementwise.cuh", "for (int64_t i = thread * N;", "for (int i = thread * N;")
+    a = torch.empty(2**32, dtype=torch.float16)
     with (
-        emulator.emulate(csrc=csrc),
-        pytest.raises(RuntimeError, match="(?s)not emulated.*__ballot_sync"),
+        emulator.emulate(csrc=csrc, few_blocks=False),
+        far_end(),
+        pytest.raises(KernelFault, match="32-bit index has overflowed"),
     ):
+        ops.mymul(a, a)
+
+
+def test_inline_ptx_stops_only_the_operators_of_its_file(plant):
+    csrc = plant("mymul.cu", "return x * y;", 'asm("exit;"); return x;', "mymul*.cu")
+    with emulator.emulate(csrc=csrc):
+        assert ops.mymuladd(torch.ones(1), torch.ones(1), 2).item() == 3
+        with pytest.raises(BuildError, match=r"cuda/mymul.cu:\d+: .*inline PTX"):
+            ops.mymul(torch.ones(3), torch.ones(3))
+
+
+def test_an_operator_without_a_cuda_kernel_does_not_use_its_cpu_kernel(plant):
+    csrc = plant("mymul.cu", 'm.impl("mymul"', '// m.impl("mymul"')
+    with emulator.emulate(csrc=csrc), pytest.raises(NotImplementedError, match="no CUDA kernel"):
         ops.mymul(torch.ones(3), torch.ones(3))
 
 

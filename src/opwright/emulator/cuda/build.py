@@ -36,7 +36,7 @@ AS_CUDA += [
     for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 ]
 # The compiler reports each access to runtime/hooks.h, and may add none that the source lacks.
-CHECKED = ["-O1", "-g1", "-gdwarf-4", "-fsanitize=thread,alignment", "-fno-finite-loops"]
+CHECKED = ["-O1", "-gdwarf-4", "-g1", "-fsanitize=thread,alignment", "-fno-finite-loops"]
 CHECKED += ["-fno-optimize-sibling-calls", "-fno-math-errno", "-ffp-contract=off"]
 CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
 CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]
@@ -151,19 +151,35 @@ def _compile(source: Source, root: Path) -> Object:
     escaped = f"{root}/".replace("\\", "\\\\").replace('"', '\\"')
     text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda)
 
-    options = ["-O0"]
-    if is_cuda:
-        is_clang = "clang" in _version(compiler())
-        options = [*CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)]
+    is_clang = "clang" in _version(compiler())
+    options = [*CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)] if is_cuda else ["-O0"]
 
     def make(product: Path) -> None:
         unit = product.with_suffix(".ii")
         unit.write_bytes(text.encode(errors="surrogateescape"))
-        _run(*COMMON, *options, f"-fdebug-prefix-map={root}=.", "-c", unit, "-o", product, folder=root)
+        command = [*COMMON, *options, f"-fdebug-prefix-map={root}=."]
+        if is_cuda and is_clang:
+            unchanged = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+            code = _run(*command, *unchanged, unit, "-o", "-", folder=root)
+            unit = product.with_suffix(".ll")
+            unit.write_text(_check_copies(code))
+        _run(*command, "-c", unit, "-o", product, folder=root)
 
     module = re.search(r"PyInit_(\w+)\s*\((void)?\)\s*\{", text)
     path = _cached(f"{source.path.stem}.o", (options, text), make)
     return Object(path, frozenset(files), is_cuda, module and module[1])
+
+
+def _check_copies(code: str) -> str:
+    """Clang checks no alignment where it copies a struct, such as a float4. Add that to its IR."""
+
+    def check(copy: re.Match[str]) -> str:
+        pointers = re.findall(r"ptr align (\d+) (%[\w.]+)", copy[0])
+        call = "  call void @opwright_check_alignment(ptr {}, i64 {}){}\n"
+        return "".join(call.format(p, n, copy[1]) for n, p in pointers if n != "1") + copy[0]
+
+    code = re.sub(r"  call void @llvm.memcpy.p0.p0.*\)(, !dbg !\d+)", check, code)
+    return code + "\ndeclare void @opwright_check_alignment(ptr nocapture readnone, i64) nounwind\n"
 
 
 def compile_all(sources: Sequence[Source], root: Path) -> list["Future[Object]"]:

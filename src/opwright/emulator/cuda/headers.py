@@ -13,6 +13,7 @@ _ALIASES = {
     "ATen/cuda/CUDAUtils.h",
     _ATEN + "#include <ATen/ceil_div.h>\n#include <ATen/cuda/Atomic.cuh>\n": "ATen/cuda/"
     "CUDAApplyUtils.cuh",
+    "#include <ATen/cuda/Atomic.cuh>\n": "torch/headeronly/cuda/Atomic.h",
     "#include <cub/cub.cuh>\n": "cub/block/block_reduce.cuh cub/block/block_scan.cuh "
     "cub/warp/warp_reduce.cuh cub/warp/warp_scan.cuh cub/util_type.cuh cub/version.cuh "
     "cub/thread/thread_operators.cuh",

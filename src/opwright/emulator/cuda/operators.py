@@ -139,7 +139,8 @@ def _match_schemas(public: str, private: str) -> OpOverload:
     elif not ours:
         raise BuildError(
             f"the source has a kernel for {public}, but nothing defines that operator. Import the "
-            "package that does first. If you have just added it, install the package again."
+            "package that does first (for `opwright emulate`, with --import NAME). If you have "
+            "just added the operator, install the package again."
         )
     return overload(private)
 

@@ -45,7 +45,7 @@ def serving(
         if not (ours or overrides.served or module):
             raise BuildError(
                 failures or f"{csrc} registers no CUDA kernel with PyTorch. If it defines a pybind11 "
-                "module, pass that module's name as `module`."
+                "module, pass that module's name as `module` (for `opwright emulate`, with --pybind NAME)."
             )
         overrides.refuse_others(ours, refusal)
         if errors and not namespaces:

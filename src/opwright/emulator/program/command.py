@@ -74,9 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _start_emulator(stack, arguments)
     except BuildError as error:
-        # The emulator's advice is for Python, and here these are options.
-        reason = str(error).replace("that does first", "that does with --import NAME")
-        return _refuse(reason.replace("as `module`", "with --pybind NAME"))
+        return _refuse(str(error))
     atexit.register(_say_what_ran)
     atexit.register(stack.close)
     return running.run(argv[0], arguments.is_module)

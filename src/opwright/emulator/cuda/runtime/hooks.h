@@ -193,6 +193,11 @@ void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address
   fail_misaligned(address, size_t{1} << data->log_alignment, data->type + 4, caller());
 }
 
+// build.py has Clang call this.
+void opwright_check_alignment(uintptr_t address, size_t alignment) {
+  if (address % alignment && in_kernel()) fail_misaligned(address, alignment, "a struct", caller());
+}
+
 // `assert` calls this. See language.h.
 [[noreturn]] void opwright_assert_fail(const char* test, const char* file, unsigned line,
                                        const char*) {
