@@ -104,6 +104,15 @@ def check(work: Path, path: Path, facts: dict[str, Any], gigabytes: float) -> li
         f"compute-sanitizer {tool}": needing(cpp, partial(sanitize, tool, cpp))
         for tool in ("memcheck", "racecheck")
     }
+    command = [
+        "env",
+        f"TORCH_EXTENSIONS_DIR={work / 'jit'}",
+        *PYTEST,
+        "-m",
+        "gpu",
+        "tests/emulator",
+    ]
+    pages |= step("the emulator's test kernels", command, ROOT, None)
     for page in tutorials_with_a_gpu_branch():
         needs = cpp if "import extension_cpp" in page.read_text() else None
         pages |= step(f"tutorial {page.stem}", [sys.executable, str(page)], work, needs)

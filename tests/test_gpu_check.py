@@ -117,6 +117,7 @@ def test_the_plan(tmp_path, monkeypatch, builds):
     assert "--numprocesses=8" in commands["extension_triton tests"]
     assert "LARGE_TESTS=1" in commands["extension_triton beyond 2^31 elements"]
     assert "tutorial triton_rms_norm" in commands
+    assert commands["the emulator's test kernels"].endswith("-m gpu tests/emulator")
     for name in ("extension_cpp tests", "tutorial cuda_kernel", "benchmark"):
         assert (name in commands) == builds
 

@@ -17,7 +17,7 @@ def emulate(
     """Inside the block, the operators run their CUDA kernels on CPU tensors.
 
     `reverse` runs blocks, warps and lanes last to first. `few_blocks` makes grids so small that a
-    small input takes a kernel round its grid-stride loop. Yields the number of calls of each kernel.
+    small input takes a kernel round its grid-stride loop. Yields how often each kernel ran.
     """
     if not AVAILABLE:
         raise ModuleNotFoundError(HOW_TO_INSTALL, name="opwright")

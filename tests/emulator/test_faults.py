@@ -85,7 +85,7 @@ def test_a_view_ends_where_its_elements_end_and_nothing_beyond_is_written(run):
     whole = torch.zeros(256)
     run("copy", out=whole)
     whole.zero_()
-    with pytest.raises(KernelFault, match=r"at byte 512 of a Float tensor of shape \[128\]"):
+    with pytest.raises(KernelFault, match=r"at byte 512 of a tensor of shape \[128\]"):
         run("one_write_too_many", out=whole[:128])
     assert not whole[128:].any()
 

@@ -1,10 +1,15 @@
 """Sound kernels give the right answer and no alarm: emulated, and on a GPU where there is one."""
 
+import contextlib
+import ctypes
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 from opwright import emulator
 
@@ -13,15 +18,27 @@ pytestmark = pytest.mark.slow
 SOURCE = Path(__file__).parent / "kernels" / "sound.cu"
 
 
-@pytest.fixture(scope="module", params=["forward", "reverse"])
-def run(request):
-    emulator.load("sound", SOURCE, None, ["-DUSE_CUDA"], is_python_module=False)
+NEEDS_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+NEEDS_GPU = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
+    reason="needs a GPU of compute capability 8.0 or later",
+)
+GPU = pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU, NEEDS_NVCC])
 
-    def launch(name, x, shared=256):
-        out = torch.zeros(256)
-        with emulator.emulate(reverse=request.param == "reverse"):
-            torch.ops.sound.run(name, x.clone(), out, 4, 1, 64, shared)
-        return out
+
+@pytest.fixture(scope="module", params=["forward", "reverse", GPU])
+def run(request):
+    device, loader = ("cuda", cpp_extension) if request.param == "cuda" else ("cpu", emulator)
+    name = f"sound_{device}"
+    flags = ["-DUSE_CUDA", f"-DNAMESPACE={name}"]
+    loader.load(name, [str(SOURCE)], extra_cuda_cflags=flags, is_python_module=False)
+
+    def launch(kernel, x, shared=256):
+        out = torch.zeros(256, device=device)
+        on_cpu = emulator.emulate(reverse=request.param == "reverse")
+        with on_cpu if device == "cpu" else contextlib.nullcontext():
+            getattr(torch.ops, name).run(kernel, x.to(device, copy=True), out, 4, 1, 64, shared)
+        return out.cpu()
 
     return launch
 
@@ -54,4 +71,14 @@ def test_more_shared_memory_after_opting_in(run, x):
 
 def test_printf(run, x, capfd):
     run("prints", x)
+    ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr().out == f"thread 1 of block 1 has {x[65]:.1f}\n"
+
+
+@NEEDS_NVCC
+@pytest.mark.parametrize("name", ["sound.cu", "faulty.cu"])
+def test_nvcc_takes_these_kernels_for_cuda(name, tmp_path):
+    command = ["nvcc", "-cuda", "-std=c++20", "-arch=compute_80", "-DUSE_CUDA", "-w"]
+    command += [f"-I{Path(torch.__file__).parent / 'include'}", "-o", tmp_path / "out"]
+    result = subprocess.run([*command, SOURCE.with_name(name)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -13,7 +13,10 @@ from opwright import emulator
 from opwright.emulator import BuildError, KernelFault
 from opwright.emulator.cuda import build
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::opwright.emulator.StreamWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::opwright.emulator.StreamWarning"),
+]
 
 FILL = """#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
@@ -25,6 +28,11 @@ STABLE_TORCH_LIBRARY(NAME, m) { m.def("fill(Tensor(a!) x) -> ()"); }
 STABLE_TORCH_LIBRARY_IMPL(NAME, CUDA, m) {
   // m.impl("commented_out", TORCH_BOX(&fill));
   m.impl("fill", TORCH_BOX(&fill));
+}
+"""
+PTX = """__device__ inline float tanh_of(float x) {
+  asm volatile("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 """
 
@@ -45,7 +53,9 @@ def filled(namespace, n=4):
 def test_the_arguments_are_torchs(name):
     from torch.utils import cpp_extension
 
-    ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (emulator, cpp_extension))
+    ours, theirs = (
+        inspect.signature(getattr(m, name)).parameters for m in (emulator, cpp_extension)
+    )
     assert [(p.name, p.default) for p in ours.values()] == [
         (p.name, p.default) for p in theirs.values()
     ]
@@ -60,12 +70,15 @@ def test_edited_source_replaces_the_kernel_and_nvccs_flags_do_no_harm():
 def test_windows_files_in_a_folder_with_a_space(tmp_path):
     folder = tmp_path / "my kernels é"
     folder.mkdir()
-    files = {"value.h": "#define VALUE \\\n 5\n#define NAME windows\n", "fill.cu": f'#include "value.h"\n{FILL}'}
+    files = {
+        "value.h": "#define VALUE \\\n 5\n#define NAME windows\n",
+        "fill.cu": f'#include "value.h"\n{FILL}',
+    }
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
     emulator.load("any", [folder / "fill.cu"], is_python_module=False)
     assert filled("windows") == [5] * 4
-    with pytest.raises(KernelFault, match=r"fill.cu:5: x\[threadIdx.x\] = VALUE;\n"):
+    with pytest.raises(KernelFault, match=r"fill.cu:5: x\[threadIdx.x\] = VALUE;$"):
         filled("windows", 3)
 
 
@@ -74,14 +87,27 @@ def test_windows_files_in_a_folder_with_a_space(tmp_path):
     [
         ("__global__ void k(float* x) {\n  x[0] = y;\n}", r"cuda.cu:2:\d+: error: .*\by\b"),
         ("__global__ void k(float*) {}\nvoid f() { k<<<1, 1>>>(1.5); }", r"cuda.cu:2:\d+: error"),
+        (PTX + "__global__ void k(float* x) { *x = tanh_of(*x); }", "cuda.cu:2: .*inline PTX"),
+        ('__global__ void k() { asm("mma.sync.aligned;" ::); }', "cuda.cu:1: .*tensor cores"),
         ("\n#include <cutlass/gemm/device/gemm.h>", "cuda.cu:2: .* not support CUTLASS"),
-        ("#include <mma.h>\nusing namespace nvcuda;\nwmma::fragment<int> a;", "cuda.cu:3: .*tensor"),
-        ("void elsewhere(int);\nint n = (elsewhere(1), 1);", r"elsewhere\(int\) is declared, but no"),
+        (
+            "#include <mma.h>\nusing namespace nvcuda;\nwmma::fragment<int> a;",
+            "cuda.cu:3: .*tensor",
+        ),
+        (
+            "void elsewhere(int);\nint n = (elsewhere(1), 1);",
+            r"elsewhere\(int\) is declared, but no",
+        ),
     ],
 )
 def test_an_error_is_shown_at_the_users_line(source, words):
     with pytest.raises(BuildError, match=words):
         inline(source)
+
+
+def test_what_no_kernel_uses_is_not_refused():
+    inline(f"#include <cublas_v2.h>\ncublasHandle_t h;\n{PTX}{FILL}", "-DNAME=unused", "-DVALUE=3")
+    assert filled("unused") == [3] * 4
 
 
 def test_an_error_in_a_schema_does_not_end_the_process():
@@ -91,14 +117,23 @@ def test_an_error_in_a_schema_does_not_end_the_process():
 
 def test_two_processes_compile_unchanged_source_once(tmp_path):
     log, spy = tmp_path / "log", tmp_path / "spy.sh"
-    spy.write_text(f'echo "$*" >> {shlex.quote(str(log))}\nexec {shlex.join(build.compiler())} "$@"\n')
+    spy.write_text(
+        f'echo "$*" >> {shlex.quote(str(log))}\nexec {shlex.join(build.compiler())} "$@"\n'
+    )
     source = f"int fresh_{os.urandom(8).hex()};"
     program = (
         "from opwright import emulator\n"
-        f"emulator.load_inline('a', '', {source!r}, is_python_module=False, no_implicit_headers=True)"
+        f"emulator.load_inline('a', '', {source!r}, "
+        "is_python_module=False, no_implicit_headers=True)"
     )
     environment = os.environ | {"CXX": shlex.join(["sh", str(spy)])}
-    processes = [subprocess.Popen([sys.executable, "-c", program], env=environment) for _ in range(2)]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", program], env=environment) for _ in range(2)
+    ]
     assert [process.wait() for process in processes] == [0, 0]
     commands = log.read_text()
-    assert (commands.count(" -E "), commands.count(" -c "), commands.count("_kernels.so")) == (2, 1, 1)
+    assert (commands.count(" -E "), commands.count(" -c "), commands.count("_kernels.so")) == (
+        2,
+        1,
+        1,
+    )

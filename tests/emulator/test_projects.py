@@ -10,7 +10,10 @@ import torch
 from opwright import emulator
 from opwright.emulator import KernelFault, StreamWarning
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::opwright.emulator.StreamWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::opwright.emulator.StreamWarning"),
+]
 
 CSRC = Path(__file__).parent / "kernels" / "project"
 ops = torch.ops.everyday

@@ -1,4 +1,4 @@
-"""The rewriter is a parser, so it gets random programs. Each seed gives the same ones every time."""
+"""The rewriter is a parser, so it gets random programs. A seed always gives the same ones."""
 
 import random
 import re
@@ -60,7 +60,14 @@ def launch(rng):
     kernel, configuration = callee(rng), f"{extent(rng)}, {extent(rng)}"
     parts = [kernel, rng.choice(["<<<", "<< <"]), configuration, rng.choice([">>>", ">> >"]), "(1)"]
     form = rng.choice(
-        ["{};", "if (1 > 0) {};", "if (0) {{}} else {};", "({});", "for (;;) {};", "{{ return {}; }}"]
+        [
+            "{};",
+            "if (1 > 0) {};",
+            "if (0) {{}} else {};",
+            "({});",
+            "for (;;) {};",
+            "{{ return {}; }}",
+        ]
     )
     return form.format("".join(part + rng.choice(GAPS) for part in parts)), kernel, configuration
 
@@ -69,13 +76,17 @@ def declaration(rng, i):
     """A declaration of shared memory, and the type that each of its names must have."""
     element = rng.choice([type_name(rng), "unsigned long long", "std::pair<int, Box<int>>"])
     if rng.random() < 0.3:
-        words = rng.choice(["extern __shared__", "__shared__ extern", "extern __shared__ __align__(16)"])
-        return f"{words} {element} d{i}[];", {f"d{i}": f"{element}* const"}
+        words = rng.choice(
+            ["extern __shared__", "__shared__ extern", "extern __shared__ __align__(16)"]
+        )
+        return f"{words} {element} d{i}[];", {f"d{i}": f"{element} (&)[]"}
     sizes = ["", "[4]", "[8 >> 1][2 > 1]", "[sizeof(std::pair<int, int>)]"]
     shapes = {f"s{i}_{k}": rng.choice(sizes) for k in range(rng.randint(1, 3))}
     words = rng.choice(["__shared__", "static __shared__", "alignas(16) __shared__"])
     names = ",".join(rng.choice(GAPS) + name + shape for name, shape in shapes.items())
-    return f"{words} {element} {names};", {n: f"{element} (&){s}" if s else f"{element}&" for n, s in shapes.items()}
+    return f"{words} {element} {names};", {
+        n: f"{element} (&){s}" if s else f"{element}&" for n, s in shapes.items()
+    }
 
 
 def rewritten(text):
@@ -113,8 +124,13 @@ def test_random_programs_compile_and_their_shared_variables_keep_their_types():
     rng, functions = random.Random(0), []
     for i in range(60):
         shared, types = declaration(rng, i)
-        checks = "".join(f"using T{n} = {t}; static_assert(std::is_same_v<decltype({n}), T{n}>);" for n, t in types.items())
-        functions.append(f"void f{i}() {{ {rng.choice(DECOYS)} {shared} {checks} {launch(rng)[0]} }}")
+        checks = "".join(
+            f"using T{n} = {t}; static_assert(std::is_same_v<decltype({n}), T{n}>);"
+            for n, t in types.items()
+        )
+        functions.append(
+            f"void f{i}() {{ {rng.choice(DECOYS)} {shared} {checks} {launch(rng)[0]} }}"
+        )
     command = [*build.compiler(), "-std=c++20", "-w", f"-I{build.HERE / 'include'}", "-xc++", "-"]
     program = rewritten(PRELUDE + "\n".join(functions)).encode()
     result = subprocess.run([*command, "-fsyntax-only"], input=program, capture_output=True)
@@ -124,8 +140,6 @@ def test_random_programs_compile_and_their_shared_variables_keep_their_types():
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ('asm volatile("ld.global.f32 %0, [%1];" : "=f"(v) : "l"(p));', "inline PTX"),
-        ('asm("mma.sync.aligned.m16n8k16" ::);', "tensor cores"),
         ("nvcuda::wmma::fill_fragment(c, 0.0f);", "tensor cores"),
         ("using Gemm = cutlass::gemm::device::Gemm<float>;", "CUTLASS"),
         ("cublasSgemm(handle);", "cuBLAS"),

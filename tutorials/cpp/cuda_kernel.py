@@ -38,7 +38,6 @@ torch.manual_seed(0)
 # this page runs either way.
 
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -143,45 +142,44 @@ plt.show()
 #
 # Run it without a GPU
 # --------------------
-# The template's tests hold a small emulator. It compiles each ``.cu`` file unchanged with the host
-# compiler, replaces only ``platform.cuh``, and gives each CUDA thread a stack of its own. Inside
-# ``emulate()`` the operators run those kernels on CPU tensors.
+# Opwright's :doc:`emulator </docs/emulator>` compiles each ``.cu`` file unchanged with the C++
+# compiler, runs the threads on the CPU, and checks every load and store. Inside ``emulate``, the
+# operators run their CUDA kernels on CPU tensors. It counts the calls, which shows that they did.
 
-template = opwright.template_path("cpp")
-sys.path.insert(0, str(template / "tests"))
-import emulator
+from opwright.emulator import KernelFault, emulate
 
+csrc = opwright.template_path("cpp") / "csrc"
 dtypes = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 shapes = [(7, 1024), (3, 1027), (2, 5)]
-for reverse in (False, True):
-    with emulator.emulate(reverse=reverse) as calls:
-        errors = {dtype: max(check(*shape, dtype, "cpu") for shape in shapes) for dtype in dtypes}
-    print(f"ran on the CPU, emulated, {'last' if reverse else 'first'} thread first: {dict(calls)}")
-    print(f"  all checks passed; largest difference in float32: {errors[torch.float32]:.1e}")
-    assert calls["rms_norm"] == calls["rms_norm_backward"] == 12
+with emulate(csrc) as calls:
+    errors = {dtype: max(check(*shape, dtype, "cpu") for shape in shapes) for dtype in dtypes}
+print(f"ran on the CPU, emulated: {dict(calls)}")
+print(f"all checks passed; largest difference in float32: {errors[torch.float32]:.1e}")
+assert calls["rms_norm"] == calls["rms_norm_backward"] == 12
 
 # %%
 # The mistake: a missing barrier
 # ------------------------------
 # The second ``__syncthreads`` looks needless. Without it, a fast warp can start the next sum and
-# overwrite a value that a slow warp has yet to read. On a GPU that happens rarely, under load. The
-# emulator lets each warp run as far ahead as it may, so here it happens every time. The next block
-# breaks a copy of the kernel in this way, on purpose.
+# overwrite a value that a slow warp has yet to read. That is a race: the result depends on which
+# warp is faster. On a GPU it goes wrong rarely, under load. The emulator reports it every time,
+# because it asks whether anything forces an order on the two accesses. The next block breaks a copy
+# of the kernel in this way, on purpose.
 
 with tempfile.TemporaryDirectory() as folder:
-    broken = Path(shutil.copytree(template / "csrc", Path(folder, "csrc")))
+    broken = Path(shutil.copytree(csrc, Path(folder, "csrc")))
     header = broken / "cuda" / "reduce.cuh"
     before, _, after = header.read_text().rpartition("__syncthreads();")
     header.write_text(before + after)  # WRONG: the second barrier is gone
 
-    with emulator.emulate(csrc=broken):
+    with emulate(broken):
         error = check(1, 64, torch.float32, "cpu")
         print(f"with one warp to a block, the broken kernel passes: largest difference {error:.1e}")
         try:
             check(7, 1024, torch.float32, "cpu")  # several warps to a block
-        except AssertionError as error:
-            assert "Mismatched" in str(error)
-            print(f"AssertionError: {error}")
+        except KernelFault as error:
+            assert error.kind == "race"
+            print(f"KernelFault: {error}")
         else:
             raise AssertionError("the emulator missed the missing barrier")
 
@@ -217,21 +215,19 @@ else:
 # them, forward and backward, on a GPU if the template can use one, and in the emulator otherwise.
 
 import contextlib
-import sys
 
 import torch
 
 import extension_cpp
 import opwright
+from opwright.emulator import emulate
 
-sys.path.insert(0, str(opwright.template_path("cpp") / "tests"))
-import emulator
-
+csrc = opwright.template_path("cpp") / "csrc"
 device = extension_cpp.kernel_device()
 x = torch.randn(7, 1027, device=device)
 weight = torch.randn(1027, device=device, requires_grad=True)
 
-with contextlib.nullcontext() if device == "cuda" else emulator.emulate():
+with contextlib.nullcontext() if device == "cuda" else emulate(csrc):
     result = extension_cpp.ops.rms_norm(x, weight, eps=1e-6)
     (grad_weight,) = torch.autograd.grad(result.sum(), weight)
 
@@ -248,12 +244,10 @@ assert_close(grad_weight, exact_grad_weight)
 # %%
 # Limits
 # ------
-# - Emulation shows wrong indexing, dropped tails, wrong dtypes and missing barriers. Under ASan and
-#   UBSan, as one of the template's tests runs it, it also shows overruns and misaligned loads.
-# - It cannot show what nvcc makes of the code, streams, device guards, races between blocks, or
-#   speed. ``make gpu-check`` covers those on a GPU, and :doc:`/docs/kernels` shows its record.
-# - Dynamic shared memory, inline PTX, shuffles on part of a warp and CUDA libraries are not
-#   emulated. A kernel that uses one gets an error that says so.
+# - Emulation shows wrong results, races, overruns, misaligned loads and a launch on the wrong
+#   stream. :doc:`/docs/emulator` lists the faults, and the parts of CUDA that it does not run.
+# - It cannot show what nvcc makes of the code, device guards, or speed. ``make gpu-check`` covers
+#   those on a GPU, and :doc:`/docs/kernels` shows its record.
 #
 # What to read next
 # -----------------

@@ -14,8 +14,8 @@ namespace {
 using Kernel = void (*)(float*, float*, int);
 std::map<std::string, Kernel> kernels;
 
-#define KERNEL(name)                                    \
-  __global__ void name(float* x, float* out, int n);    \
+#define KERNEL(name)                                     \
+  __global__ void name(float* x, float* out, int n);     \
   const bool name##_is_listed = (kernels[#name] = name); \
   __global__ void name(float* x, float* out, int n)
 #define TID threadIdx.x
@@ -42,7 +42,8 @@ void run(std::string name, torch::stable::Tensor x, torch::stable::Tensor out, i
 }  // namespace
 
 STABLE_TORCH_LIBRARY(NAMESPACE, m) {
-  m.def("run(str name, Tensor(a!) x, Tensor(b!) out, int bx, int by, int threads, int shared) -> ()");
+  m.def(
+      "run(str name, Tensor(a!) x, Tensor(b!) out, int bx, int by, int threads, int shared) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(NAMESPACE, CUDA, m) {

@@ -1,14 +1,16 @@
 // Idioms that look like faults and are not. Each runs as 4 blocks of 64 threads on 256 numbers.
+#include <math_constants.h>
+
 #include <cstdio>
 #include <cstring>
+#include <cuda/std/limits>
 
-#define NAMESPACE sound
 #include "by_name.cuh"
 
 // clang-format off
 KERNEL(sum_by_atomics) {
   __shared__ float partial;
-  if (TID == 0) partial = 0;
+  if (TID == 0) atomicExch(&partial, 0.0f);
   __syncthreads();
   atomicAdd(&partial, x[GID]);
   __syncthreads();
@@ -116,7 +118,7 @@ KERNEL(sum_in_half_warps) {
 
 KERNEL(sum_in_vectors_and_bytes) {
   extern __shared__ __align__(16) unsigned char bytes[];
-  if (TID < 16) reinterpret_cast<float4*>(bytes)[TID] = reinterpret_cast<float4*>(x)[blockIdx.x * 16 + TID];
+  if (TID < 16) reinterpret_cast<float4*>(&bytes)[TID] = reinterpret_cast<float4*>(x)[blockIdx.x * 16 + TID];
   __syncthreads();
   float v;
   memcpy(&v, bytes + 4 * TID, 4);
@@ -143,6 +145,7 @@ KERNEL(flag_of_one_value) {
 KERNEL(peek_before_maximum) {
   int* best = reinterpret_cast<int*>(out);
   const int mine = __float_as_int(x[GID]);  // not negative, so integers have the same order
+  if (x[GID] == CUDART_INF_F || mine == cuda::std::numeric_limits<int>::max()) return;
   if (mine > *best) atomicMax(best, mine);
 }
 

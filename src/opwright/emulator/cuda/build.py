@@ -19,13 +19,13 @@ import torch
 from filelock import FileLock
 
 from opwright.emulator.cuda.headers import HEADERS
-from opwright.emulator.cuda.rewrite import feature_of, rewrite, unsupported
+from opwright.emulator.cuda.rewrite import REFUSAL, feature_of, rewrite, unsupported
 from opwright.emulator.faults import BuildError
 
 HERE, TORCH = Path(__file__).resolve().parent, Path(torch.__file__).resolve().parent
 MACOS = sys.platform == "darwin"
 COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv", "-w"]
-COMMON += ["-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer", "-fno-stack-protector"]
+COMMON += ["-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer", "-fno-stack-protector", "-Wno-narrowing"]
 if MACOS:  # before any header, or ucontext_t has no room for the registers
     COMMON += ["-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
 AS_CUDA = ["-D__CUDACC__", "-D__CUDA_ARCH__=800", "-D__CUDACC_VER_MAJOR__=12"]
@@ -95,6 +95,8 @@ def _run(*arguments: object, folder: Path | None = None) -> str:
     if result.returncode == 0:
         return result.stdout.decode(errors="surrogateescape")
     report = result.stderr.decode(errors="replace")
+    if refused := re.search(REFUSAL + "([0-9a-f]+)", report):
+        raise BuildError(bytes.fromhex(refused[1]).decode())
     missing = re.search(r"^(.+?:\d+):\d+: fatal error: '?(\w+)/", report, re.MULTILINE)
     if missing and (feature := feature_of(missing[2])):
         raise unsupported(missing[1], feature)
@@ -133,7 +135,9 @@ def runtime() -> Path:
     units = [source for source in sources if source.suffix == ".cpp"]
 
     def make(product: Path) -> None:
-        name = f"-Wl,-install_name,@rpath/{product.name}" if MACOS else f"-Wl,-soname,{product.name}"
+        name = (
+            f"-Wl,-install_name,@rpath/{product.name}" if MACOS else f"-Wl,-soname,{product.name}"
+        )
         _run(*COMMON, "-O2", *_includes(), "-shared", name, *units, *libraries, "-o", product)
 
     libraries = [*_libraries("c10"), "-ldl", "-pthread"]
@@ -152,7 +156,9 @@ def _compile(source: Source, root: Path) -> Object:
     text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda)
 
     is_clang = "clang" in _version(compiler())
-    options = [*CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)] if is_cuda else ["-O0"]
+    options = (
+        [*CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)] if is_cuda else ["-O0"]
+    )
 
     def make(product: Path) -> None:
         unit = product.with_suffix(".ii")

@@ -2,6 +2,7 @@
 
 _ATEN = "#include <opwright/aten.h>\n"
 _RUNTIME = "#include <cuda_runtime.h>\n"
+_UNUSED = _RUNTIME + "namespace nvcuda {}\nusing cublasHandle_t = struct cublasContext*;\n"
 _ALIASES = {
     _RUNTIME: "cuda.h cuda_runtime_api.h cuda_profiler_api.h device_launch_parameters.h "
     "device_functions.h device_atomic_functions.h driver_types.h builtin_types.h "
@@ -18,7 +19,7 @@ _ALIASES = {
     "cub/warp/warp_reduce.cuh cub/warp/warp_scan.cuh cub/util_type.cuh cub/version.cuh "
     "cub/thread/thread_operators.cuh",
     # People include these and do not use them. rewrite.py refuses a use.
-    _RUNTIME + "namespace nvcuda {}\n": "mma.h cublas.h cublas_v2.h cublasLt.h curand.h "
+    _UNUSED: "mma.h cublas.h cublas_v2.h cublasLt.h curand.h "
     "curand_kernel.h cudnn.h cufft.h cusparse.h cuda_pipeline.h",
 }
 # These would need Thrust, or would abort, if they knew that they are compiled as CUDA.
@@ -35,4 +36,8 @@ _HIDING = """#include <torch/headeronly/util/BFloat16.h>
 """
 
 HEADERS = {name: text for text, names in _ALIASES.items() for name in names.split()}
+HEADERS |= {
+    f"cuda/std/{name}": f"#include <{name}>\nnamespace cuda::std {{ using namespace ::std; }}\n"
+    for name in ("array", "cmath", "cstdint", "limits", "tuple", "type_traits", "utility")
+}
 HEADERS |= {name: _HIDING.format(name) for name in _AS_HOST_CODE.split()}

@@ -79,8 +79,8 @@ def _open(path: Path, module: str | None) -> Library:
             raise
         name = subprocess.run(["c++filt", symbol], capture_output=True, text=True).stdout.strip()
         raise BuildError(
-            f"{name} is declared, but no source defines it. If it is yours, compare the declaration "
-            "with the definition. If it is from a CUDA library, it is not emulated."
+            f"{name} is declared, but no source defines it. If it is yours, compare the "
+            "declaration with the definition. If it is from a CUDA library, it is not emulated."
         ) from None
     suffix = f"__emulated_{path.name.partition('_')[0]}"
     if problem := native.opwright_register(suffix.encode()):

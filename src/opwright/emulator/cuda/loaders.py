@@ -92,7 +92,9 @@ def load_inline(
         documented = names if isinstance(names, dict) else {name: name for name in names}
         wrap = "torch::wrap_pybind_function" if with_pytorch_error_handling else ""
         lines = [f'm.def("{f}", {wrap}({f}), "{doc}");' for f, doc in documented.items()]
-        files["main.cpp"] += "\n".join(["\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"])
+        files["main.cpp"] += "\n".join(
+            ["\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
+        )
     files = {file: text for file, text in files.items() if text.strip()}
     folder = build.folder_of("inline", files)
     implicit = not no_implicit_headers

@@ -25,7 +25,9 @@ def serving(
     files = sorted(path for path in csrc.rglob("*") if path.is_file())
     stamps = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in files)
     name = f"-DTORCH_EXTENSION_NAME={(module or '_C').rpartition('.')[2]}"
-    loaded, errors = _build(csrc, stamps, tuple(preprocessor_flags([name, *flags])), build.compiler())
+    loaded, errors = _build(
+        csrc, stamps, tuple(preprocessor_flags([name, *flags])), build.compiler()
+    )
     failures = "\n".join(map(str, errors))
     if not loaded and (module or not namespaces):
         raise BuildError(failures or f"there is no .cu file in {csrc}")
@@ -34,8 +36,8 @@ def serving(
         if errors:
             return BuildError(f"{name} has no emulated CUDA kernel. {failures}")
         return NotImplementedError(
-            f"{name} has no CUDA kernel in {csrc}, so it would fail on a GPU too. Inside emulate(), "
-            "its CPU kernel is not used."
+            f"{name} has no CUDA kernel in {csrc}, so it would fail on a GPU too. Inside "
+            "emulate(), its CPU kernel is not used."
         )
 
     with contextlib.closing(Overrides()) as overrides, contextlib.ExitStack() as stack:
@@ -44,8 +46,10 @@ def serving(
         ours = {name.partition("::")[0] for name in overrides.served} - {"aten"} | {*namespaces}
         if not (ours or overrides.served or module):
             raise BuildError(
-                failures or f"{csrc} registers no CUDA kernel with PyTorch. If it defines a pybind11 "
-                "module, pass that module's name as `module` (for `opwright emulate`, with --pybind NAME)."
+                failures
+                or f"{csrc} registers no CUDA kernel with PyTorch. If it defines a pybind11 "
+                "module, pass that module's name as `module` (for `opwright emulate`, with "
+                "--pybind NAME)."
             )
         overrides.refuse_others(ours, refusal)
         if errors and not namespaces:
@@ -54,7 +58,9 @@ def serving(
             stack.callback(_swap_module, module, _swap_module(module, loaded.module))
             package, _, attribute = module.rpartition(".")
             if package in sys.modules:
-                patch = mock.patch.object(sys.modules[package], attribute, loaded.module, create=True)
+                patch = mock.patch.object(
+                    sys.modules[package], attribute, loaded.module, create=True
+                )
                 stack.enter_context(patch)
         yield overrides.calls
 

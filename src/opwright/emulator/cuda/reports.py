@@ -19,7 +19,9 @@ def _lines(library: str, place: str) -> str:
     is_code = not place or place.startswith(" 0x")
     places = _resolve(library, place.split()) if is_code else [place]
     own = {os.path.normpath(file) for file in files}
-    found = [(os.path.normpath(file), line) for file, _, line in (p.rpartition(":") for p in places)]
+    found = [
+        (os.path.normpath(file), line) for file, _, line in (p.rpartition(":") for p in places)
+    ]
     found = [(file, line) for file, line in found if line.isdigit() and line != "0"]
     shown = list(dict.fromkeys(each for each in found if each[0] in own)) or found[:1]
     if not shown:
@@ -31,7 +33,7 @@ def _lines(library: str, place: str) -> str:
 
 
 def _resolve(library: str, addresses: list[str]) -> list[str]:
-    """The file and line of each address and of the calls that were inlined there, innermost first."""
+    """The line of each address and of the calls that were inlined there, innermost first."""
     tool = shutil.which("addr2line") or shutil.which("llvm-addr2line")
     if not (tool and addresses):
         return []

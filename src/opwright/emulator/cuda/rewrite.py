@@ -6,18 +6,21 @@ user's code from the libraries', and no edit moves a line, so errors point into 
 
 import bisect
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from opwright.emulator.cuda import syntax
 from opwright.emulator.cuda.tokens import Code
 from opwright.emulator.faults import BuildError
 
 _MARKER = re.compile(r'^# (\d+) "(.*)"((?: \d)*)\n', re.MULTILINE)
+REFUSAL = "opwright refuses "  # in an error of the assembler, before a message in hexadecimal
 # Each pattern matches names in the source, and the start of a header's path.
 FEATURES = {
     "tensor cores (wmma)": r"wmma",
     "CUTLASS": r"cutlass|cute",
-    "cuBLAS": r"cublas\w+|getCurrentCUDABlas\w+|torch_get_current_cuda_blas_handle",
+    "cuBLAS": r"cublas(?!Handle_t)[A-Z]\w+|getCurrentCUDABlas\w+",
     "Thrust": r"thrust",
     "cuDNN": r"cudnn[A-Z]\w+",
     "cuRAND": r"curand(_\w+|[A-Z]\w+)?",
@@ -81,25 +84,34 @@ def rewrite(text: str, is_cuda: bool = True) -> tuple[str, set[str]]:
         stretch = own[bisect.bisect(own, at, key=lambda s: s.start) - 1]
         return f"{stretch.file}:{stretch.line + text.count(chr(10), stretch.start, at)}"
 
-    for step in (_refuse, _move_to_cpu, _translate) if is_cuda else (_move_to_cpu,):
+    steps: list[Callable[[Code, int], None]] = [_move_to_cpu, partial(_refuse, place=place)]
+    steps += [partial(_refuse_ptx, place=place), _translate] if is_cuda else []
+    for step in steps:
         for i in range(len(code)):
             try:
-                if feature := step(code, i):
-                    raise unsupported(place(i), feature)
+                step(code, i)
             except SyntaxError as error:
                 raise BuildError(f"{place(i)}: error: {error}") from None
     return _report_tensors(code.edited()), {stretch.file for stretch in own}
 
 
-def _refuse(code: Code, i: int) -> str | None:
-    if code[i] in ("asm", "__asm", "__asm__"):
-        string = code[i + 2 + (code[i + 1] != "(")]
-        if re.match(r'"\s*w?g?mma\b', string):
-            return "tensor cores (inline PTX)"
-        return None if string == '""' else "inline PTX"
-    if code[i] in _NAMESPACES and code[i + 1] != "::" and code[i - 1] != "namespace":
-        return None
-    return feature_of(code[i])
+def _refuse(code: Code, i: int, place: Callable[[int], str]) -> None:
+    is_variable = code[i] in _NAMESPACES and code[i + 1] != "::" and code[i - 1] != "namespace"
+    if not is_variable and (feature := feature_of(code[i])):
+        raise unsupported(place(i), feature)
+
+
+def _refuse_ptx(code: Code, i: int, place: Callable[[int], str]) -> None:
+    if code[i] not in ("asm", "__asm", "__asm__"):
+        return
+    opening = i + 1 + (code[i + 1] != "(")
+    if code[opening + 1] != '""':
+        # Headers often hold PTX that no kernel calls. The assembler sees only what is called.
+        close = code.partner(opening)
+        is_mma = re.search(r"\bw?g?mma\.", code.spelled(opening, close))
+        refusal = unsupported(place(i), "tensor cores (inline PTX)" if is_mma else "inline PTX")
+        code.remove(opening + 1, close)
+        code.replace(opening, f'(".error \\"{REFUSAL}{str(refusal).encode().hex()}\\""')
 
 
 def _move_to_cpu(code: Code, i: int) -> None:
@@ -111,11 +123,21 @@ def _move_to_cpu(code: Code, i: int) -> None:
         code.replace(i, code[i].replace("cuda", "cpu"))
         if code.reads(i - 5, ".", "type", "(", ")"):  # the old x.type().is_cuda()
             code.remove(i - 5, i - 1)
+    elif is_call and code[i] == "is_cpu" and _chooses_a_branch(code, i):
+        code.replace(i, "is_cuda")  # which is false
+    elif code[i] == "checkAllSameGPU":
+        code.replace(i, "checkAllDefined")
     elif code[i] == "kCUDA" or code.reads(i - 2, "DeviceType", "::", "CUDA"):
         if code.spelled(i, i + 1) == code[i]:
             code.replace(i, code[i].replace("CUDA", "CPU"))
     elif re.fullmatch(r'"cuda(:0)?"', code[i]) and code[i - 2] in ("device", "Device", "to"):
         code.replace(i, '"cpu"')
+
+
+def _chooses_a_branch(code: Code, i: int) -> bool:
+    """True in `if (x.is_cpu())` and `!x.is_cpu()`, but not in the check of a host's tensor."""
+    first = i - 6 if code.reads(i - 4, "device", "(", ")") else i - 2
+    return code[first - 1] == "!" or (code.reads(first - 2, "if", "(") and code[i + 3] == ")")
 
 
 def _registration(code: Code, first: int) -> None:

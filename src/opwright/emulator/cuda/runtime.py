@@ -99,8 +99,8 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         raise error
     for kernel, place in streams:
         warnings.warn(
-            f"kernel {kernel} is not launched on PyTorch's current stream, so it is wrong on a side "
-            "stream or in a CUDA graph. Pass that stream, as in <<<grid, block, 0, "
+            f"kernel {kernel} is not launched on PyTorch's current stream, so it is wrong on a "
+            "side stream or in a CUDA graph. Pass that stream, as in <<<grid, block, 0, "
             f"at::cuda::getCurrentCUDAStream()>>>.{_describe(place)}",
             StreamWarning,
             stacklevel=1,  # the place that matters is in the text
@@ -117,6 +117,8 @@ def _behind_pointers(arguments: list[Any]) -> list[torch.Tensor]:
     addresses = [v for v in values if type(v) is int and 1 << 40 < v < 1 << 48]
     if not addresses:
         return []
-    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [
+        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
+    ]
     dense = [t for t in tensors if torch._C._has_storage(t) and t.is_cpu and not t.is_nested]
     return [t for t in dense if t.data_ptr() in addresses]

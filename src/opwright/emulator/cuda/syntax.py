@@ -6,6 +6,7 @@ from itertools import takewhile
 from opwright.emulator.cuda.tokens import Code, is_name
 
 _KEYWORDS = {"if", "else", "for", "while", "do", "switch", "return", "constexpr"}
+_DYNAMIC = "::opwright::dynamic_memory + ::opwright::kSharedMargin"
 _ATTRIBUTES = {"__attribute__", "alignas", "decltype", "__typeof__", "__launch_bounds__"}
 
 
@@ -111,7 +112,7 @@ def kernel(code: Code, i: int) -> None:
 
 
 def shared(code: Code, i: int) -> None:
-    """A declaration with `__shared__` at `i`. A struct round it lets the compiler find the types."""
+    """A declaration with `__shared__` at `i`. In a struct, it yields each name's type."""
     first = i
     while code[first - 1] not in ("", ";", "{", "}", ":"):
         first = code.partner(first - 1) if code[first - 1] in (")", "]") else first - 1
@@ -127,12 +128,12 @@ def shared(code: Code, i: int) -> None:
     struct = f"__shared_{i}"
     code.replace(first, f"struct {struct} {{ {code.spelled(first, first + 1)}")
     code.append(end, " };")
-    for name in names:
+    for name in names:  # all is static, so that a lambda cannot capture a copy
         declared, room = f"decltype({struct}::{name})", f"{struct}_{name}"
         if dynamic:
-            pointer = f"::std::decay_t<{declared}>"
-            text = f"const {pointer} {name} = static_cast<{pointer}>(::opwright::dynamic_shared());"
-        else:  # all static, so that a lambda cannot capture a copy
+            array = f"::std::remove_extent_t<{declared}>(*)[]"
+            text = f"static auto& {name} = *reinterpret_cast<{array}>({_DYNAMIC});"
+        else:
             text = (
                 f"static ::opwright::Shared<{declared}> {room} = {{}}; "
                 f"static constexpr auto& {name} = {room}.in.value; "

@@ -40,6 +40,9 @@ def add_parser(subcommands: Any) -> None:
         help="the name by which the pybind11 module of --csrc is imported, such as my_ops._C",
     )
     parser.add_argument(
+        "--flags", default="", help='what --csrc is compiled with, as in --flags="-DFAST -Iinclude"'
+    )
+    parser.add_argument(
         "--reverse", action="store_true", help="run blocks and threads from the last to the first"
     )
     parser.add_argument(
@@ -99,7 +102,12 @@ def _start_emulator(stack: contextlib.ExitStack, arguments: argparse.Namespace) 
     before = operators.namespaces()
     with operators.keeping_cpu_kernels():
         stack.enter_context(
-            emulate(arguments.csrc, reverse=arguments.reverse, module=arguments.pybind)
+            emulate(
+                arguments.csrc,
+                reverse=arguments.reverse,
+                flags=[arguments.flags],
+                module=arguments.pybind,
+            )
         )
     # The package would define the same operators again, and that ends the process.
     for name in sorted(operators.namespaces() - before - sys.modules.keys()):

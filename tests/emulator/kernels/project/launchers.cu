@@ -13,9 +13,9 @@
   kernel<<<(n + 63) / 64, 64, 0, at::cuda::getCurrentCUDAStream()>>>(__VA_ARGS__)
 
 template <typename T>
-__global__ void bin_kernel(const torch::PackedTensorAccessor32<T, 1, torch::RestrictPtrTraits> values,
-                           const int64_t* __restrict__ index, T* sums, int* counts,
-                           const float* weights) {
+__global__ void bin_kernel(
+    const torch::PackedTensorAccessor32<T, 1, torch::RestrictPtrTraits> values,
+    const int64_t* __restrict__ index, T* sums, int* counts, const float* weights) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= values.size(0)) return;
   gpuAtomicAdd(sums + index[i], weights ? T(values[i] * weights[i]) : values[i]);
@@ -25,6 +25,10 @@ __global__ void bin_kernel(const torch::PackedTensorAccessor32<T, 1, torch::Rest
 std::tuple<torch::Tensor, torch::Tensor> bin_sums(torch::Tensor values, torch::Tensor index,
                                                   int64_t bins) {
   CHECK_INPUT(values);
+  if (values.device().is_cpu()) return {};
+  TORCH_CHECK(!index.is_cpu() && torch::zeros(1).is_cpu() && values.type().is_cuda());
+  const at::TensorArg first{values, "values", 1}, second{index, "index", 2};
+  at::checkAllSameGPU("bin_sums", {first, second});
   const at::cuda::OptionalCUDAGuard guard(device_of(values));
   auto sums = torch::zeros({bins}, values.options());
   auto counts = torch::zeros({bins}, torch::dtype(torch::kInt).device(torch::kCUDA));
@@ -55,7 +59,8 @@ void write_cache(torch::Tensor cache, torch::Tensor rows, torch::Tensor slots) {
 
 __constant__ float constants[4];
 
-__global__ void polynomial_kernel(const float* x, float* y, int n, const int* degree, float* unused) {
+__global__ void polynomial_kernel(const float* x, float* y, int n, const int* degree,
+                                  float* unused) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   for (int k = *degree; k >= 0 && i < n; --k) y[i] = y[i] * x[i] + constants[k];
 }

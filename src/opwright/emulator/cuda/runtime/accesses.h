@@ -66,8 +66,7 @@ std::string place_of(uintptr_t address) {
 
 Fault race(uintptr_t address, const Access& a, const Access& b) {
   const char* remedy =
-      a.block != b.block
-          ? "Blocks run in any order. Use an atomic operation, or a second launch."
+      a.block != b.block ? "Blocks run in any order. Use an atomic operation, or a second launch."
       : same_warp(a.thread, b.thread)
           ? "Even the lanes of one warp do not run in step. Put __syncthreads() or __syncwarp() "
             "between the two, or use an atomic operation."
@@ -124,8 +123,8 @@ inline void add_reader(Cell& cell, const Access& access) {
   } else if (!b || synchronised(b) || a.block != block_number) {
     b = access;
   } else {
-    const bool a_is_nearer = b.block != block_number ||
-                             (same_warp(a.thread, current) && !same_warp(b.thread, current));
+    const bool a_is_nearer =
+        b.block != block_number || (same_warp(a.thread, current) && !same_warp(b.thread, current));
     (a_is_nearer ? a : b) = access;
   }
 }
@@ -149,7 +148,8 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
   const bool beside_write = unordered(cell.write);
   Access earlier = beside_write ? cell.write : Access{};
   // The thread whose atomic operation came last may reset the counter.
-  const bool resets = is_own(cell.readers[0], Kind::Atomic) || is_own(cell.readers[1], Kind::Atomic);
+  const bool resets =
+      is_own(cell.readers[0], Kind::Atomic) || is_own(cell.readers[1], Kind::Atomic);
   for (const Access& other : cell.readers) {
     if (!unordered(other) || (resets && other.kind == Kind::Atomic)) continue;
     if (!beside_write && cell.write.kind != Kind::Agreed) fail_race(address, other, access);
@@ -204,7 +204,7 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
 }
 
 void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
-           bool may_follow_peek = false) {
+           Update update = Update::Adds) {
   if (kind == Kind::Write || kind == Kind::Atomic) check_rewrites();
   const Access access{block_number, now, number_of(trace), uint16_t(current), kind};
   for (uintptr_t at = address, end = address + bytes; at != end;) {
@@ -221,11 +221,14 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
       if (kind == Kind::Write) {
         check_write(cell, at, step, access);
       } else {
+        if (!cell.write && kind == Kind::Atomic && update == Update::Replaces) {
+          cell.write.kind = Kind::Initial;
+        }
         // Only the first byte counts, since a copy of a struct also reads its padding.
         if (!cell.write && at == address && page.region.space == Space::Shared) {
           note_unwritten(at, access);
         }
-        check_read(cell, at, access, may_follow_peek);
+        check_read(cell, at, access, update != Update::Adds);
       }
       at += step;
     } while (at != end && at % kPageBytes);

@@ -16,17 +16,18 @@ namespace {
 }
 
 [[gnu::always_inline]] inline void atomic(const volatile void* address, size_t bytes, Kind kind,
-                                          bool may_follow_peek = false) {
+                                          Update update = Update::Replaces) {
   if (!is_checked(address)) return;
   if (++self().spins % 256 == 0) wait(State::Yielded);  // it may be waiting for another thread
   note_atomic(kind == Kind::Atomic);
-  check(uintptr_t(address), bytes, kind, caller(), may_follow_peek);
+  check(uintptr_t(address), bytes, kind, caller(), update);
 }
 
 // After a fence, a volatile store raises a flag. Without one it orders nothing.
 [[gnu::always_inline]] inline void volatile_store(void* address, size_t bytes) {
   if (!is_checked(address)) return;
-  self().known.block_fence ? atomic(address, bytes, Kind::Atomic) : plain(address, bytes, Kind::Write);
+  self().known.block_fence ? atomic(address, bytes, Kind::Atomic)
+                           : plain(address, bytes, Kind::Write);
 }
 
 [[noreturn]] void fail_misaligned(uintptr_t address, size_t alignment, const char* type,
@@ -90,11 +91,11 @@ void let_others_run() {
   wait(State::Yielded);
 }
 
-void atomic_access(const volatile void* address, size_t bytes, bool adds) {
+void atomic_access(const volatile void* address, size_t bytes, Update update) {
   if (in_kernel() && uintptr_t(address) % bytes) {
     fail_misaligned(uintptr_t(address), bytes, "an atomic operation", caller());
   }
-  atomic(address, bytes, Kind::Atomic, !adds);
+  atomic(address, bytes, Kind::Atomic, update);
 }
 
 void trap(const char* what, Site site) {
@@ -108,6 +109,7 @@ void enter_kernel(const char* name, unsigned max_threads, ...) {
     throw std::runtime_error(text("the kernel ", name, " was called without <<<grid, block>>>"));
   }
   kernel_name = name, self().watched = true, watched_stack = self().stack;
+  self().kernel_frame = *static_cast<uintptr_t*>(__builtin_frame_address(0));
   if (thread_count > max_threads) {
     busy = 1;
     fail({"launch", text("a block has ", thread_count, " threads, but __launch_bounds__ allows ",
@@ -129,10 +131,6 @@ bool declare_shared(const volatile void* address, size_t bytes, const char* name
   const std::string refusal = too_much_shared_memory(static_shared_bytes);
   if (!refusal.empty()) fail({"launch", refusal + where(running->site)});
   return true;
-}
-
-void* dynamic_shared() {
-  return dynamic_memory + kSharedMargin;
 }
 
 #pragma GCC visibility push(default)

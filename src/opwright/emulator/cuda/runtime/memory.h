@@ -5,6 +5,9 @@
 #pragma once
 
 namespace opwright {
+
+[[gnu::aligned(128)]] char dynamic_memory[3 * kSharedMargin];
+
 namespace {
 
 enum class Space { Global, Shared, Unchecked };
@@ -20,7 +23,7 @@ struct Region {
 
 struct Allocation : Region {
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;  // none from cudaMalloc
-  uint64_t call, launch;  // when it was last seen
+  uint64_t call, launch;                                             // when it was last seen
 
   bool exists() const {
     if (!storage) return true;
@@ -39,7 +42,7 @@ std::vector<Allocation> allocations;
 std::map<uintptr_t, SharedVariable> shared_variables;
 std::map<uintptr_t, Region> usable;  // in this launch, by address; they do not overlap
 uint64_t call_number, launch_number = 1;
-alignas(128) char dynamic_memory[3 * kSharedMargin];
+char* const dynamic_shared = dynamic_memory + kSharedMargin;
 
 void remember(Allocation seen) {
   // Another view of this memory, from an earlier call, must not make this one look larger.
@@ -58,7 +61,8 @@ void remember(const c10::TensorImpl& tensor) {
   for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
   Allocation seen;
   seen.begin = uintptr_t(tensor.data()), seen.end = seen.begin + (last + 1) * tensor.itemsize();
-  seen.name = text("a ", tensor.dtype().toScalarType(), " tensor of shape ", tensor.sizes());
+  seen.name =
+      text("a tensor of shape ", tensor.sizes(), " and dtype ", tensor.dtype().toScalarType());
   seen.storage = tensor.storage().getWeakStorageImpl();
   remember(std::move(seen));
 }
@@ -91,7 +95,7 @@ void choose_usable_memory(const Launch& launch) {
     if (known.launch == launch_number && known.exists()) allow(known);
   }
   follow_pointers(uintptr_t(launch.arguments), uintptr_t(launch.arguments) + launch.argument_bytes);
-  const auto dynamic = uintptr_t(dynamic_shared());
+  const auto dynamic = uintptr_t(dynamic_shared);
   SharedVariable& variable = shared_variables[dynamic];
   variable = {{dynamic, dynamic + launch.config.shared_bytes, Space::Shared,
                "the dynamic shared memory that the launch asked for"}};

@@ -8,7 +8,8 @@ namespace opwright {
 namespace {
 
 // A Load is a volatile read. An Agreed write stored the value that another thread had stored.
-enum class Kind : uint16_t { None, Read, Load, Atomic, Write, Agreed };
+// Initial says only that an atomic operation has given the memory a value.
+enum class Kind : uint16_t { None, Initial, Read, Load, Atomic, Write, Agreed };
 
 struct Access {
   uint32_t block, time;
@@ -53,7 +54,7 @@ bool published(const Access& a) {
 }
 
 inline bool unordered(const Access& a) {
-  return a && !synchronised(a) && !published(a);
+  return a.kind > Kind::Initial && !synchronised(a) && !published(a);
 }
 
 void note_fence(Scope scope) {

@@ -71,7 +71,8 @@ std::string too_much_shared_memory(size_t static_bytes) {
     return "";
   }
   return text("a block needs ", total, " bytes of shared memory, but may have ", kSharedBytes,
-              ". cudaFuncSetAttribute can allow dynamic shared memory of up to ", kOptInSharedBytes);
+              ". cudaFuncSetAttribute can allow dynamic shared memory of up to ",
+              kOptInSharedBytes);
 }
 
 std::string refusal(const Config& config) {
@@ -170,7 +171,9 @@ void* allocate(size_t bytes) {
 
 bool release(void* address) {
   const std::lock_guard lock(mutex);
-  const auto is_it = [=](auto& known) { return !known.storage && known.begin == uintptr_t(address); };
+  const auto is_it = [=](auto& known) {
+    return !known.storage && known.begin == uintptr_t(address);
+  };
   if (!std::erase_if(allocations, is_it)) return false;
   std::free(address);
   return true;

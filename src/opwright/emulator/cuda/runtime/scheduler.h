@@ -117,7 +117,8 @@ bool meet(unsigned first, unsigned count) {
   for (const State state : {State::AtWarp, State::AtActiveMask}) {
     for (unsigned rest = any ? 0 : in(state); rest && !fault;) {
       const Thread& leader = threads[first + std::countr_zero(rest)];
-      const unsigned lanes = lanes_where(first, count, [&](auto& t) { return same_call(leader, t); });
+      const unsigned lanes =
+          lanes_where(first, count, [&](auto& t) { return same_call(leader, t); });
       rest &= ~lanes;
       if (state == State::AtWarp) {
         if (leader.mask & present & ~returned & ~lanes) continue;
@@ -169,7 +170,7 @@ bool pass_barrier() {
 // Each warp runs as far ahead as it may, before the next one starts.
 void run_block() {
   blockIdx = block_index(block_number);
-  std::memset(dynamic_shared(), 0, running->config.shared_bytes);
+  std::memset(dynamic_shared, 0, running->config.shared_bytes);
   for (Thread& thread : std::span(threads, thread_count)) {
     thread.state = State::Ready, thread.watched = false;
     thread.known = {}, thread.released = thread.spins = 0;

@@ -1,7 +1,8 @@
 // The launch that is running: its threads, how they take turns, and how a fault ends it.
 //
 // Blocks run one after another. Each thread of a block is a fiber, which is a stack of its own on
-// the caller's CPU thread. It runs until it must wait for others, and then returns to the scheduler.
+// the caller's CPU thread. It runs until it must wait for others, and then returns to the
+// scheduler.
 #pragma once
 
 [[gnu::visibility("default")]] uint3 threadIdx, blockIdx;
@@ -21,7 +22,7 @@ struct Known {
 
 struct Thread {
   jmp_buf start, resume;
-  uintptr_t stack;
+  uintptr_t stack, kernel_frame;
   State state;
   uint3 index;
   bool watched;  // it has entered the kernel, and so has copied its arguments
@@ -120,12 +121,12 @@ std::string where(Site site) {
   return text("<<", library ? library : "", "|", site.file, ":", site.line, ">>");
 }
 
-// The addresses of an instruction and of the calls that led to it.
+// The addresses of an instruction and of the calls that led to it, back to the kernel.
 using Trace = std::array<uintptr_t, 4>;
 
 [[gnu::always_inline]] inline Trace trace_from(uintptr_t code, uintptr_t frame) {
   Trace trace{code};
-  for (size_t i = 1; i < trace.size() && frame - self().stack < kStackBytes - 16; ++i) {
+  for (size_t i = 1; i < trace.size() && self().stack < frame && frame < self().kernel_frame; ++i) {
     trace[i] = reinterpret_cast<uintptr_t*>(frame)[1];
     frame = reinterpret_cast<uintptr_t*>(frame)[0];
   }

@@ -7,10 +7,11 @@
 
 #include <optional>
 
-#define C10_CUDA_CHECK(call)                                                                   \
-  do {                                                                                         \
-    const cudaError_t opwright_error = call;                                                   \
-    TORCH_CHECK(opwright_error == cudaSuccess, "CUDA error: ", cudaGetErrorString(opwright_error)); \
+#define C10_CUDA_CHECK(call)                                         \
+  do {                                                               \
+    const cudaError_t opwright_error = call;                         \
+    TORCH_CHECK(opwright_error == cudaSuccess,                       \
+                "CUDA error: ", cudaGetErrorString(opwright_error)); \
   } while (0)
 #define AT_CUDA_CHECK C10_CUDA_CHECK
 #define C10_CUDA_CHECK_WARN C10_CUDA_CHECK

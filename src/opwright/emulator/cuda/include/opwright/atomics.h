@@ -21,9 +21,9 @@ OPWRIGHT_UNCHECKED void poke(Word* address, Word value) {
 }
 
 // Sets *address to update(*address), and returns what was there. No other thread runs in between.
-template <class T, class Update>
-OPWRIGHT_INLINE T atomic_update(T* address, bool adds, Update update) {
-  atomic_access(address, sizeof(T), adds);
+template <class T, class Function>
+OPWRIGHT_INLINE T atomic_update(T* address, Update kind, Function update) {
+  atomic_access(address, sizeof(T), kind);
   auto* word = reinterpret_cast<Bits<T>*>(address);
   T old = __builtin_bit_cast(T, peek(word));
   poke(word, __builtin_bit_cast(Bits<T>, T(update(old))));
@@ -34,31 +34,31 @@ OPWRIGHT_INLINE T atomic_update(T* address, bool adds, Update update) {
 
 // clang-format off
 // These are templates only so that the compiler spends no time on the unused ones.
-#define OPWRIGHT_ATOMIC(name, T, adds, result, ...)                                                \
+#define OPWRIGHT_ATOMIC(name, T, kind, result, ...)                                                \
   template <int = 0> OPWRIGHT_INLINE T name(T* address, __VA_ARGS__) {                             \
-    return opwright::atomic_update(address, adds, [=](T old) { return result; });                  \
+    return atomic_update(address, opwright::Update::kind, [=](T old) { return result; });          \
   }
 #define OPWRIGHT_SCOPES(name, ...) OPWRIGHT_ATOMIC(name, __VA_ARGS__)                              \
   OPWRIGHT_ATOMIC(name##_block, __VA_ARGS__) OPWRIGHT_ATOMIC(name##_system, __VA_ARGS__)
-#define OPWRIGHT_ADD(T) OPWRIGHT_SCOPES(atomicAdd, T, true, old + value, T value)
-#define OPWRIGHT_SUB(T) OPWRIGHT_SCOPES(atomicSub, T, true, old - value, T value)
-#define OPWRIGHT_EXCH(T) OPWRIGHT_SCOPES(atomicExch, T, false, value, T value)
+#define OPWRIGHT_ADD(T) OPWRIGHT_SCOPES(atomicAdd, T, Adds, old + value, T value)
+#define OPWRIGHT_SUB(T) OPWRIGHT_SCOPES(atomicSub, T, Adds, old - value, T value)
+#define OPWRIGHT_EXCH(T) OPWRIGHT_SCOPES(atomicExch, T, Replaces, value, T value)
 #define OPWRIGHT_CAS(T)                                                                            \
-  OPWRIGHT_SCOPES(atomicCAS, T, false, old == compare ? value : old, T compare, T value)
+  OPWRIGHT_SCOPES(atomicCAS, T, Compares, old == compare ? value : old, T compare, T value)
 #define OPWRIGHT_LOGIC(T)                                                                          \
-  OPWRIGHT_SCOPES(atomicMin, T, false, min(old, value), T value)                                   \
-  OPWRIGHT_SCOPES(atomicMax, T, false, max(old, value), T value)                                   \
-  OPWRIGHT_SCOPES(atomicAnd, T, false, old & value, T value)                                       \
-  OPWRIGHT_SCOPES(atomicOr, T, false, old | value, T value)                                        \
-  OPWRIGHT_SCOPES(atomicXor, T, true, old ^ value, T value)
+  OPWRIGHT_SCOPES(atomicMin, T, Compares, min(old, value), T value)                                \
+  OPWRIGHT_SCOPES(atomicMax, T, Compares, max(old, value), T value)                                \
+  OPWRIGHT_SCOPES(atomicAnd, T, Compares, old & value, T value)                                    \
+  OPWRIGHT_SCOPES(atomicOr, T, Compares, old | value, T value)                                     \
+  OPWRIGHT_SCOPES(atomicXor, T, Adds, old ^ value, T value)
 #define OPWRIGHT_INTEGER(T) OPWRIGHT_ADD(T) OPWRIGHT_EXCH(T) OPWRIGHT_CAS(T) OPWRIGHT_LOGIC(T)
 
 OPWRIGHT_INTEGER(int)                 OPWRIGHT_SUB(int)
 OPWRIGHT_INTEGER(unsigned)            OPWRIGHT_SUB(unsigned)
 OPWRIGHT_INTEGER(unsigned long long)  OPWRIGHT_LOGIC(long long)  OPWRIGHT_CAS(unsigned short)
 OPWRIGHT_ADD(float)                   OPWRIGHT_EXCH(float)       OPWRIGHT_ADD(double)
-OPWRIGHT_SCOPES(atomicInc, unsigned, true, old >= last ? 0 : old + 1, unsigned last)
-OPWRIGHT_SCOPES(atomicDec, unsigned, true, old == 0 || old > last ? last : old - 1, unsigned last)
+OPWRIGHT_SCOPES(atomicInc, unsigned, Adds, old >= last ? 0 : old + 1, unsigned last)
+OPWRIGHT_SCOPES(atomicDec, unsigned, Adds, old == 0 || old > last ? last : old - 1, unsigned last)
 
 OPWRIGHT_INLINE void __threadfence_block() { opwright::fence(opwright::Scope::Block); }
 OPWRIGHT_INLINE void __threadfence() { opwright::fence(opwright::Scope::Device); }

@@ -60,9 +60,11 @@ void fence(Scope scope);
 void let_others_run();
 
 // Call this before an atomic operation, and then do the operation in a function that is marked
-// OPWRIGHT_UNCHECKED. `adds` is true for additions and their like: a plain read beside those is
-// always a race, whereas one that leads to a compare-and-swap or a maximum is a sound idiom.
-void atomic_access(const volatile void* address, size_t bytes, bool adds);
+// OPWRIGHT_UNCHECKED. A plain read beside one that Adds is always a race, whereas it may soundly
+// lead to one that Compares, as a maximum does. One that Replaces may be the first write to its
+// memory.
+enum class Update { Adds, Compares, Replaces };
+void atomic_access(const volatile void* address, size_t bytes, Update update);
 #define OPWRIGHT_UNCHECKED __attribute__((no_sanitize("thread", "alignment"), noinline))
 
 // Ends the launch with a RuntimeError, as a failed `assert` or `__trap()` does.
@@ -72,8 +74,8 @@ void atomic_access(const volatile void* address, size_t bytes, bool adds);
 
 void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
 bool declare_shared(const volatile void* address, size_t bytes, const char* name);
-void* dynamic_shared();
-void saw_tensor(const void* tensor);  // an at::Tensor, whose memory kernels may now use
+extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used
+void saw_tensor(const void* tensor);            // an at::Tensor, whose memory kernels may now use
 const char* private_namespace(const char* name);
 bool defer_registration(void (*run)());
 

@@ -38,10 +38,9 @@ void expect_dtype(ScalarType found, ScalarType expected) {
 // A TORCH_LIBRARY block, which runs when the runtime says so. `...` makes the library.
 #define OPWRIGHT_LIBRARY(Library, m, ...) OPWRIGHT_NUMBERED(__COUNTER__, Library, m, __VA_ARGS__)
 #define OPWRIGHT_NUMBERED(...) OPWRIGHT_BLOCK(__VA_ARGS__)
-#define OPWRIGHT_BLOCK(n, Library, m, ...)                                                         \
-  static void opwright_block_##n(Library&);                                                        \
-  static const bool opwright_deferred_##n =                                                        \
-      ::opwright::defer_registration(                                                              \
-          [] { opwright_block_##n(*new Library(__VA_ARGS__, __FILE__, __LINE__)); });              \
+#define OPWRIGHT_BLOCK(n, Library, m, ...)                                        \
+  static void opwright_block_##n(Library&);                                       \
+  static const bool opwright_deferred_##n = ::opwright::defer_registration(       \
+      [] { opwright_block_##n(*new Library(__VA_ARGS__, __FILE__, __LINE__)); }); \
   void opwright_block_##n(Library& m)
 #define OPWRIGHT_PRIVATE(ns) ::opwright::private_namespace(C10_STRINGIZE(ns))

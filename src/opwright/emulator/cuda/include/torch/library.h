@@ -12,7 +12,8 @@
 #define TORCH_LIBRARY TORCH_LIBRARY_FRAGMENT
 #define TORCH_LIBRARY_FRAGMENT(ns, m) \
   OPWRIGHT_LIBRARY(torch::Library, m, torch::Library::FRAGMENT, OPWRIGHT_PRIVATE(ns), std::nullopt)
-#define TORCH_LIBRARY_IMPL(ns, key, m) \
-  OPWRIGHT_LIBRARY(torch::Library, m, torch::Library::IMPL, OPWRIGHT_PRIVATE(ns), c10::DispatchKey::key)
+#define TORCH_LIBRARY_IMPL(ns, key, m)                                            \
+  OPWRIGHT_LIBRARY(torch::Library, m, torch::Library::IMPL, OPWRIGHT_PRIVATE(ns), \
+                   c10::DispatchKey::key)
 #define TORCH_SELECTIVE_NAME(name) name
 #define TORCH_SELECTIVE_SCHEMA(schema) schema

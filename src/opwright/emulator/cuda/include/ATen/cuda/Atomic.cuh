@@ -21,16 +21,16 @@ T safe_min(T a, T b) {
 }
 
 // clang-format off
-#define OPWRIGHT_GPU_ATOMIC(name, R, T, adds, result)                                              \
+#define OPWRIGHT_GPU_ATOMIC(name, R, T, kind, result)                                              \
   OPWRIGHT_INLINE R name(T* address, T value) {                                                    \
-    return R(opwright::atomic_update(address, adds, [=](T old) { return result; }));               \
+    return R(atomic_update(address, opwright::Update::kind, [=](T old) { return result; }));       \
   }
-#define OPWRIGHT_GPU_ADD(name, R, T) OPWRIGHT_GPU_ATOMIC(name, R, T, true, old + value)
+#define OPWRIGHT_GPU_ADD(name, R, T) OPWRIGHT_GPU_ATOMIC(name, R, T, Adds, old + value)
 #define OPWRIGHT_GPU_ATOMICS(R, T)                                                                 \
   OPWRIGHT_GPU_ADD(gpuAtomicAddNoReturn, void, T)                                                  \
-  OPWRIGHT_GPU_ATOMIC(gpuAtomicMul, R, T, true, old * value)                                       \
-  OPWRIGHT_GPU_ATOMIC(gpuAtomicMax, R, T, false, safe_max(old, value))                             \
-  OPWRIGHT_GPU_ATOMIC(gpuAtomicMin, R, T, false, safe_min(old, value))
+  OPWRIGHT_GPU_ATOMIC(gpuAtomicMul, R, T, Adds, old * value)                                       \
+  OPWRIGHT_GPU_ATOMIC(gpuAtomicMax, R, T, Compares, safe_max(old, value))                          \
+  OPWRIGHT_GPU_ATOMIC(gpuAtomicMin, R, T, Compares, safe_min(old, value))
 // For the types that CUDA has no atomicAdd for.
 #define OPWRIGHT_GPU_ADDS(R, T)                                                                    \
   OPWRIGHT_GPU_ADD(gpuAtomicAdd, R, T) OPWRIGHT_GPU_ADD(atomicAdd, R, T)

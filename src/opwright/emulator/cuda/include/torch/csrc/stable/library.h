@@ -7,8 +7,8 @@
 #undef STABLE_TORCH_LIBRARY_FRAGMENT
 #undef STABLE_TORCH_LIBRARY_IMPL
 
-#define OPWRIGHT_STABLE(kind, ns, key, m)                      \
-  OPWRIGHT_LIBRARY(torch::stable::detail::StableLibrary, m,    \
+#define OPWRIGHT_STABLE(kind, ns, key, m)                   \
+  OPWRIGHT_LIBRARY(torch::stable::detail::StableLibrary, m, \
                    torch::stable::detail::StableLibrary::Kind::kind, OPWRIGHT_PRIVATE(ns), key)
 #define STABLE_TORCH_LIBRARY STABLE_TORCH_LIBRARY_FRAGMENT
 #define STABLE_TORCH_LIBRARY_FRAGMENT(ns, m) OPWRIGHT_STABLE(FRAGMENT, ns, nullptr, m)
