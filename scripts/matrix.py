@@ -77,13 +77,14 @@ def wheel_row(torch: str) -> str:
 
 
 def source_row(torch: str) -> str:
-    """Each template built against this torch, and its kernels tested."""
+    """Each template built against this torch, and its kernels and the emulator tested."""
     python, parent, results = with_torch(torch), fresh(f"source-{torch}"), []
     for template in TEMPLATES:
         folder = copy_of(template, parent)
         options = ["--python", str(python), "--no-build-isolation", "--no-deps", "--reinstall"]
         run(*UV, "pip", "install", *options, folder)
         results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS)}")
+    results.append(f"emulator: {pytest(python, ROOT, 'tests/emulator')}")
     return f"{versions(python)}: {'; '.join(results)}"
 
 

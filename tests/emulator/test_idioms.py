@@ -18,12 +18,7 @@ pytestmark = pytest.mark.slow
 SOURCE = Path(__file__).parent / "kernels" / "sound.cu"
 
 
-NEEDS_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-NEEDS_GPU = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
-    reason="needs a GPU of compute capability 8.0 or later",
-)
-GPU = pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU, NEEDS_NVCC])
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.fixture(scope="module", params=["forward", "reverse", GPU])
@@ -75,7 +70,7 @@ def test_printf(run, x, capfd):
     assert capfd.readouterr().out == f"thread 1 of block 1 has {x[65]:.1f}\n"
 
 
-@NEEDS_NVCC
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("name", ["sound.cu", "faulty.cu"])
 def test_nvcc_takes_these_kernels_for_cuda(name, tmp_path):
     command = ["nvcc", "-cuda", "-std=c++20", "-arch=compute_80", "-DUSE_CUDA", "-w"]

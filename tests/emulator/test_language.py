@@ -21,11 +21,6 @@ pytestmark = [
 
 FOLDER = Path(__file__).parent / "language"
 SOURCES = {path.name: path.read_text() for path in sorted(FOLDER.glob("*.cu"))}
-NEEDS_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-NEEDS_GPU = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
-    reason="needs a GPU of compute capability 8.0 or later",
-)
 TYPES = {
     torch.float32: "float",
     torch.float64: "double",
@@ -71,9 +66,7 @@ def cuda():
     return Device("cuda", cpp_extension.load, "cuda")
 
 
-@pytest.fixture(
-    params=["emulated", pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU, NEEDS_NVCC])]
-)
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     torch.manual_seed(0)
     return request.getfixturevalue(request.param)
@@ -129,7 +122,7 @@ def round_to_nearest(x, dtype):
     return torch.where((x - below == above - x) | (above - below).isinf(), twice, nearest)
 
 
-@NEEDS_NVCC
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("file", SOURCES)
 def test_the_kernels_are_real_cuda(file, tmp_path):
     # Both of nvcc's passes, but neither the assembler nor the host compiler.

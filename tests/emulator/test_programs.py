@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -187,6 +188,7 @@ def test_compile():
 
 
 def test_triton():
+    pytest.importorskip("triton", reason="Triton is not installed")
     import triton, triton.language as tl, triton.testing
 
     @triton.jit
@@ -273,8 +275,9 @@ def test_tests_that_need_a_gpu_run_and_none_is_recorded_as_on_one(tmp_path):
     (tmp_path / "test_gpu.py").write_text(GPU_TESTS)
     done = emulate(tmp_path, "-m", "pytest", "-q", "test_gpu.py")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "15 passed" in done.stdout and "skipped" not in done.stdout
-    assert "nothing ran on a GPU. Kernel launches: 0 CUDA, 1 Triton." in done.stderr
+    triton = int(find_spec("triton") is not None)
+    assert f"{14 + triton} passed" in done.stdout
+    assert f"nothing ran on a GPU. Kernel launches: 0 CUDA, {triton} Triton." in done.stderr
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ permissions:
   contents: read
 
 jobs:
-  # This runner has no nvcc, so the wheel has CPU kernels only. The tests emulate the CUDA ones.
+  # This runner has no nvcc, so the wheel has CPU kernels only. To emulate the CUDA ones, install
+  # Opwright in the job that tests.
   wheel:
     runs-on: ubuntu-latest
     steps:

@@ -93,7 +93,7 @@ def _start_of_template_arguments(code: Code, i: int) -> int:
 
 
 def kernel(code: Code, i: int) -> None:
-    """A declaration with `__global__` at `i`. The body first tells the runtime that it has begun."""
+    """A declaration with `__global__` at `i`. Its body first reports to the runtime."""
     # g++ does not check a struct that a call copies, so `flatten` leaves no calls.
     code.replace(i, "__attribute__((noinline, flatten))")
     first = i
