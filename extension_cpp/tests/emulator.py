@@ -23,6 +23,5 @@ def emulate(
         raise ModuleNotFoundError(HOW_TO_INSTALL, name="opwright")
     import opwright.emulator
 
-    flags = ["-DTORCH_TARGET_VERSION=0x020a000000000000"]  # as in setup.py
-    flags += ["-DEXTENSION_CPP_MAX_BLOCKS=5"] if few_blocks else []
+    flags = ["-DEXTENSION_CPP_MAX_BLOCKS=5"] if few_blocks else []
     return opwright.emulator.emulate(csrc, reverse=reverse, flags=flags, namespaces=[NAMESPACE])

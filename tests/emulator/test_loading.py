@@ -111,8 +111,9 @@ def test_what_no_kernel_uses_is_not_refused():
 
 
 def test_an_error_in_a_schema_does_not_end_the_process():
-    with pytest.raises(BuildError, match="cannot be registered"):
-        inline(FILL.replace("-> ()", "-> ("), "-DNAME=bad_schema", "-DVALUE=1")
+    for _ in range(2):
+        with pytest.raises(BuildError, match="cannot be registered"):
+            inline(FILL.replace("-> ()", "-> ("), "-DNAME=bad_schema", "-DVALUE=1")
 
 
 def test_two_processes_compile_unchanged_source_once(tmp_path):

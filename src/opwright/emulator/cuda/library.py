@@ -44,7 +44,7 @@ def _wrap_functions(owner: ModuleType | type) -> None:
     for name, value in list(vars(owner).items()):
         if inspect.isbuiltin(value):
             setattr(owner, name, functools.wraps(value)(functools.partial(runtime.call, value)))
-        elif type(value).__name__ == "instancemethod" and name[:1] != "_" or name == "__call__":
+        elif type(value).__name__ == "instancemethod" and (name[0] != "_" or name == "__call__"):
             setattr(owner, name, _method(value))
         elif isinstance(value, ModuleType | type) and not name.startswith("__"):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
@@ -56,7 +56,7 @@ def _method(function: object) -> object:
     return lambda *args, **kwargs: runtime.call(function, *args, **kwargs)  # type: ignore[arg-type]
 
 
-_LOADED: dict[Path, Library] = {}
+_LOADED: dict[Path, Library | str] = {}  # or why not, since a library registers only once
 _LOCK = threading.Lock()
 
 
@@ -66,10 +66,12 @@ def load(objects: Sequence[build.Object], root: Path, flags: Sequence[str] = ())
     with _LOCK:
         if path not in _LOADED:
             _LOADED[path] = _open(path, next((o.module for o in objects if o.module), None))
-    return _LOADED[path]
+    if isinstance(loaded := _LOADED[path], str):
+        raise BuildError(loaded)
+    return loaded
 
 
-def _open(path: Path, module: str | None) -> Library:
+def _open(path: Path, module: str | None) -> Library | str:
     native, _ = runtime.library()
     try:
         ctypes.CDLL(str(path), os.RTLD_NOW)
@@ -84,5 +86,5 @@ def _open(path: Path, module: str | None) -> Library:
         ) from None
     suffix = f"__emulated_{path.name.partition('_')[0]}"
     if problem := native.opwright_register(suffix.encode()):
-        raise BuildError(f"The operators cannot be registered: {problem.decode()}")
+        return f"The operators cannot be registered: {problem.decode()}"
     return Library(path, suffix, module)
