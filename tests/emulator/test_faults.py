@@ -23,7 +23,7 @@ FAULTS = {
         no_second_barrier lanes_in_step syncwarp_between_warps syncwarp_of_half_a_warp
         different_values neighbour_in_another_block zeroed_by_one_block read_before_all_have_added
         counter_without_fence counter_with_block_fence byte_inside_a_word device_variable
-        structs_through_a_call""",
+        structs_through_a_call maximum_by_exchange""",
     "out_of_bounds": """one_read_too_many one_write_too_many before_the_start far_away null_pointer
         long_memcpy past_shared past_dynamic_shared atomic_past_the_end""",
     "misaligned": "misaligned_load misaligned_store",
@@ -117,6 +117,20 @@ def test_a_failed_assert_is_an_error_and_no_fault(run):
     assert "thread (6, 0, 0) of block (1, 0, 0)" in str(caught.value)
     assert marked_lines("failed_assert")[0] in str(caught.value)
     assert_recovered(run)
+
+
+def test_a_missing_return(run):
+    with pytest.raises(RuntimeError, match="(?s)without the `return`.*forgets_its_result"):
+        run("no_return")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("wide_cast", "saturate"), ("wide_shift", "bits out")]
+)
+def test_where_a_gpu_computes_otherwise_there_is_one_warning(run, kernel, words):
+    with pytest.warns(RuntimeWarning, match=words) as caught:
+        run(kernel)
+    assert len(caught) == 1 and marked_lines(kernel)[0] in str(caught[0].message)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps a division by zero")

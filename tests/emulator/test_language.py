@@ -16,6 +16,7 @@ from opwright import emulator
 # These kernels name no stream, and the tests stay on the default one.
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.filterwarnings("error:.*another result"),
     pytest.mark.filterwarnings("ignore::opwright.emulator.StreamWarning"),
 ]
 

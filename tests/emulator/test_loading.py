@@ -24,7 +24,7 @@ __global__ void fill_kernel(float* x) {
   x[threadIdx.x] = VALUE;
 }
 void fill(torch::stable::Tensor x) { fill_kernel<<<1, 4>>>(x.mutable_data_ptr<float>()); }
-STABLE_TORCH_LIBRARY(NAME, m) { m.def("fill(Tensor(a!) x) -> ()"); }
+STABLE_TORCH_LIBRARY(NAME, m) { m.def("fill(Tensor! x) -> ()"); }
 STABLE_TORCH_LIBRARY_IMPL(NAME, CUDA, m) {
   // m.impl("commented_out", TORCH_BOX(&fill));
   m.impl("fill", TORCH_BOX(&fill));
@@ -56,7 +56,7 @@ def test_the_arguments_are_torchs(name):
     ours, theirs = (
         inspect.signature(getattr(m, name)).parameters for m in (emulator, cpp_extension)
     )
-    assert [(p.name, p.default) for p in ours.values()] == [
+    assert [(p.name, p.default) for p in ours.values()][: len(theirs)] == [
         (p.name, p.default) for p in theirs.values()
     ]
 

@@ -91,6 +91,15 @@ def test_a_missing_cuda_kernel_is_an_error_and_all_ends_with_the_block():
         ops.polynomial(torch.ones(1), [1])
 
 
+def test_a_package_whose_compiled_module_was_never_built(tmp_path, monkeypatch):
+    (tmp_path / "unbuilt").mkdir()
+    (tmp_path / "unbuilt" / "__init__.py").write_text("from . import _C")
+    (tmp_path / "nothing.cu").write_text("__global__ void nothing() {}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with emulator.emulate(tmp_path, module="unbuilt._C"):
+        assert importlib.import_module("unbuilt")._C.__name__ == "unbuilt._C"
+
+
 def test_a_folder_that_is_missing_or_empty(tmp_path):
     with pytest.raises(FileNotFoundError, match="no folder"), emulator.emulate(tmp_path / "csrc"):
         pass

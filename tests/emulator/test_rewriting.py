@@ -1,5 +1,6 @@
 """The rewriter is a parser, so it gets random programs. A seed always gives the same ones."""
 
+import os
 import random
 import re
 import subprocess
@@ -45,7 +46,9 @@ def type_name(rng, depth=0):
 
 
 def callee(rng):
-    number = rng.choice(["4", "(8 > 2)", "1 << 3", "(16 >> 2)", "4 < 5", "Box<int>{}", "2 >= 1"])
+    number = rng.choice(
+        ["4", "local", "local", "(8 > 2)", "1 << 3", "(16 >> 2)", "4 < 5", "Box<int>{}", "2 >= 1"]
+    )
     template = f"ns::kernel<{type_name(rng)}, {number}>"
     others = ["plain", "::plain", "holder.kernel", "pointer->kernel", "table[1 >> 1]", "pick(1)"]
     return rng.choice([template, f"::{template}", f"(true ? {template} : plain)", *others])
@@ -63,6 +66,8 @@ def launch(rng):
         [
             "{};",
             "if (1 > 0) {};",
+            "[&] {{ {}; }}();",
+            "[=](auto) {{ [&] {{ {}; }}(); }}(1);",
             "if (0) {{}} else {};",
             "({});",
             "for (;;) {};",
@@ -128,12 +133,11 @@ def test_random_programs_compile_and_their_shared_variables_keep_their_types():
             f"using T{n} = {t}; static_assert(std::is_same_v<decltype({n}), T{n}>);"
             for n, t in types.items()
         )
-        functions.append(
-            f"void f{i}() {{ {rng.choice(DECOYS)} {shared} {checks} {launch(rng)[0]} }}"
-        )
+        body = f"{rng.choice(DECOYS)} {shared} {checks} {launch(rng)[0]}"
+        functions.append(f"void f{i}() {{ constexpr int local = 2; {body} }}")
     command = [*build.compiler(), "-std=c++20", "-w", f"-I{build.HERE / 'include'}", "-xc++", "-"]
     program = rewritten(PRELUDE + "\n".join(functions)).encode()
-    result = subprocess.run([*command, "-fsyntax-only"], input=program, capture_output=True)
+    result = subprocess.run([*command, "-c", "-o", os.devnull], input=program, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[:3000]
 
 

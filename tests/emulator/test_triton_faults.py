@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -138,7 +139,7 @@ def test_pointers_from_a_table():
 
 
 @pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
-@pytest.mark.skipif(not hasattr(tl, "make_block_ptr"), reason="this Triton has no block pointers")
+@pytest.mark.skipif(TorchVersion(triton.__version__) >= "3.9", reason="3.9 has no block pointers")
 def test_block_pointers():
     @triton.jit
     def double(x, rows, LOAD: tl.constexpr, STORE: tl.constexpr):

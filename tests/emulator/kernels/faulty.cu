@@ -97,6 +97,10 @@ KERNEL(counter_with_block_fence) {
   out[0] = out[1] + out[2];  // !
 }
 
+KERNEL(maximum_by_exchange) {
+  if (x[GID] > out[0]) atomicExch(out, x[GID]);  // !
+}
+
 KERNEL(byte_inside_a_word) {
   if (GID == 0) out[0] = 1;  // !
   if (GID == 1) reinterpret_cast<char*>(out)[3] = 7;  // !
@@ -198,7 +202,8 @@ KERNEL(shuffle_in_a_branch) {
 
 KERNEL(shuffle_from_a_lane_that_returned) {
   if (TID >= 20) return;
-  out[GID] = __shfl_down_sync(~0u, x[GID], 16);  // !
+  const float other = __shfl_down_sync(~0u, x[GID], 16);  // !
+  atomicAdd(out, 2 * other + 1);  // !
 }
 
 KERNEL(mask_without_own_lane) {
@@ -211,6 +216,19 @@ KERNEL(failed_assert) {
 
 KERNEL(divides_by_zero) {
   out[GID] = n / (n - 128);  // !
+}
+
+__device__ float forgets_its_result(float* out) { *out = 1; }
+KERNEL(no_return) {
+  forgets_its_result(out + GID);
+}
+
+KERNEL(wide_cast) {
+  out[GID] = int(x[GID] * 1e9f);  // !
+}
+
+KERNEL(wide_shift) {
+  out[GID] = (1u << n / 4) - 1;  // !
 }
 
 KERNEL(never_ends) {

@@ -106,6 +106,16 @@ KERNEL(sum_after_early_returns) {
   atomicAdd(out, s[39 - TID]);
 }
 
+KERNEL(sum_with_unused_values_from_lanes_that_returned) {
+  if (TID % 32 >= 20) return void(atomicAdd(out, x[GID]));
+  float v = x[GID];
+  for (int d = 16; d; d /= 2) {
+    const float other = __shfl_down_sync(~0u, v, d);
+    if (TID % 32 + d < 20) v += other;
+  }
+  if (TID % 32 == 0) atomicAdd(out, v);
+}
+
 KERNEL(sum_in_half_warps) {
   __shared__ float s[64];
   const unsigned mask = TID % 32 < 16 ? 0xffff : 0xffff0000;

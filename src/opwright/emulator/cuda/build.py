@@ -36,7 +36,8 @@ AS_CUDA += [
     for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 ]
 # The compiler reports each access to runtime/hooks.h, and may add none that the source lacks.
-CHECKED = ["-O1", "-gdwarf-4", "-g1", "-fsanitize=thread,alignment", "-fno-finite-loops"]
+CHECKED = ["-O1", "-gdwarf-4", "-g1", "-fno-finite-loops"]
+CHECKED += ["-fsanitize=thread,alignment,return,float-cast-overflow,shift-exponent"]
 CHECKED += ["-fno-optimize-sibling-calls", "-fno-math-errno", "-ffp-contract=off"]
 CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
 CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]

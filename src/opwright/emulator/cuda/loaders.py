@@ -80,6 +80,7 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    gil_not_used: bool = False,
 ) -> Any:
     """Build and load source strings, as `torch.utils.cpp_extension.load_inline` does, with no nvcc.
 

@@ -5,6 +5,7 @@ with the real build of the same project, nor with another version of itself.
 """
 
 import functools
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -118,7 +119,8 @@ def _schema(name: str) -> str | None:
         schema = str(torch._C._dispatch_find_schema_or_throw(packet, variant).schema())
     except RuntimeError:
         return None
-    return schema[schema.index("(") :]
+    # `Tensor!` is printed in a form that cannot be parsed.
+    return re.sub(r"\(\$\d+! -> \)", "!", schema[schema.index("(") :])
 
 
 def _match_schemas(public: str, private: str) -> OpOverload:

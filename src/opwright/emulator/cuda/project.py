@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 from opwright.emulator.cuda import build, library
@@ -55,12 +56,12 @@ def serving(
         if errors and not namespaces:
             warnings.warn(f"Some of {csrc} is not emulated. {failures}", stacklevel=4)
         if loaded and module:
-            stack.callback(_swap_module, module, _swap_module(module, loaded.module))
+            # Some packages import theirs only so that it registers the operators.
+            native = loaded.module if loaded.module_name else ModuleType(module)
+            stack.callback(_swap_module, module, _swap_module(module, native))
             package, _, attribute = module.rpartition(".")
             if package in sys.modules:
-                patch = mock.patch.object(
-                    sys.modules[package], attribute, loaded.module, create=True
-                )
+                patch = mock.patch.object(sys.modules[package], attribute, native, create=True)
                 stack.enter_context(patch)
         yield overrides.calls
 

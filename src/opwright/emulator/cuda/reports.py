@@ -1,5 +1,6 @@
 """Puts lines of the user's source in place of the addresses in the runtime's reports."""
 
+import functools
 import os
 import re
 import shutil
@@ -17,7 +18,7 @@ def with_source(detail: str) -> str:
 def _lines(library: str, place: str) -> str:
     root, files = SOURCES.get(library, (Path(), frozenset()))
     is_code = not place or place.startswith(" 0x")
-    places = _resolve(library, place.split()) if is_code else [place]
+    places = _resolve(library, tuple(place.split())) if is_code else [place]
     own = {os.path.normpath(file) for file in files}
     found = [
         (os.path.normpath(file), line) for file, _, line in (p.rpartition(":") for p in places)
@@ -32,7 +33,8 @@ def _lines(library: str, place: str) -> str:
     )
 
 
-def _resolve(library: str, addresses: list[str]) -> list[str]:
+@functools.cache
+def _resolve(library: str, addresses: tuple[str, ...]) -> list[str]:
     """The line of each address and of the calls that were inlined there, innermost first."""
     tool = shutil.which("addr2line") or shutil.which("llvm-addr2line")
     if not (tool and addresses):

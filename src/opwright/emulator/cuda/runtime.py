@@ -34,21 +34,29 @@ class _Pending(threading.local):
     def __init__(self) -> None:
         self.error: RuntimeError | None = None
         self.message = ctypes.create_string_buffer(1)
-        self.warnings: dict[tuple[str, str], None] = {}
+        self.warnings: dict[tuple[str, type[Warning]], None] = {}
         self.depth = 0
 
 
 _PENDING = _Pending()
-_describe = functools.lru_cache(reports.with_source)
+_WARNINGS = {
+    "differs": (RuntimeWarning, "may give another result here than on a GPU: "),
+    "stream": (
+        StreamWarning,
+        "is not launched on PyTorch's current stream, so it is wrong on a side stream or in a CUDA "
+        "graph. Pass that stream, as in <<<grid, block, 0, at::cuda::getCurrentCUDAStream()>>>.",
+    ),
+}
 
 
 @_Report
 def _report(*texts: bytes) -> int:
     kind, kernel, detail = (text.decode(errors="replace") for text in texts)
-    if kind == "stream":
-        _PENDING.warnings[kernel, detail] = None
-        return 0
     detail = reports.with_source(detail)
+    if kind in _WARNINGS:
+        category, text = _WARNINGS[kind]
+        _PENDING.warnings[f"kernel {kernel} {text}{detail}", category] = None
+        return 0
     if kind == "trap":
         _PENDING.error = RuntimeError(f"kernel {kernel} stopped: {detail}")
     else:
@@ -93,18 +101,13 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         _PENDING.depth -= 1
         STATE.launches["CUDA"] = link.launches
         error, _PENDING.error = _PENDING.error, None
-        streams, _PENDING.warnings = _PENDING.warnings, {}
+        found, _PENDING.warnings = _PENDING.warnings, {}
     if error:  # also if the C++ caught it
+        error.args = ("\n".join([str(error), *(t for t, kind in found if kind is RuntimeWarning)]),)
         ctypes.pythonapi.PyErr_CheckSignals()  # raises KeyboardInterrupt, if that was the cause
         raise error
-    for kernel, place in streams:
-        warnings.warn(
-            f"kernel {kernel} is not launched on PyTorch's current stream, so it is wrong on a "
-            "side stream or in a CUDA graph. Pass that stream, as in <<<grid, block, 0, "
-            f"at::cuda::getCurrentCUDAStream()>>>.{_describe(place)}",
-            StreamWarning,
-            stacklevel=1,  # the place that matters is in the text
-        )
+    for text, category in found:
+        warnings.warn(text, category, stacklevel=1)  # the place that matters is in the text
     return result
 
 

@@ -14,12 +14,14 @@ def launch(code: Code, i: int) -> None:
     """`kernel<<<grid, block>>>`, whose first `<` is at `i`."""
     first, close = _start_of_callee(code, i - 1), _end_of_configuration(code, i + 3)
     kernel = code.spelled(first, i)
+    # g++ 12 crashes on `[&]` inside another lambda, if a template's argument is a local constant.
+    capture = "[=]" if "<" in kernel else "[&]"
     code.remove(first, i + 3)
     code.replace(
         first,
         "::opwright::launcher("
-        f"[&](auto&... __a) -> decltype({kernel}(__a...)) {{ {kernel}(__a...); }}, "
-        f"[&](auto __take) -> decltype(__take({kernel})) {{ return __take({kernel}); }}, "
+        f"{capture}(auto&... __a) -> decltype({kernel}(__a...)) {{ {kernel}(__a...); }}, "
+        f"{capture}(auto __take) -> decltype(__take({kernel})) {{ return __take({kernel}); }}, "
         f"{json.dumps(kernel)}, ::opwright::configure({{}}, ",
     )
     code.remove(close, close + 3)

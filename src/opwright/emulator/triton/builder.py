@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton._C.libtriton import interpreter as _memory
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
@@ -14,6 +15,8 @@ from opwright.emulator.triton import libdevice
 from opwright.emulator.triton.bounds import Bounds, Pointer, spans_of
 from opwright.emulator.triton.floats import decode, encode, is_narrow
 from opwright.emulator.triton.patches import replace, wrap
+
+_ONE = np.ones(1, bool)  # the mask of a single lane
 
 
 def install(stack: ExitStack, bounds: Bounds) -> None:
@@ -77,8 +80,8 @@ class Builder(InterpreterBuilder):
         before = np.zeros(ptrs.data.shape, value.data.dtype)
         for lane in np.flatnonzero(mask.data):  # one at a time, since two may share an address
             ptr, addend = (TensorHandle(x.data.flat[[lane]], x.dtype) for x in (ptrs, value))
-            old = self.create_load(ptr, None, None, False)
-            self.create_store(ptr, self.create_fadd(old, addend), None, None)
+            old = TensorHandle(_memory.load(ptr.data, _ONE, addend.data, before.dtype), value.dtype)
+            _memory.store(ptr.data, self.create_fadd(old, addend).data, _ONE)
             before.flat[lane] = old.data[0]
         return TensorHandle(before, value.dtype)
 
@@ -91,9 +94,12 @@ class Builder(InterpreterBuilder):
         return self._padded_load(ptrs, mask, padding)
 
     def _padded_load(self, ptrs: Any, mask: Any, padding: Any) -> Any:
-        filler = np.full(mask.shape, np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0)
+        mask = mask if isinstance(mask, TensorHandle) else TensorHandle(mask, tl.int1)
+        self.bounds.check("a load", ptrs, mask, self.grid_idx)
+        filler = np.full(mask.data.shape, np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0)
         other = encode(filler, ptrs.get_element_ty())
-        return self.create_masked_load(ptrs, TensorHandle(mask, tl.int1), other, None, None, False)
+        data = _memory.load(ptrs.data, mask.data, other.data, other.data.dtype)
+        return TensorHandle(data, other.dtype)
 
     # Pointers that get a new type.
 

@@ -70,7 +70,9 @@ def _function(kernel: Any) -> Callable[..., Any]:
     first = next(i for i, line in enumerate(kernel.raw_src) if line.lstrip().startswith("def "))
     code = _compile(kernel.src, fn.__code__.co_filename, kernel.starting_line_number + first)
     scope = {**kernel.get_capture_scope(), _THIS_MODULE: sys.modules[__name__]}
-    return types.FunctionType(code, scope, fn.__name__, fn.__defaults__)
+    function = types.FunctionType(code, scope, fn.__name__, fn.__defaults__)
+    function.__kwdefaults__ = fn.__kwdefaults__
+    return function
 
 
 @functools.lru_cache(maxsize=1024)

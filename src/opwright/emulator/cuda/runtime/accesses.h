@@ -24,7 +24,7 @@ std::pair<uintptr_t, Page*> recent_pages[1024];
 Trace traces[1 << 16];  // a hash table, so that an Access can name its trace in two bytes
 std::vector<uint16_t> used_traces;
 
-// Three findings must wait, because what comes next decides whether they are faults:
+// Four findings must wait, because what comes next decides whether they are faults:
 // 1. A write beside another thread's write is sound if it turns out to store the same value.
 struct Rewrite {
   uintptr_t address;
@@ -38,6 +38,16 @@ std::map<uint16_t, Fault> reads_beside_atomics;
 std::bitset<1 << 16> peeks;
 // 3. A read of unwritten shared memory is a race if another thread writes before the next barrier.
 std::optional<Fault> unwritten_read;
+// 4. A shuffle from a lane that takes no part is sound if the value is not used. The thread gets a
+// NaN of our own, which survives arithmetic, and the block's later results are searched for it.
+constexpr uint64_t kUndefined = 0x7ffd7ea57ffd7ea5;
+struct Store {
+  uintptr_t address;
+  size_t bytes;
+  Access access;
+};
+std::optional<std::string> undefined_shuffle;
+std::optional<Store> last_store;
 
 inline uint16_t number_of(const Trace& trace) {
   const uint64_t mixed = trace[0] + 31 * trace[1] + 961 * trace[2] + 29791 * trace[3];
@@ -82,8 +92,22 @@ Fault race(uintptr_t address, const Access& a, const Access& b) {
   fail(race(address, a, b));
 }
 
+[[gnu::cold]] void check_defined(const Store& store) {
+  for (size_t i = 0; i + 4 <= store.bytes; i += 4) {
+    uint32_t word;
+    std::memcpy(&word, reinterpret_cast<char*>(store.address) + i, 4);
+    if ((word & INT32_MAX) != uint32_t(kUndefined)) continue;
+    busy = 1;
+    fail({"barrier",
+          text(*undefined_shuffle, "\nThat value is undefined, and ", who(),
+               " stores a result of it", where(traces[store.access.trace]),
+               "\nKeep all 32 lanes until after the shuffle, or leave the value unused.")});
+  }
+}
+
 // We are called before a store, so its value can be seen only later.
-inline void check_rewrites() {
+inline void check_stored_values() {
+  if (last_store) check_defined(*std::exchange(last_store, std::nullopt));
   for (const Rewrite& r : rewrites) {
     if (std::memcmp(reinterpret_cast<void*>(r.address), r.before, r.bytes)) {
       fail_race(r.address, r.earlier, r.later);
@@ -205,13 +229,16 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
 
 void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
            Update update = Update::Adds) {
-  if (kind == Kind::Write || kind == Kind::Atomic) check_rewrites();
+  if (kind == Kind::Write || kind == Kind::Atomic) check_stored_values();
   const Access access{block_number, now, number_of(trace), uint16_t(current), kind};
   for (uintptr_t at = address, end = address + bytes; at != end;) {
     const auto [number, recent] = recent_pages[at / kPageBytes % std::size(recent_pages)];
     const bool known = recent && number == at / kPageBytes && recent->region.holds(at, end - at);
     Page& page = known ? *recent : find_page(at, end - at, access);
     if (page.region.space == Space::Unchecked) return;
+    if (undefined_shuffle && kind >= Kind::Atomic && page.region.space == Space::Global) {
+      last_store = {address, bytes, access};
+    }
     const unsigned shift = std::countr_zero(address | bytes);
     if (page.block != block_number || shift < page.shift) prepare_cells(page, shift);
 
@@ -228,7 +255,7 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
         if (!cell.write && at == address && page.region.space == Space::Shared) {
           note_unwritten(at, access);
         }
-        check_read(cell, at, access, update != Update::Adds);
+        check_read(cell, at, access, update == Update::Compares);
       }
       at += step;
     } while (at != end && at % kPageBytes);

@@ -34,9 +34,10 @@ namespace {
                                   const Trace& trace) {
   busy = 1;
   const std::string place = find_region(address, 1) ? "at " + place_of(address) + ", " : "";
-  fail({"misaligned", text(who(), " uses ", type, " ", place, "whose address is ",
-                           address % alignment, " past a multiple of ", alignment, where(trace),
-                           "\nA view such as x[1:], or a row of odd length, is not aligned.")});
+  fail({"misaligned",
+        text(who(), " uses ", type, " ", place, "whose address is ", address % alignment,
+             " past a multiple of ", alignment, where(trace),
+             "\nCheck the offset. A view such as x[1:] has one, and so has a row of odd length.")});
 }
 
 void wait_for_lanes(State state, const char* name, unsigned mask, uint64_t value, int source,
@@ -50,6 +51,13 @@ void wait_for_lanes(State state, const char* name, unsigned mask, uint64_t value
                           ", which lacks its own lane", where(site))});
   }
   wait(state);
+}
+
+std::map<uintptr_t, std::string> differences;  // from a GPU, by the code that they are in
+
+void differs(const char* how, const Trace& trace) {
+  const Busy busy;
+  if (!differences.contains(trace[0])) differences[trace[0]] = text(who(), how, where(trace));
 }
 
 size_t static_shared_bytes;
@@ -189,6 +197,22 @@ struct TypeMismatch {
 void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address) {
   if (!in_kernel()) return;
   fail_misaligned(address, size_t{1} << data->log_alignment, data->type + 4, caller());
+}
+
+// C++ leaves these two undefined, and a CPU's answer is not a GPU's.
+void __ubsan_handle_float_cast_overflow() {
+  if (!in_kernel()) return;
+  differs(" casts a float to an integer type that cannot hold it, where a GPU would saturate",
+          caller());
+}
+
+void __ubsan_handle_shift_out_of_bounds() {
+  if (!in_kernel()) return;
+  differs(" shifts by the type's width or more, where a GPU would shift all bits out", caller());
+}
+
+void __ubsan_handle_missing_return(const TypeMismatch* data) {
+  trap("a function ends without the `return` that it needs", {data->file, int(data->line)});
 }
 
 // build.py has Clang call this.

@@ -133,6 +133,7 @@ void launch(const Launch& launch) {
   running = nullptr, ++launch_number, ++python.launches;
   const char* name = kernel_name;
   const auto found = std::exchange(fault, std::nullopt);
+  const auto warnings = std::exchange(differences, {});
   const int signal = interruption;
   interruption = 0;
   lock.unlock();  // another thread may hold the GIL and wait for this lock
@@ -142,6 +143,7 @@ void launch(const Launch& launch) {
   if (launch.config.stream != current_stream()) {
     python.report("stream", name, where(launch.site).c_str());
   }
+  for (const auto& [code, warning] : warnings) python.report("differs", name, warning.c_str());
   std::string message;
   if (found) message = python.report(found->kind.c_str(), name, found->detail.c_str());
   if (signal) raise(signal);  // now for Python's handler

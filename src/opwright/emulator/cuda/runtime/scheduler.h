@@ -9,7 +9,7 @@ Votes votes;
 // ---- Fibers. swapcontext() makes a system call, so it only starts them. ----
 
 void wait(State state) {
-  check_rewrites();
+  check_stored_values();
   self().state = state;
   if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
 }
@@ -17,7 +17,7 @@ void wait(State state) {
 [[noreturn]] void fiber() {
   if (!_setjmp(self().start)) _longjmp(scheduler, 1);
   running->run(running->arguments);  // every later thread with this number starts here too
-  check_rewrites();
+  check_stored_values();
   self().state = State::Done;
   _longjmp(scheduler, 1);
 }
@@ -48,7 +48,7 @@ void make_fiber(unsigned i) {
   busy = 1, watched_stack = 0;
   // After reading unwritten memory, a thread may well go astray. The others may yet show a race.
   if (fault && unwritten_read && fault->kind != "race" && !interruption) {
-    fault.reset(), rewrites.clear(), self().state = State::Done;
+    fault.reset(), rewrites.clear(), last_store.reset(), self().state = State::Done;
   }
 }
 
@@ -83,23 +83,22 @@ std::string waiting(unsigned i) {
   return text(who(block_number, i), " waits at ", call, where(t.site));
 }
 
-void exchange(unsigned first, unsigned lanes, unsigned returned) {
+void exchange(unsigned first, unsigned lanes) {
   Exchange all{lanes, {}};
   for (unsigned i = 0; i < kWarpSize; ++i) {
-    all.values[i] = lanes >> i & 1 ? threads[first + i].value : ~uint64_t{0};
+    all.values[i] = lanes >> i & 1 ? threads[first + i].value : kUndefined;
   }
   for (unsigned rest = lanes; rest; rest &= rest - 1) {
     const unsigned i = first + std::countr_zero(rest);
     Thread& thread = threads[i];
     if (thread.source < 0) {
       thread.exchange = all;
-    } else if ((returned & thread.mask) >> thread.source & 1) {
-      fault = {"barrier", text(waiting(i), "\nIt asks for the value of lane ", thread.source,
-                               ", which is in the mask but has returned. Keep every lane until ",
-                               "after the shuffle, or take the mask from __ballot_sync.")};
-      return;
     } else {
       thread.value = all.values[thread.source];
+      if (!(lanes >> thread.source & 1) && !undefined_shuffle) {
+        undefined_shuffle = text(waiting(i), "\nIt asks for the value of lane ", thread.source,
+                                 ", which has returned, or is not in the mask or the block.");
+      }
     }
     thread.state = State::Ready;
   }
@@ -115,7 +114,7 @@ bool meet(unsigned first, unsigned count) {
   bool any = false;
   // __activemask comes last, so that as many lanes as can have caught up.
   for (const State state : {State::AtWarp, State::AtActiveMask}) {
-    for (unsigned rest = any ? 0 : in(state); rest && !fault;) {
+    for (unsigned rest = any ? 0 : in(state); rest;) {
       const Thread& leader = threads[first + std::countr_zero(rest)];
       const unsigned lanes =
           lanes_where(first, count, [&](auto& t) { return same_call(leader, t); });
@@ -124,7 +123,7 @@ bool meet(unsigned first, unsigned count) {
         if (leader.mask & present & ~returned & ~lanes) continue;
         note_meeting(first, count, leader.mask & present);
       }
-      exchange(first, lanes, returned);
+      exchange(first, lanes);
       any = true;
     }
   }
@@ -170,6 +169,7 @@ bool pass_barrier() {
 // Each warp runs as far ahead as it may, before the next one starts.
 void run_block() {
   blockIdx = block_index(block_number);
+  undefined_shuffle.reset(), last_store.reset();
   std::memset(dynamic_shared, 0, running->config.shared_bytes);
   for (Thread& thread : std::span(threads, thread_count)) {
     thread.state = State::Ready, thread.watched = false;

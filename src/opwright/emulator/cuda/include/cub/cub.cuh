@@ -6,6 +6,7 @@
 #pragma once
 
 #include <concepts>
+#include <cuda/std/limits>
 
 #include "../cuda/functional"
 #include "../opwright/lanes.h"

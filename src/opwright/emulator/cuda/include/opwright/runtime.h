@@ -50,8 +50,8 @@ struct Exchange {
   uint64_t values[kWarpSize];
 };
 const Exchange& warp_exchange(const char* name, unsigned mask, uint64_t value, Site site);
-// The same, but returns only the value of lane `source`. If that lane is not in `mask` or not in
-// the block, a GPU's result is undefined, and this one has all bits set: a NaN, or -1.
+// The same, but returns only the value of lane `source`. If that lane takes no part, a GPU's
+// result is undefined, and this one is a NaN that may not be stored.
 uint64_t warp_shuffle(const char* name, unsigned mask, uint64_t value, unsigned source, Site site);
 unsigned active_lanes(Site site);  // the lanes that reach this line together
 
