@@ -111,8 +111,10 @@ def test_what_no_kernel_uses_is_not_refused():
 
 
 def test_an_error_in_a_schema_does_not_end_the_process():
+    # The stable ABI of torch 2.11 prints that error and goes on, so there the operator is missing.
+    words = "nothing defines" if torch.__version__ < "2.12" else "cannot be registered"
     for _ in range(2):
-        with pytest.raises(BuildError, match="cannot be registered"):
+        with pytest.raises(BuildError, match=words):
             inline(FILL.replace("-> ()", "-> ("), "-DNAME=bad_schema", "-DVALUE=1")
 
 
