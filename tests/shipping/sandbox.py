@@ -73,9 +73,9 @@ class Environment:
         (sdist,) = into.glob("*.tar.gz")
         return sdist
 
-    def pytest(self, project, *selection):
+    def pytest(self, project, *selection, **variables):
         """Run a project's tests, and return how many passed."""
-        output = self.module("pytest", "-q", *selection, cwd=project)
+        output = self.module("pytest", "-q", *selection, cwd=project, **variables)
         return int(re.search(r"(\d+) passed", output.splitlines()[-1])[1])
 
 

@@ -7,6 +7,8 @@ import sys
 import pytest
 from sandbox import QUICK, Environment, add_an_operator, contents, git_url, new, remove_the_examples
 
+from scripts.sources import ROOT
+
 pytestmark = pytest.mark.slow
 
 USE = """
@@ -82,7 +84,10 @@ def test_a_debug_build_has_symbols(history):
 
 
 def test_the_added_operator_passes_its_tests(env, history):
-    assert env.pytest(history["project"], "-m", QUICK) > 100
+    with_the_tool = env.pytest(history["project"], "-m", QUICK, PYTHONPATH=ROOT / "src")
+    assert with_the_tool > 100
+    # Without Opwright the emulated tests skip, and the others still pass.
+    assert 0 < env.pytest(history["project"], "-m", QUICK) < with_the_tool
 
 
 def test_building_and_testing_leave_only_ignored_files(env, history, home):

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock
+from filelock import FileLock  # which torch depends on
 
 from opwright.emulator.cuda.headers import HEADERS
 from opwright.emulator.cuda.rewrite import REFUSAL, feature_of, rewrite, unsupported
