@@ -5,6 +5,7 @@ Every table of kernels and audits on the site is made from these records.
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,12 +30,11 @@ def check(project: Path, package: str, path: Path) -> Record:
     )
     if result.returncode != 0:
         cause = "is wrong" if result.returncode == 1 else "could not be tested"
-        if "\nUNCHECKED " in result.stdout:
-            cause = "has no check that can fail"
+        shown = result.stdout[-6000:] + result.stderr[-2000:]
+        if gaps := re.findall(r"^UNCHECKED .*", result.stdout, re.MULTILINE):
+            cause, shown = "has no check that can fail", "\n".join(gaps)
         # Not an ExtensionError, which Sphinx would bury in a report about itself.
-        sys.exit(
-            f"{result.stdout[-6000:]}{result.stderr[-2000:]}\nerror: A kernel of {package} {cause}."
-        )
+        sys.exit(f"{shown}\nerror: A kernel of {package} {cause}.")
     record = Record().add_json(path.read_text())
     operators = {entry.name for entry in record.kernels.values() if "::" in entry.name}
     if missing := sorted(operators - {audit.operator for audit in record.audits.values()}):

@@ -47,7 +47,8 @@ def test_an_out_kernel_that_ignores_its_mean(copy_of, monkeypatch):
     assert "test_follows_manual_seed" in text
 
 
-def test_kernels_without_a_test(copy_of):
+def test_kernels_without_a_test(copy_of, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-vv --durations=0")  # much output after the causes
     project = copy_of("extension_cpp", "test_rms_norm.py", "test_myadd_out.py", "test_mymul.py")
     # A CUDA kernel counts whether or not it was built, and so does an overload's.
     edit(project / "csrc/cuda/myadd_out.cu", "m.impl(", 'm.impl("mymul.same", 0); m.impl(')
