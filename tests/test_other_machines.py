@@ -51,6 +51,13 @@ def test_without_nvcc_a_page_keeps_to_the_cpu(gpu_without_nvcc):
 
 
 @pytest.mark.slow
+def test_the_stand_in_hides_from_a_page_that_only_mentions_a_template(gpu_without_nvcc, tmp_path):
+    (page := tmp_path / "tutorials" / "page.py").parent.mkdir()
+    page.write_text("import torch  # see extension_cpp\nprint(torch.cuda.is_available())")
+    assert gpu_without_nvcc(page) == "False\n"
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_triton_may_be_interpreted_beside_a_gpu(gpu_without_nvcc):
     test = "tests/test_mymuladd.py::test_any_number_for_c"

@@ -10,11 +10,13 @@ Put this folder on PYTHONPATH, so that every Python process runs it at start-up,
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 NAME = "a stand-in GPU"
+USES_A_TEMPLATE = re.compile(r"(import|from) extension_")
 
 
 def _sees_the_gpu() -> bool:
@@ -26,9 +28,9 @@ def _sees_the_gpu() -> bool:
     if caller.f_globals.get("__name__", "").split(".")[0] in ("torch", "triton"):
         return False
     if "get_ipython" in caller.f_globals:  # a tutorial as a notebook, and its cells so far
-        return "extension_" in "".join(caller.f_globals["In"])
+        return bool(USES_A_TEMPLATE.search("".join(caller.f_globals["In"])))
     path = Path(caller.f_code.co_filename)
-    return "tutorials" not in path.parts or "extension_" in path.read_text()
+    return "tutorials" not in path.parts or bool(USES_A_TEMPLATE.search(path.read_text()))
 
 
 def _pretend(cuda: Any) -> None:
