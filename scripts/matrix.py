@@ -14,6 +14,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def wheel_row(torch: str) -> str:
 
 
 def source_row(torch: str) -> str:
-    """Each template built against this torch, and its kernels and the emulator tested."""
+    """Each template built against this torch, and its kernels and the tool tested."""
     python, parent, results = with_torch(torch), fresh(f"source-{torch}"), []
     for template in TEMPLATES:
         folder = copy_of(template, parent)
@@ -85,6 +86,7 @@ def source_row(torch: str) -> str:
         run(*UV, "pip", "install", *options, folder)
         results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS)}")
     results.append(f"emulator: {pytest(python, ROOT, 'tests/emulator')}")
+    results.append(f"audit: {pytest(python, ROOT, 'tests/audit')}")
     return f"{versions(python)}: {'; '.join(results)}"
 
 
@@ -169,6 +171,18 @@ def arm_row() -> str:
     return f"{machine} under qemu: {output.splitlines()[-1].rpartition(' in ')[0]}"
 
 
+def torchvision_row() -> str:
+    """The audit on torchvision's native operators, which are sound and take boxes."""
+    python = like_this_one()
+    torch = f"torch=={metadata.version('torch')}"  # so that it gets the release that fits
+    run(*UV, "pip", "install", "--python", python, torch, "torchvision")
+    run(*UV, "pip", "install", "--python", python, "--no-deps", "--reinstall", ROOT)
+    release = ask(python, "import torchvision; print(torchvision.__version__)")
+    result = pytest(python, ROOT, "tests/audit/matrix_torchvision.py")
+    run(*UV, "pip", "uninstall", "--python", python, "torchvision", "opwright")
+    return f"{versions(python)}: torchvision {release}: {result}"
+
+
 def ask(python: Path, code: str) -> str:
     return run(python, "-W", "ignore", "-c", code).splitlines()[-1]
 
@@ -196,6 +210,7 @@ ROWS: dict[str, Callable[[], str]] = {
     "clang-16": lambda: clang_row(16),
     "clang-19": lambda: clang_row(19),
     "arm": arm_row,
+    "torchvision": torchvision_row,
 }
 
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from opwright.auditing import command as audit_command
+from opwright.auditing.command import parser as audit_command
 from opwright.emulator.program import command as emulate_command
 from opwright.new import command as new_command
 

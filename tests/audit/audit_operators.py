@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_any, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 library = torch.library.Library("audit_tests", "FRAGMENT")
 _numbers = itertools.count()
@@ -45,10 +46,10 @@ def operator(
     return op
 
 
-def low_level(kernel, schema="(Tensor x) -> Tensor", *, fake=fresh, key="CPU"):
+def low_level(kernel, schema="(Tensor x) -> Tensor", *, fake=fresh, key="CPU", tags=()):
     """Return an operator defined with `Library`, which adds as little as C++ does."""
     name = f"op{next(_numbers)}"
-    library.define(name + schema)
+    library.define(name + schema, tags=tags)
     library.impl(name, kernel, key)
     if fake:
         torch.library.register_fake(f"audit_tests::{name}", fake, lib=library)
@@ -79,3 +80,42 @@ def sin(x):
 
 def sin_backward(ctx, grad):
     return grad * ctx.saved_tensors[0].cos()
+
+
+def as_custom_op(op):
+    """Return an ATen operator as a user would define it, and whether it is only for inference."""
+    text = str(op._schema)
+    arguments, _, returns = text[text.index("(") :].rpartition(" -> ")
+    writes = [a.name for a in op._schema.arguments if a.is_write]
+    schema = arguments + " -> ()" if writes else f"{arguments} -> {returns}".replace("(a)", "")
+
+    def kernel(*args, **kwargs):
+        with torch.autocast("cpu", enabled=False):
+            result = op(*args, **kwargs)
+        dense = torch.contiguous_format
+        return None if writes else tree_map(lambda t: t.clone(memory_format=dense), result)
+
+    def setup(ctx, inputs, output, keyword_only_inputs=None):
+        leaves, ctx.spec = tree_flatten((inputs, keyword_only_inputs or {}))
+        ctx.others = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        ctx.save_for_backward(*(t if isinstance(t, torch.Tensor) else None for t in leaves))
+
+    def backward(ctx, *grads):
+        leaves = [o if t is None else t for t, o in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        wanted = [i for i, t in enumerate(leaves) if getattr(t, "requires_grad", False)]
+
+        def floats(*tensors):
+            changed = dict(enumerate(leaves)) | dict(zip(wanted, tensors, strict=True))
+            args, kwargs = tree_unflatten(list(changed.values()), ctx.spec)
+            return [t for t in tree_leaves(op(*args, **kwargs)) if t.is_floating_point()]
+
+        pull = torch.func.vjp(floats, *(leaves[i] for i in wanted))[1]
+        found = dict(zip(wanted, pull([g for g in grads if g.is_floating_point()]), strict=True))
+        inputs = tree_unflatten([found.get(i) for i in range(len(leaves))], ctx.spec)[0]
+        return tuple(g if tree_any(lambda t: t is not None, g) else None for g in inputs)
+
+    tags = [tag for tag in op.tags if tag == torch.Tag.nondeterministic_seeded]
+    wrapped = low_level(kernel, schema, fake=kernel, key="CompositeExplicitAutograd", tags=tags)
+    if not writes and not tags:
+        torch.library.register_autograd(wrapped, backward, setup_context=setup, lib=library)
+    return wrapped, bool(writes or tags)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from audit_operators import (
+    fresh,
     low_level,
     operator,
     randn,
@@ -141,4 +142,102 @@ SOUND = {
     "out= that refuses autograd": (add_out(), (X, Y, torch.empty(4, 8)), lambda a, b, out: a + b),
     "autocast rule": (matmul_with_autocast(), (X, Y.T.contiguous()), torch.mm),
     "declared side effect": (with_effect(), (X,), None),
+}
+
+
+def related(reference, schema, sample, holds, fake=fresh):
+    """An operator that checks nothing, like many in C++. It records each input that is invalid."""
+    broken = []
+
+    def kernel(*args):
+        if not holds(*args):
+            broken.append(args)
+        return reference(*args)
+
+    return low_level(kernel, schema, fake=fake), sample, reference, broken
+
+
+def by_lengths(x, lengths):
+    out, start = x.new_empty(x.shape), 0
+    for n in lengths.tolist():
+        out[start : start + n] = x[start : start + n].softmax(0)
+        start += n
+    return out
+
+
+def by_offsets(x, offsets, scale):
+    pairs = zip(offsets[:-1].tolist(), offsets[1:].tolist(), scale, strict=False)
+    return torch.cat([x[:0], *(x[a:b].softmax(0) * s for a, b, s in pairs)])
+
+
+def crops(image, boxes):
+    corners = boxes.long().tolist()
+    sums = [image[:, y0 : y1 + 1, x0 : x1 + 1].sum((1, 2)) for x0, y0, x1, y1 in corners]
+    return torch.stack(sums) if sums else image.new_empty(0, len(image))
+
+
+def write_slots(cache, values, slots):
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = values
+
+
+def inside(t, end):
+    return not t.numel() or bool(t.max() < end)
+
+
+RELATED = {
+    "an index below a size": related(
+        lambda src, index, size: src.new_zeros(size, src.shape[1]).index_add(0, index, src),
+        "(Tensor src, Tensor index, SymInt size) -> Tensor",
+        (randn(9, 4), torch.tensor([0, 4, 2, 2, 1, 0, 3, 4, 2]), 5),
+        lambda src, index, size: inside(index, size),
+        lambda src, index, size: src.new_empty(size, src.shape[1]),
+    ),
+    "lengths that add up": related(
+        by_lengths,
+        "(Tensor x, Tensor n) -> Tensor",
+        (randn(10, 3), torch.tensor([2, 1, 4, 3])),
+        lambda x, n: n.sum() == len(x) and (n >= 0).all(),
+    ),
+    "offsets with one more entry": related(
+        by_offsets,
+        "(Tensor x, Tensor offsets, Tensor scale) -> Tensor",
+        (randn(10, 3), torch.tensor([0, 2, 3, 7, 10]), randn(4)),
+        lambda x, offsets, scale: offsets[-1] == len(x) and len(offsets) == len(scale) + 1,
+    ),
+    "boxes in an image": related(
+        crops,
+        "(Tensor image, Tensor where) -> Tensor",
+        (randn(3, 10, 12), torch.tensor([[1.5, 0.5, 7.5, 8.5], [2.5, 3.5, 10.5, 6.5]])),
+        lambda image, b: inside(b[:, 2], image.shape[2]) and inside(b[:, 3], image.shape[1]),
+        lambda image, boxes: image.new_empty(boxes.shape[0], image.shape[0]),
+    ),
+    "distinct slots in pages": related(
+        write_slots,
+        "(Tensor(a!) cache, Tensor values, Tensor slots) -> ()",
+        (randn(3, 4, 6), randn(5, 6), torch.tensor([7, 0, 9, 11, 2])),
+        lambda cache, values, slots: (
+            inside(slots, cache.shape[:2].numel()) and len(slots.unique()) == len(slots)
+        ),
+        lambda *args: None,
+    ),
+    "k equals a size by chance": related(
+        lambda x, k: x.topk(k).values.contiguous(),
+        "(Tensor x, int k) -> Tensor",
+        (X, 4),
+        lambda x, k: True,
+        lambda x, k: x.new_empty(x.shape[0], k),
+    ),
+    "a block size equals a size by chance": related(
+        lambda x, block: x.contiguous() * (block & (block - 1) == 0),
+        "(Tensor x, int block) -> Tensor",
+        (X, 8),
+        lambda x, block: True,
+    ),
+    "free signs": related(
+        lambda x: tuple(t.contiguous() for t in torch.linalg.eigh(x)),
+        "(Tensor x) -> (Tensor, Tensor)",
+        (randn(5, 4, seed=1).T @ randn(5, 4, seed=1),),
+        lambda x: True,
+        lambda x: (x.new_empty(x.shape[:-1]), x.new_empty(x.shape)),
+    ),
 }

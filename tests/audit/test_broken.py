@@ -3,6 +3,7 @@
 import pytest
 import torch
 from audit_broken import BROKEN
+from audit_pairs import PAIRS
 
 from opwright import audit
 from opwright.auditing.checks import CHECKS
@@ -43,6 +44,15 @@ def test_a_whole_audit_blames_only_the_fault(name):
     assert report.outcomes[check] == "failed"
 
 
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_hard_fault_is_caught_and_its_repair_passes(name):
+    check, faulty, sound, sample, reference = PAIRS[name]
+    report = audit(faulty, [sample], reference, only=check)
+    assert [failure.check for failure in report.failures] == [check], report
+    assert "the check itself stopped" not in report[check].message
+    assert audit(sound, [sample], reference, only=check).outcomes[check] == "passed"
+
+
 def test_the_smallest_failing_input_is_shown():
     _, op, sample, _ = BROKEN["leaves the tail out of a sum"]
     report = audit(op, [sample], lambda x: x.sum(1), only="sizes")
@@ -58,4 +68,6 @@ def test_inductor_finds_a_fake_with_wrong_strides():
 
 def test_every_check_has_a_broken_operator():
     # dtype_float32 shares its code with the other dtypes, and Inductor has the test above.
-    assert CHECKS.keys() - {case.check for case in BROKEN.values()} == {"dtype_float32", "inductor"}
+    elsewhere = {"dtype_float32", "inductor", "kernel_fault", "large_offsets"}  # test_emulated.py
+    caught = {case.check for case in BROKEN.values()} | {case.check for case in PAIRS.values()}
+    assert CHECKS.keys() - caught == elsewhere

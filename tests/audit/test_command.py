@@ -1,6 +1,9 @@
 """`opwright audit`, in real processes."""
 
 import json
+import os
+import pty
+import signal
 import subprocess
 import sys
 
@@ -9,7 +12,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 CASES = """
-import os, signal, torch
+import os, pathlib, signal, torch
 
 print("noise on stdout")
 
@@ -27,6 +30,26 @@ samples = [(torch.randn(4, 8),)]
 TWICE = [(twice, samples, lambda x: x + x)]
 FRAGILE = [(fragile, samples), {"op": twice, "samples": samples, "ignore": "forward_ad"}]
 MISFIT = (twice, [(1, 2)])
+
+lost = []
+
+def loses_the_gpu(x):
+    if lost or not x.is_contiguous():
+        lost.append(True)
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return 2 * x
+
+def hangs(x):
+    if x.shape[1] == 7:
+        pathlib.Path("hanging").write_text(str(os.getpid()))
+        signal.pause()
+    return 2 * x
+
+def fragile_reference(x):
+    return 2 * x if x.shape[1] != 7 else os.abort()
+
+HANGS = [(hangs, samples)]
+TROUBLE = [(loses_the_gpu, samples, twice), *HANGS, (twice, samples, fragile_reference)]
 """
 
 
@@ -36,12 +59,16 @@ def opwright(tmp_path):
     folder.mkdir()
     (folder / "cases.py").write_text(CASES)
     (folder / "plain.py").write_text("NUMBER = 3")
+    (folder / "raises.py").write_text("def CASES(): return {}['k']")
+    (folder / "sub").mkdir()
+    (folder / "sub" / "json.py").write_text("CASES = 'from the file'")
     (folder / "dies.py").write_text("import os; os._exit(7)")
 
     def run(*arguments):
         command = [sys.executable, "-m", "opwright", *arguments]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
+    run.folder = folder
     return run
 
 
@@ -67,6 +94,44 @@ def test_a_crash_is_reported_and_the_audit_goes_on(opwright):
     assert findings["aliasing"]["outcome"] == "passed"
 
 
+def test_a_lost_gpu_a_hang_and_a_crash_of_the_reference(opwright):
+    options = ["--only", "layouts,sizes,mutation", "--json", "--timeout", "10"]
+    result = opwright("audit", "cases:TROUBLE", *options)
+    assert result.returncode == 1, result.stderr
+    reports = [{f["check"]: f for f in r["findings"]} for r in json.loads(result.stdout)["reports"]]
+    failed = [{k: f["message"] for k, f in r.items() if f["outcome"] == "failed"} for r in reports]
+    assert failed == [
+        {"layouts": "the kernel crashed the process"},
+        {"sizes": "the kernel did not return"},
+        {"sizes": "the reference crashed the process"},
+    ]
+    assert {report["mutation"]["outcome"] for report in reports} == {"passed"}
+
+
+def test_progress_is_shown_on_a_terminal_and_sigterm_ends_the_worker(opwright):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "opwright", "audit", "cases:HANGS", "--only", "sizes"]
+    with subprocess.Popen(command, cwd=opwright.folder, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        while (
+            b"1/1 hangs: sizes, waiting" not in shown or not (opwright.folder / "hanging").exists()
+        ):
+            shown += os.read(ours, 4096)
+        process.terminate()
+    os.close(ours)
+    assert process.returncode == 128 + signal.SIGTERM
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((opwright.folder / "hanging").read_text()), 0)
+
+
+def test_an_error_in_the_cases_comes_with_its_traceback(opwright):
+    result = opwright("audit", "raises:CASES")
+    assert result.returncode == 2
+    assert 'raises.py", line 1, in CASES' in result.stderr
+    assert "cannot get the cases from raises:CASES: KeyError: 'k'" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -77,6 +142,9 @@ def test_a_crash_is_reported_and_the_audit_goes_on(opwright):
         (["audit", "plain:CASES"], "has no name CASES"),
         (["audit", "plain:NUMBER"], "must be a list of cases"),
         (["audit", "dies:CASES"], "exited with status 7 while importing"),
+        (["audit", "sub/json.py:CASES"], "but is 'from the file'"),
+        (["audit", "cases:TWICE", "--timeout", "0"], "seconds above 0"),
+        (["audit", "cases:TWICE", "--csrc", "absent"], "--csrc expects a folder"),
         (["audit", "cases:MISFIT"], "does not fit the schema"),
     ],
 )

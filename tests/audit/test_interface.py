@@ -4,6 +4,8 @@ import json
 import logging
 import random
 import re
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -99,8 +101,17 @@ def test_forms_of_a_sample(op, sample):
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
-        ((torch.sin, [(X,)]), {}, TypeError, "audit needs an operator"),
-        ((sin, [(X,)]), {}, TypeError, "the plain function sin"),
+        ((3, [(X,)]), {}, TypeError, "audit needs an operator, a function"),
+        ((torch.nn.ReLU, [(X,)]), {}, TypeError, "the class ReLU: pass an instance"),
+        ((sin, [(X, X)]), {}, ValueError, "does not fit sin: too many"),
+        ((SIN, [(torch.empty(4000, 800),)]), {}, ValueError, "3,200,000 .* limit is 1,048,576"),
+        ((SIN, lambda rows: (X,)), {}, TypeError, "needs a default.* rows has none"),
+        ((SIN, lambda rows=4: {}["k"]), {}, ValueError, "sample 0 with rows=4 raises KeyError"),
+        ((SIN, [(X,)]), {"purpose": "serving"}, ValueError, "'inference' or 'training'"),
+        ((SIN, [(X,)]), {"no_grad": "y"}, ValueError, "no_grad names no tensor argument: 'y'"),
+        ((SIN, [(X,)]), {"mutates": "x"}, ValueError, "mutates is for functions"),
+        ((SIN, [(X,)]), {"emulate": "absent"}, ValueError, "emulate names no folder: absent"),
+        ((SIN, [(X,)]), {"emulate": True}, ValueError, "launched no CUDA or Triton kernel"),
         ((aten.add, [(X, X)]), {}, TypeError, r"several overloads: .*\.Tensor"),
         ((SIN, []), {}, ValueError, "samples is empty"),
         ((SIN, X), {}, TypeError, "list of argument tuples"),
@@ -135,6 +146,7 @@ def settings():
         torch.utils.deterministic.fill_uninitialized_memory,
         torch._dynamo.config.capture_scalar_outputs,
         logging.root.manager.disable,
+        list(warnings.filters),
     )
 
 
@@ -153,6 +165,19 @@ def test_leaves_samples_and_settings_alone_and_says_nothing(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_audits_in_threads_leave_the_settings_alone():
+    audit(SIN, [(X,)], torch.sin, only="sizes")  # Imports add filters for warnings.
+    before = settings()
+    with ThreadPoolExecutor(3) as pool:
+        reports = list(pool.map(lambda _: audit(SIN, [(X,)], torch.sin, only="sizes"), range(6)))
+    assert settings() == before
+    assert reports[0].ok and all(report == reports[0] for report in reports)
+
+
+def test_a_small_view_of_a_large_tensor_is_a_small_sample():
+    assert audit(SIN, [(torch.zeros(8000, 800)[:4, :8],)], torch.sin, only="reference").ok
+
+
 def test_is_seeded():
     first, again, other = (audit(SIN, [(X,)], only="forward_ad", seed=n) for n in (1, 1, 2))
     assert first == again != other
@@ -166,6 +191,8 @@ def test_pytest_helper_gives_a_test_for_each_check():
         test("forward_ad")
     with pytest.raises(pytest.skip.Exception, match="unsupported: no batching rule"):
         test("vmap")
+    with pytest.raises(pytest.fail.Exception, match="nothing was compared"):
+        audit_tests(SIN, [(X,)], only="vmap")("vmap")
     with pytest.raises(pytest.xfail.Exception):
         audit_tests(SIN, [(X,)], ignore="forward_ad")("forward_ad")
 

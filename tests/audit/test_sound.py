@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from audit_operators import randn
-from audit_sound import SOUND
+from audit_operators import as_custom_op, randn
+from audit_sound import RELATED, SOUND
 
 from opwright import audit
 
@@ -57,6 +57,29 @@ def test_aten_operator_passes(op, sample, reference):
     assert_no_alarm(report)
     assert not [finding for finding in report.findings if finding.ignored], report
     assert report.outcomes["fake"] == report.outcomes["export"] == "passed"
+
+
+@pytest.mark.parametrize(("op", "sample", "reference"), ATEN, ids=[str(case[0]) for case in ATEN])
+def test_aten_operator_passes_as_a_custom_one(op, sample, reference):
+    """A user's operator gets none of the exemptions that PyTorch's own do."""
+    if op is aten.empty_like.default:  # Its whole job is to return uninitialised memory.
+        reference = torch.empty_like
+    wrapped, for_inference = as_custom_op(op)
+    purpose = "inference" if for_inference else "training"
+    report = audit(wrapped, [sample], reference or op, purpose=purpose)
+    assert_no_alarm(report)
+    assert report.outcomes["fake"] == "passed"
+
+
+@pytest.mark.parametrize("with_reference", [False, True])
+@pytest.mark.parametrize("name", RELATED)
+def test_relations_between_arguments_are_kept(name, with_reference):
+    op, sample, reference, broken = RELATED[name]
+    checks = ["layouts", "sizes", "empty", "dtype_float64", "edge_cases", "dynamic_shapes"]
+    report = audit(op, [sample], reference if with_reference else None, only=checks)
+    assert_no_alarm(report)
+    assert report.outcomes["sizes"] == "passed"
+    assert not broken
 
 
 @pytest.mark.parametrize("name", SOUND)

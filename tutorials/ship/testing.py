@@ -166,9 +166,9 @@ print("the first and second derivatives equal finite differences")
 # Let the audit derive the inputs
 # -------------------------------
 # That list is never complete, and it has to be written again for each operator. The :term:`audit`
-# derives layouts, sizes and dtypes from one plain sample. Here is the whole audit, on the operator
-# that has passed every test so far. ``print(report)`` would give a line to every check; this block
-# gives one only to those that did not pass, with the failure first.
+# derives layouts, sizes, dtypes and extreme values from one plain sample. Here is the whole audit,
+# on the operator that has passed every test so far. ``print(report)`` would give a line to every
+# check; this block gives one only to those that did not pass, with the failure first.
 
 from opwright import audit
 
@@ -199,11 +199,12 @@ print(f"derivative {ours[0, 0]:.4f}, expected {expected[0, 0]:.4f}")
 assert not ours.any() and expected.all()
 
 # %%
-# :doc:`/course/python/forward_mode` fixes that. Until you do, state what you promise. ``ignore``
-# accepts a failure and keeps showing it. ``require`` makes a failure of a feature that is
-# unsupported, so that it cannot be lost unnoticed.
+# :doc:`/course/python/forward_mode` fixes that. Until you do, state what you promise.
+# ``purpose="training"`` says that the operator needs only an ordinary backward, so the audit leaves
+# forward mode out. ``require`` makes a failure of a feature that is unsupported, so that it cannot
+# be lost unnoticed. ``only`` just keeps this example short.
 
-promises = {"only": ["forward_ad"], "ignore": ["forward_ad"], "require": ["vmap"]}
+promises = {"purpose": "training", "require": ["vmap"], "only": ["backward", "forward_ad"]}
 without_rule = audit(silu, [(x,)], **promises)
 print("failures:", [failure.check for failure in without_rule.failures])
 assert [failure.check for failure in without_rule.failures] == ["vmap"]
@@ -324,11 +325,12 @@ plt.show()
 #
 #    from opwright import audit_tests
 #
-#    test_silu = audit_tests(batched_silu, [(x,)], F.silu, ignore=["forward_ad"], require=["vmap"])
+#    test_silu = audit_tests(batched_silu, [(x,)], F.silu, purpose="training", require=["vmap"])
 #
 # A native kernel can crash on an input that it never expected. For those, put
 # ``CASES = [(silu, [(x,)], F.silu)]`` in a module and run ``opwright audit my_module:CASES``. The
-# command runs the operator in another process, and reports a crash with the check and the input.
+# command runs the operator in another process, and reports a crash or a hang with its input.
+# With ``--emulate`` it runs CUDA and Triton kernels :doc:`without a GPU </docs/emulator>`.
 
 # %% finished
 # The finished operator and its tests
@@ -391,7 +393,7 @@ def test_numbers() -> None:
 def test_audit() -> None:
     samples = [(torch.randn(4, 8, device=device),)]
     # The operator has no rule for forward mode, and this test says so.
-    report = audit(my_silu, samples, F.silu, ignore=["forward_ad"], require=["vmap"])
+    report = audit(my_silu, samples, F.silu, purpose="training", require=["vmap"])
     assert report.ok, report
 
 
@@ -410,8 +412,8 @@ for tensor in inputs.values():
 # Limits
 # ------
 # - Without a reference, the audit cannot see a formula that is wrong everywhere. Give one.
-# - It keeps the sample's rank, flags and range of values. NaN, infinity, extreme values and your
-#   own error messages still need tests of your own.
+# - It keeps the sample's rank and flags. NaN, infinity and your own error messages still need tests
+#   of your own.
 # - It tests the device that the sample is on. Run it once for each kernel that you ship.
 # - :term:`Inductor` is slow to compile, so it is checked only with ``inductor=True``.
 #

@@ -1,1 +1,1 @@
-"""The audit. `runner` is the way in, and `checks` lists what it runs. Nothing here is public."""
+"""The audit. `runner` is the way in, and docs/architecture.md has a map. Nothing here is public."""

@@ -12,21 +12,7 @@ from unittest import mock
 
 import torch
 
-# Wherever there is a GPU, these save its generator and ask for its stream, even for a CPU graph.
-_EAGER_MODULES = (
-    "torch._dynamo.convert_frame",
-    "torch._dynamo.utils",
-    "torch._dynamo.variables.streams",
-    "torch.testing._utils",
-)
-# Dynamo and export ask these for every graph, and each starts CUDA to learn how new the GPU is.
-_QUESTIONS = (
-    ("torch._dynamo.utils", "has_triton"),
-    ("torch._export.serde.serialize", "has_triton"),
-    ("torch.utils._triton", "has_triton"),
-    ("torch.utils._triton", "has_triton_experimental_host_tma"),
-    ("torch.utils._triton", "has_triton_tensor_descriptor_host_tma"),
-)
+from opwright.auditing.internals import MODULES_THAT_START_CUDA, QUESTIONS_THAT_START_CUDA
 
 
 class _Overlay:
@@ -67,11 +53,11 @@ def without_starting_cuda() -> Iterator[None]:
                     current_accelerator=lambda check_available=False: None,
                 ),
             )
-            for name in _EAGER_MODULES:
+            for name in MODULES_THAT_START_CUDA:
                 with suppress(ImportError, AttributeError):  # another torch may lack one
                     module = importlib.import_module(name)
                     stack.enter_context(mock.patch.object(module, "torch", no_gpu))
-            for name, question in _QUESTIONS:
+            for name, question in QUESTIONS_THAT_START_CUDA:
                 with suppress(ImportError, AttributeError):
                     module = importlib.import_module(name)
                     guess = _guessing(question, getattr(module, question))

@@ -9,8 +9,6 @@ from typing import Literal
 
 Outcome = Literal["passed", "failed", "unsupported", "not run"]
 
-CRASHED = "the kernel crashed the process"
-
 _WIDTH = 100
 _COLOURS = {"passed": "#2e8b57", "FAILED": "#d9363e", "unsupported": "#b8860b"}
 
@@ -35,6 +33,12 @@ class Finding:
     """What came."""
     ignored: bool = False
     """Whether this failure is accepted, so that it does not count against `Report.ok`."""
+    cause: str = ""
+    """The failed check that explains why this one could not pass. Fix that one first."""
+    notes: tuple[str, ...] = ()
+    """What looked wrong, but rests on a guess about the operator and so is no failure."""
+    compared: bool = True
+    """False if the check passed without comparing a result with anything."""
 
     def __str__(self) -> str:
         lines = _wrap(f"{self.check}: ", self.message, indent=2)
@@ -61,8 +65,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether there are no failures."""
-        return not self.failures
+        """Whether something was compared, and there are no failures."""
+        return any(map(is_evidence, self.findings)) and not self.failures
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
@@ -84,20 +88,29 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self._headline(), ""]
+        for f in self.failures:
+            lines += [str(f), *self._consequences(f), ""]
         for f in self.findings:
-            summary = "see below" if f.outcome == "failed" else f.message
-            lines += _wrap(f"  {_status(f):<12}{f.check:<18}", summary, indent=32)
+            summary = f.message if f.outcome != "failed" else "see " + ("above", "below")[f.ignored]
+            if not f.cause:
+                lines += _wrap(f"  {_status(f):<12}{f.check:<18}", summary, indent=32)
+            for note in f.notes if f.outcome != "failed" else ():
+                lines += _wrap(f"  {'note':<12}{f.check:<18}", note, indent=32)
         for f in self.findings:
-            if f.outcome == "failed":
-                lines += ["", str(f)]
+            if f.outcome == "failed" and f.ignored:
+                lines += ["", str(f), *self._consequences(f)]
         return "\n".join(lines)
+
+    def _consequences(self, cause: Finding) -> list[str]:
+        checks = ", ".join(f.check for f in self.findings if f.cause == cause.check)
+        return _wrap("  blocks:   ", checks, indent=12)
 
     def _repr_html_(self) -> str:
         rows = []
-        for f in self.findings:
+        for f in sorted(self.findings, key=lambda f: f not in self.failures):
+            details = [(k, v) for k, v in _details(f) if f.outcome == "failed" or k == "note"]
             text = html.escape(f.message)
-            if f.outcome == "failed":
-                text += "".join(f"<br><b>{k}:</b> {html.escape(v)}" for k, v in _details(f))
+            text += "".join(f"<br><b>{k}:</b> {html.escape(v)}" for k, v in details)
             status = f'<b style="color:{_COLOURS.get(_status(f), "gray")}">{_status(f)}</b>'
             cells = (status, f"<code>{f.check}</code>", text)
             style = "text-align:left;vertical-align:top"
@@ -108,7 +121,12 @@ class Report:
         counts = Counter(_status(f).lower() for f in self.findings)
         order = ("failed", "ignored", "passed", "unsupported", "not run")
         tally = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
-        return f"{self.operator}: {'ok' if self.ok else 'NOT OK'} ({tally})"
+        verdict = "ok" if self.ok else "NOT OK" + ", as nothing was compared" * (not self.failures)
+        return f"{self.operator}: {verdict} ({tally})"
+
+
+def is_evidence(finding: Finding) -> bool:
+    return finding.compared and finding.outcome in ("passed", "failed")
 
 
 def _status(finding: Finding) -> str:
@@ -119,7 +137,8 @@ def _status(finding: Finding) -> str:
 
 def _details(finding: Finding) -> list[tuple[str, str]]:
     labels = ("input", "expected", "actual", "hint")
-    return [(label, getattr(finding, label)) for label in labels if getattr(finding, label)]
+    details = [(label, getattr(finding, label)) for label in labels if getattr(finding, label)]
+    return details + [("note", note) for note in finding.notes]
 
 
 def _wrap(prefix: str, text: str, indent: int) -> list[str]:

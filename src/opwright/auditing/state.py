@@ -3,6 +3,7 @@
 import logging
 import random
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,9 +11,13 @@ from typing import TypeVar
 
 import torch
 
+from opwright.auditing.internals import allow_tf32_in_cudnn, poisoned_memory
 from opwright.auditing.lazy_cuda import without_starting_cuda
 
 T = TypeVar("T")
+
+# The settings belong to the whole process, so audits in several threads take turns.
+_turn = threading.RLock()
 
 
 def seed_everything(seed: int) -> None:
@@ -45,10 +50,12 @@ def quietly(work: Callable[[], T]) -> T:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Run under known settings, quietly, and leave the caller's as they were."""
-    with ExitStack() as stack:
+    with _turn, ExitStack() as stack:
         stack.enter_context(without_starting_cuda())
         gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-        stack.enter_context(torch.random.fork_rng(devices=range(gpus)))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for gpu in range(gpus):
+            stack.enter_context(_keeping_generator(gpu))
         stack.callback(random.setstate, random.getstate())
         if numpy_random := sys.modules.get("numpy.random"):
             stack.callback(numpy_random.set_state, numpy_random.get_state())
@@ -68,6 +75,16 @@ def isolated() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _keeping_generator(gpu: int) -> Iterator[None]:
+    state = torch.cuda.get_rng_state(gpu)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):  # After a crash on the GPU, the report must still come out.
+            torch.cuda.set_rng_state(state, gpu)
+
+
 def _without_tf32(stack: ExitStack) -> None:
     """TF32, which is cuDNN's default, rounds far more than the float32 tolerance allows."""
     with suppress(RuntimeError):  # These getters raise once `fp32_precision` has been set.
@@ -75,24 +92,8 @@ def _without_tf32(stack: ExitStack) -> None:
             stack.callback(torch.set_float32_matmul_precision, precision)
             torch.set_float32_matmul_precision("highest")
         if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32:
-            stack.callback(torch._C._set_cudnn_allow_tf32, True)
-            torch._C._set_cudnn_allow_tf32(False)
-
-
-@contextmanager
-def poisoned_memory(enabled: bool) -> Iterator[None]:
-    """Have `torch.empty` and its kin, in C++ too, fill new memory with NaN, or not."""
-    mode = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    fill = torch._C._get_deterministic_fill_uninitialized_memory()
-    # The public switch would also change Inductor's settings.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    torch._C._set_deterministic_fill_uninitialized_memory(enabled)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
-        torch._C._set_deterministic_fill_uninitialized_memory(fill)
+            stack.callback(allow_tf32_in_cudnn, True)
+            allow_tf32_in_cudnn(False)
 
 
 @contextmanager

@@ -1,58 +1,61 @@
-"""The operator under audit: how to call it and its reference, and what is known about it."""
+"""Calls the operator and its reference. What their code raises leaves here as a `Verdict`."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
-from opwright.auditing.calls import Call, Outputs
-from opwright.auditing.compare import Comparer
+from opwright.auditing import internals
+from opwright.auditing.calls import Call, Changed, Outputs, cloned
+from opwright.auditing.internals import pytree
 from opwright.auditing.state import seed_everything
-from opwright.auditing.survey import Survey
-from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict
+from opwright.auditing.target import Target
+from opwright.auditing.verdicts import Avoided, Crashed, Fault, Refused, Verdict, brief
+from opwright.emulator.faults import BuildError, KernelFault
 
-Watcher = Callable[[Call, str | None], None]
-"""Is told each input, and the check to blame for it if that is not the running one."""
+Step = Literal["kernel", "reference", "check"]
+"""What comes next: a plain call of the operator, a call of the reference, or anything else."""
+
+
+class Run(NamedTuple):
+    """One call of the operator."""
+
+    call: Call
+    live: Call
+    """The copy that it was given, as it left it."""
+    result: Any
+    outputs: Outputs
+    """Copies of what it returned and wrote."""
 
 
 class Subject:
     def __init__(
-        self,
-        op: OpOverload,
-        samples: list[Call],
-        reference: Callable[..., Any] | None,
-        seed: int,
-        comparer: Comparer,
+        self, target: Target, samples: list[Call], reference: Callable[..., Any] | None, seed: int
     ) -> None:
-        self.op = op
+        self.target = target
         self.samples = samples
-        self.reference = reference
+        self.reference = None if reference is None else target.adapt(reference)
         self.seed = seed
-        self.compare = comparer
-        self.watcher: Watcher | None = None
-        self.crashed: set[str] = set()
-        """The checks whose inputs crashed an earlier process, and that other checks avoid."""
-        self.builtin = op.namespace in ("aten", "prims")
-        self.mutates = any(sample.written for sample in samples)
-        # Such an operator is replaced by those that it calls, so their schemas and tags apply.
-        self.composite = self.has_kernel("CompositeImplicitAutograd")
+        self.watcher: Callable[[Call, Step], None] | None = None
+        """Is told of each step before it is taken, in case that takes the process down."""
+        self.avoided: set[Changed] = set()
+        returns = target.schema.returns if target.op else []
+        self.returns = len(returns)
+        self.returns_what_it_writes = any(r.alias_info and r.alias_info.is_write for r in returns)
+        self._current = samples[0]
+        self._calling = False
+        self._suspected: Crashed | None = None
 
-    def has_kernel(self, key: str) -> bool:
-        name = self.op.name()
-        return torch._C._dispatch_has_kernel(name) and (
-            torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-        )
+    @property
+    def mutates(self) -> bool:
+        return any(sample.written.keys() & sample.operands.keys() for sample in self.samples)
 
-    def announce(self, call: Call, check: str | None = None) -> None:
-        """Say which input comes next, in case the kernel takes the process down."""
-        if self.watcher:
-            self.watcher(call, check)
+    def announce(self, call: Call) -> None:
+        """Say which input the check works on from now on."""
+        self._current = call
+        self._tell(call, "check")
 
     def prepare(self, call: Call, seed: int | None = None) -> Call:
         """Seed the generators, and stand in for those that the call holds."""
@@ -65,157 +68,149 @@ class Subject:
         }
         return call.swap(generators) if generators else call
 
-    def invoke(self, live: Call, seed: int | None = None) -> Outputs:
-        """Call the operator on these very tensors. Return its results and what it wrote."""
-        args, kwargs = self.prepare(live, seed).arguments()
-        return self.collect(self.op(*args, **kwargs), live)
+    @contextmanager
+    def trying(self, what: str, call: Call, by_reference: bool = False) -> Iterator[None]:
+        """Run code that is not the audit's. An error in it is a refusal of `what`, or a fault."""
+        if self.avoided.intersection(call.changes):
+            raise Avoided("an input of this kind crashed the process in another check", call)
+        try:
+            yield
+            if torch.cuda.is_initialized():  # A GPU reports an error only when it is waited for.
+                torch.cuda.synchronize()
+        except Refused as refusal:
+            raise self._explain(refusal.error, what, call, by_reference) from refusal.error
+        except (Verdict, Crashed, BuildError):
+            raise
+        except Exception as error:
+            if internals.COMPILER_MISSING.search(brief(error, 2000)):
+                raise  # The machine failed, not the operator, and nothing was checked.
+            raise self._explain(error, what, call, by_reference) from error
 
-    def run(self, call: Call, seed: int | None = None) -> Outputs:
-        """Call the operator on a copy."""
-        self.announce(call)
-        return self.invoke(call.copy(), seed)
+    def _explain(self, error: Exception, what: str, call: Call, by_reference: bool) -> Exception:
+        plain = _is_plain(call)
+        if not by_reference and (fault := _kernel_fault(error)):
+            return Fault(fault, call if plain else self._current)
+        crash = Crashed(
+            call if plain else self._current, error, by_reference, plain and self._calling
+        )
+        if internals.GPU_LOST.search(str(error)):
+            return crash
+        self._suspected = self._suspected or crash
+        return Refused(what, call if plain else self._current, error)
+
+    def confirm_alive(self) -> None:
+        """If the last call was refused, make sure that the sample is not now refused too."""
+        if (crash := self._suspected) and not self.accepts(self.samples[0]):
+            raise crash
+
+    def result(self, live: Call, seed: int | None = None, what: str = "the operator") -> Any:
+        """Call the operator on these very tensors, and return what it returns."""
+        args, kwargs = self.prepare(live, seed).arguments()
+        with self._step(live, "kernel"), self.trying(what, live):
+            result = self.target.function(*args, **kwargs)
+        if _is_plain(live):
+            self._suspected = None
+        return result
+
+    def invoke(self, live: Call, seed: int | None = None, what: str = "the operator") -> Outputs:
+        """The same, but return its results and what it wrote, by name."""
+        return self.collect(self.result(live, seed, what), live)
+
+    def record(self, call: Call, seed: int | None = None, what: str = "the operator") -> Run:
+        """Call the operator on a copy, and keep all that there is to see."""
+        live = call.copy()
+        try:
+            result = self.result(live, seed, what)
+        except Verdict as verdict:
+            verdict.call = call  # The copy may have been half written.
+            raise
+        return Run(call, live, result, self.keep(result, live))
+
+    def keep(self, result: Any, live: Call) -> Outputs:
+        return cloned(self.collect(result, live))
+
+    def run(self, call: Call, seed: int | None = None, what: str = "the operator") -> Outputs:
+        return self.record(call, seed, what).outputs
+
+    def accepts(self, call: Call) -> bool:
+        try:
+            self.run(call)
+        except (Refused, Avoided):
+            return False
+        return True
 
     def collect(self, result: Any, live: Call) -> Outputs:
-        outputs = _named(result)
-        if self.returns_what_it_writes:
-            return outputs
-        return outputs | {live.slots[i].name: t for i, t in live.written.items()}
+        return named(result) | ({} if self.returns_what_it_writes else _written(live))
+
+    def reference_result(self, live: Call) -> Any:
+        assert self.reference is not None
+        args, kwargs = self.prepare(live).arguments()
+        with self._step(live, "reference"), self.trying("the reference", live, by_reference=True):
+            return self.reference(*args, **kwargs)
 
     def invoke_reference(self, live: Call) -> Outputs:
         """Call the reference. It may write what the operator writes, or return it instead."""
-        assert self.reference is not None
-        args, kwargs = self.prepare(live).arguments()
-        result = self.reference(*args, **kwargs)
+        result, written = self.reference_result(live), _written(live)
         if self.returns_what_it_writes and result is None:
-            result = list(live.written.values())
-        outputs = _named(result)
-        if not live.written or self.returns_what_it_writes:
+            result = list(written.values())
+        outputs = named(result)
+        if not written or self.returns_what_it_writes:
             return outputs
-        written = {live.slots[i].name: t for i, t in live.written.items()}
-        own = len(self.op._schema.returns)
+        own = self.returns
         if len(outputs) == own + len(written):
             values = list(outputs.values())
-            return _named(values[:own]) | dict(zip(written, values[own:], strict=True))
+            return named(values[:own]) | dict(zip(written, values[own:], strict=True))
         return (outputs if own else {}) | written
 
     def run_reference(self, call: Call) -> Outputs:
         return self.invoke_reference(call.copy())
 
-    def in_domain(self, call: Call) -> bool:
-        """Return False if the reference refuses a derived input, which is then no valid input."""
-        if self.reference is not None:
-            try:
-                self.run_reference(call)
-            except Exception:
-                return False
-        return True
-
-    def valid_size(self, call: Call) -> bool:
-        """Ask the reference, or else the fake, before a kernel gets a size it may not take."""
-        if self.reference is not None:
-            return self.in_domain(call)
-        return not self.has_fake or self.traces(call)
-
-    def trace(self, call: Call) -> list[Any]:
-        """Return what the fake kernel returns, flattened."""
-        mode = self._fake_mode
-        fakes = {i: mode.from_tensor(t, static_shapes=True) for i, t in call.copy().tensors.items()}
-        args, kwargs = self.prepare(call).swap(fakes).arguments()
-        with mode:
-            return pytree.tree_leaves(self.op(*args, **kwargs))
-
-    def traces(self, call: Call) -> bool:
+    def expected(self, call: Call) -> Outputs | None:
+        """Return the reference's answer, or None if there is none or it refuses this input."""
         try:
-            self.trace(call)
-        except Exception:
-            return False
-        return True
+            return self.run_reference(call) if self.reference else None
+        except (Refused, Avoided):
+            return None
 
-    @cached_property
-    def has_fake(self) -> bool:
-        return all(self.traces(sample) for sample in self.samples)
+    @contextmanager
+    def _step(self, call: Call, step: Step) -> Iterator[None]:
+        plain = self.watcher and _is_plain(call)
+        self._tell(call if plain else self._current, step if plain or step != "kernel" else "check")
+        self._calling = True
+        try:
+            yield
+        finally:
+            self._calling = False
+            self._tell(self._current, "check")
 
-    @cached_property
-    def _fake_mode(self) -> FakeTensorMode:
-        return FakeTensorMode(shape_env=ShapeEnv())
-
-    @cached_property
-    def returns_what_it_writes(self) -> bool:
-        return any(r.alias_info and r.alias_info.is_write for r in self.op._schema.returns)
-
-    @cached_property
-    def surveys(self) -> list[Survey]:
-        return [Survey(self, sample) for sample in self.samples]
-
-    @property
-    def bases(self) -> list[Call]:
-        """Each sample, and the same at odd sizes that are past a vector's width."""
-        return self.samples + [survey.medium for survey in self.surveys if survey.medium]
-
-    @cached_property
-    def repeatable(self) -> bool:
-        """Whether the same seed gives the same result."""
-        return not any(self.varies(sample, [self.seed] * 3) for sample in self.samples)
-
-    @cached_property
-    def random(self) -> bool:
-        seeds = range(self.seed, self.seed + 8)
-        return any(self.varies(sample, seeds) for sample in self.samples)
-
-    def varies(self, call: Call, seeds: Iterable[int]) -> bool:
-        # Cloned, because an operator may hand out the same memory twice.
-        results = ({k: t.clone() for k, t in self.run(call, seed).items()} for seed in seeds)
-        first = next(results)
-        return any(self.compare.plainly(result, first, call) for result in results)
-
-    def need_repeatable(self) -> None:
-        if not self.repeatable:
-            raise NotRun("the result changes from call to call, whatever the seed")
-
-    def need_deterministic(self) -> None:
-        if self.random:
-            raise NotRun("the operator is random, so its values cannot be compared")
-
-    def search(self, calls: Iterable[Call], probe: Callable[[Call], object]) -> int:
-        """Probe each call and count those that pass. Raise the worst verdict, if there is one.
-
-        A failure is reported on the smallest input that shows it. A call that cannot be probed
-        matters only if none can.
-        """
-        passed = 0
-        unsupported: Verdict | None = None
-        not_run: Verdict | None = None
-        for call in calls:
-            self.announce(call)
-            try:
-                probe(call)
-                passed += 1
-            except Failed as failure:
-                raise self._shrink(failure, call, probe) from None
-            except Unsupported as verdict:
-                unsupported = unsupported or verdict
-            except NotRun as verdict:
-                not_run = not_run or verdict
-        if unsupported:
-            raise unsupported
-        if not passed:
-            raise not_run or NotRun("the samples give it nothing to try")
-        return passed
-
-    def _shrink(self, failure: Failed, call: Call, probe: Callable[[Call], object]) -> Failed:
-        smaller = [c for survey in self.surveys for c in survey.small if c.numel < call.numel]
-        for candidate in sorted(smaller, key=lambda c: c.numel):
-            self.announce(candidate)
-            try:
-                probe(candidate)
-            except Failed as smaller_failure:
-                return smaller_failure
-            except Exception:
-                continue
-        return failure
+    def _tell(self, call: Call, step: Step) -> None:
+        if self.watcher:
+            self.watcher(call, step)
 
 
-def _named(result: Any) -> Outputs:
+def _is_plain(call: Call) -> bool:
+    """Whether neither autograd nor a transform nor a tracer takes part in the call."""
+    return not any(
+        type(t) is not Tensor or t.requires_grad or internals.is_transformed(t)
+        for t in call.tensors.values()
+    )
+
+
+def _kernel_fault(error: BaseException | None) -> KernelFault | None:
+    """Find the emulator's fault, which a compiler or a wrapper may have put inside another."""
+    if error is None or isinstance(error, KernelFault):
+        return error
+    if inner := _kernel_fault(error.__cause__):
+        return inner
+    match = internals.EMULATOR_FAULT.search(str(error))
+    return KernelFault(*match.groups()) if match else None  # type: ignore[arg-type]
+
+
+def _written(live: Call) -> Outputs:
+    return {live.slots[i].name: t for i, t in live.written.items() if not live.slots[i].state}
+
+
+def named(result: Any) -> Outputs:
     leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
     outputs = {}
     for position, leaf in enumerate(leaves):

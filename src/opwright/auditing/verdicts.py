@@ -1,17 +1,23 @@
-"""How a check ends when it does not pass: it raises one of these."""
+"""How a check ends when it does not pass: it raises one of these.
+
+Any other exception that leaves a check is a fault of the audit's own, and fails the check.
+"""
 
 import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from opwright.auditing.calls import Call
+from opwright.auditing.calls import Call, Changed
 from opwright.auditing.report import Outcome
+from opwright.emulator.faults import KernelFault
 
 
 class Mismatch(NamedTuple):
     expected: str
     actual: str
+
+
+class Uncompared(str):
+    """The message of a check that passed without comparing a result with anything."""
 
 
 class Verdict(Exception):
@@ -29,6 +35,8 @@ class Verdict(Exception):
         self.call = call
         self.mismatch = mismatch or Mismatch("", "")
         self.hint = hint
+        self.changes: tuple[Changed, ...] = call.changes if call else ()
+        """How the first input to show this differs from its sample. `call` may be a smaller one."""
 
 
 class Failed(Verdict):
@@ -43,17 +51,35 @@ class NotRun(Verdict):
     outcome = "not run"
 
 
+class Refused(Unsupported):
+    """The operator, the reference or a transform of them raised an error."""
+
+    def __init__(self, what: str, call: Call, error: Exception) -> None:
+        super().__init__(f"{what} raises {brief(error)}", call)
+        self.error = error
+
+
+class Avoided(NotRun):
+    """An input of this kind crashed an earlier process, so it is not tried again."""
+
+
+class Fault(Failed):
+    """The emulator stopped a kernel."""
+
+    def __init__(self, fault: KernelFault, call: Call) -> None:
+        message = f"the emulator found a fault of kind {fault.kind} in kernel {fault.kernel}"
+        super().__init__(message, call, Mismatch("a launch with no fault", fault.detail))
+        self.kind = fault.kind
+
+
+class Crashed(Exception):
+    """A call has left the process unable to run the operator, so no check can go on in it."""
+
+    def __init__(self, call: Call, error: Exception, by_reference: bool, in_forward: bool) -> None:
+        super().__init__(brief(error))
+        self.call, self.by_reference, self.in_forward = call, by_reference, in_forward
+
+
 def brief(error: BaseException, width: int = 200) -> str:
     """Return an error on one line."""
     return textwrap.shorten(f"{type(error).__name__}: {error}", width, placeholder=" ...")
-
-
-@contextmanager
-def refusal(what: str, call: Call) -> Iterator[None]:
-    """Report an error inside the block as the operator's refusal of `what`."""
-    try:
-        yield
-    except Verdict:
-        raise
-    except Exception as error:
-        raise Unsupported(f"{what} raises {brief(error)}", call) from error

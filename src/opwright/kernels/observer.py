@@ -11,7 +11,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from opwright.auditing.report import Finding
-from opwright.auditing.runner import Session
+from opwright.auditing.session import Session
 from opwright.emulator.cuda.project import registered_names
 from opwright.kernels import faults, states
 from opwright.kernels.record import Audit, Entry, Record

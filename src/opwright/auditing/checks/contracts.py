@@ -1,108 +1,107 @@
-"""Does the operator do only what its schema and tags say?"""
+"""Does the operator do only what its schema and tags say, and keep nothing between calls?"""
 
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import combinations
 
-import torch
 from torch import Tensor
 
-from opwright.auditing.calls import FLOATS, Call, Outputs, dtype_name
-from opwright.auditing.checks.dtypes import main_dtype
-from opwright.auditing.layouts import relayouts
-from opwright.auditing.subject import Subject
-from opwright.auditing.values import cast
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun
+from opwright.auditing import internals
+from opwright.auditing.calls import Call, memory_of
+from opwright.auditing.checks.declaring import TRAINING, check
+from opwright.auditing.checks.results import against_reference, reference
+from opwright.auditing.discovery import changed_tensors
+from opwright.auditing.inputs.layouts import contiguous
+from opwright.auditing.inputs.values import edited, generator
+from opwright.auditing.subject import Run, named
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, brief
 
 
-def forms(subject: Subject, base: Call) -> list[Call]:
-    """Return the call as it is, in each other dtype, and in each other layout."""
-    calls = [base]
-    own = main_dtype(base)
-    for dtype in FLOATS:
-        if own and dtype != own and f"dtype_{dtype_name(dtype)}" not in subject.crashed:
-            calls.append(cast(base, dtype, only=own))
-    return calls if "layouts" in subject.crashed else [*calls, *relayouts(base)]
+def _in_every_run(trial: Trial, inspect: Callable[[Run], None]) -> None:
+    """Inspect a run in each form, and the first run at each size."""
+    runs = {run.call: run for run in trial.inputs.forms}
+    runs |= {variant.call: variant.first for variant in trial.inputs.variants}
+    trial.search(runs, lambda call: inspect(runs.get(call) or trial.subject.record(call)))
 
 
-def _in_every_form(subject: Subject, inspect: Callable[[Call, Call, Outputs], None]) -> None:
-    """Run `inspect(call, live copy, outputs)` on each form and small size that is accepted."""
-
-    def probe_one(call: Call) -> None:
-        subject.announce(call)
-        live = call.copy()
-        try:
-            outputs = subject.invoke(live)
-        except Exception as error:
-            if "may not alias any inputs" in str(error) and inspect is not _only_declared_writes:
-                mismatch = Mismatch("outputs in new memory", "custom_op's error about an alias")
-                raise Failed("an output aliases another tensor", call, mismatch) from error
-            return
-        inspect(call, live, outputs)
-
-    def probe(base: Call) -> None:
-        for call in forms(subject, base):
-            probe_one(call)
-
-    subject.search(subject.samples, probe)
-    for survey in subject.surveys:
-        for call in survey.small:
-            probe_one(call)
-
-
-def _bytes(t: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
-
-
-def mutation(subject: Subject) -> str:
-    if not any(sample.tensors for sample in subject.samples):
+@check(
+    "mutation",
+    "Name each argument that the kernel writes in mutates_args (Tensor(a!) in a schema), or "
+    "work on a copy. Mind that .contiguous() and .numpy() may share the input's memory.",
+    function_hint="Work on a copy, and mind that .contiguous() and .numpy() may share the input's "
+    "memory. If the write is meant, name the argument in mutates=.",
+)
+def mutation(trial: Trial) -> str:
+    if not any(sample.tensors for sample in trial.samples):
         raise NotRun("no argument is a tensor")
-    _in_every_form(subject, _only_declared_writes)
-    return "writes only what its schema declares" if subject.mutates else "writes to no input"
+    declared = {call.slots[i].argument for call in trial.samples for i in call.written}
+    written: set[str] = set()
+
+    def inspect(run: Run) -> None:
+        _only_declared_writes(run.call, run.live)
+        written.update(run.call.slots[i].argument for i in changed_tensors(run.call, run.live))
+
+    _in_every_run(trial, inspect)
+    if unwritten := ", ".join(sorted(declared - written)):
+        trial.note(
+            f"If no input makes it write to {unwritten}, do not declare that write: it costs a "
+            "copy under torch.compile, and register_autograd refuses an operator that writes"
+        )
+        return f"makes no undeclared write, but never changed {unwritten}, which it declares"
+    if declared and not trial.target.op:
+        return f"writes only to {', '.join(sorted(declared))}"
+    return "writes only what its schema declares" if declared else "writes to no input"
 
 
-def _only_declared_writes(call: Call, live: Call, outputs: Outputs) -> None:
+def _only_declared_writes(call: Call, live: Call) -> None:
     # Repeat the declared writes on a fresh copy. Any byte that still differs was not declared.
     replay = call.copy()
     for i, t in live.written.items():
         before = replay.values[i]
         if (t.shape, t.stride()) != (before.shape, before.stride()):
             return  # It was resized or restrided, which a declared write may do.
-        try:
-            before.copy_(t)
-        except RuntimeError:
+        if any(size > 1 and not step for size, step in zip(t.shape, t.stride(), strict=True)):
             return  # The sample's own tensor overlaps itself.
+        before.copy_(t.detach())
     for i, t in live.tensors.items():
         name = call.slots[i].name
-        if t.shape != replay.values[i].shape or not _bytes(t).equal(_bytes(replay.values[i])):
+        if t.shape != replay.values[i].shape or not memory_of(t).equal(memory_of(replay.values[i])):
             if call.slots[i].written:
                 mismatch = Mismatch(f"the memory around {name}'s elements unchanged", "changed")
                 hint = "Write with the tensor's strides and offset, and stop at its last element."
                 raise Failed(f"it writes outside {name}", call, mismatch, hint)
             mismatch = Mismatch(f"{name} unchanged", f"{name} was overwritten")
-            raise Failed(f"it writes to {name}, which its schema does not declare", call, mismatch)
+            raise Failed(f"it writes to {name}, and does not declare that", call, mismatch)
 
 
-def version_counter(subject: Subject) -> str:
-    if not subject.mutates:
+@check(
+    "version_counter",
+    "Call torch.autograd.graph.increment_version on each written tensor from an "
+    "ADInplaceOrView or Autograd kernel. custom_op does so for its mutates_args.",
+    function_hint="Call torch.autograd.graph.increment_version on each written tensor. If it is "
+    'never used in training, pass purpose="inference".',
+    level=TRAINING,
+)
+def version_counter(trial: Trial) -> str:
+    if not trial.subject.mutates:
         raise NotRun("the operator writes to no argument")
 
     def probe(call: Call) -> None:
         live = call.copy()
-        versions = {i: t._version for i, t in live.written.items()}
-        subject.invoke(live)
-        for i, t in live.written.items():
-            changed = not _bytes(t).equal(_bytes(call.values[i]))
-            if changed and t._version == versions[i]:
+        versions = {i: internals.version(t) for i, t in live.written.items()}
+        trial.subject.invoke(live)
+        for i in versions.keys() & changed_tensors(call, live) & call.operands.keys():
+            if internals.version(live.values[i]) == versions[i]:
                 name = call.slots[i].name
                 raise Failed(
                     f"it writes to {name} without telling autograd, so a backward that saved "
                     f"{name} silently uses the new values",
                     call,
-                    Mismatch(f"{name}._version to go up", "it stayed the same"),
+                    Mismatch(f"the version of {name} to go up", "it stayed the same"),
                 )
 
-    subject.search(subject.bases, probe)
+    trial.search(trial.inputs.bases, probe)
     return "autograd is told of each write"
 
 
@@ -114,55 +113,150 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return x.data_ptr() < y.data_ptr() + y.nbytes() and y.data_ptr() < x.data_ptr() + x.nbytes()
 
 
-def aliasing(subject: Subject) -> str:
-    declared = any(result.alias_info for result in subject.op._schema.returns)
-    if not subject.op._schema.returns:
+def aliasing_failure(refusal: Refused) -> Failed | None:
+    """`custom_op` notices an alias itself, and raises."""
+    if not internals.ALIASED_OUTPUT.search(str(refusal.error)):
+        return None
+    mismatch = Mismatch("outputs in new memory", brief(refusal.error))
+    return Failed("an output aliases another tensor", refusal.call, mismatch)
+
+
+@check(
+    "aliasing",
+    "Return new memory from every call: clone() a result that may be an input, a NumPy view "
+    "of one, or a cached buffer.",
+    about_values=False,
+)
+def aliasing(trial: Trial) -> str:
+    subject, target, inputs = trial.subject, trial.target, trial.inputs
+    if not subject.returns:
         raise NotRun("the operator returns nothing")
+    declared = target.op and any(result.alias_info for result in target.schema.returns)
 
-    def inspect(call: Call, live: Call, outputs: Outputs) -> None:
-        written = {call.slots[i].name for i in call.written}
-        returned = {name: t for name, t in outputs.items() if name not in written}
-
-        def fail(message: str) -> Failed:
-            return Failed(message, call, Mismatch("outputs in new memory", "shared memory"))
-
-        if not subject.composite:
-            for name, t in returned.items():
-                for i, argument in live.tensors.items():
-                    if _overlap(t, argument) and not (declared and call.slots[i].aliased):
-                        raise fail(f"{name} shares memory with {call.slots[i].name}")
-            for (first, a), (second, b) in combinations(returned.items(), 2):
-                if _overlap(a, b) and not declared and not subject.builtin:
-                    raise fail(f"{first} shares memory with {second}")
-        again: Outputs = {}
-        with suppress(Exception):
-            again = subject.run(call)
+    def shared(run: Run) -> str:
+        returned = named(run.result)
         for name, t in returned.items():
-            if any(_overlap(t, other) for other in again.values()):
-                raise fail(f"{name} shares memory with the result of the next call")
+            for i, argument in run.live.tensors.items():
+                allowed = run.call.slots[i].aliased and (declared or not target.op)
+                if _overlap(t, argument) and not allowed:
+                    return f"{name} shares memory with {run.call.slots[i].name}"
+        for (first, a), (second, b) in combinations(returned.items(), 2):
+            if _overlap(a, b) and target.op and not declared and not target.builtin:
+                return f"{first} shares memory with {second}"
+        return ""
 
-    _in_every_form(subject, inspect)
+    def reference_shares(run: Run) -> bool:
+        """A function may return a view. It must not do so where its reference makes a copy."""
+        live = run.call.copy()
+        with suppress(Refused):
+            return not subject.reference or bool(
+                shared(run._replace(live=live, result=subject.reference_result(live)))
+            )
+        return True
+
+    def inspect(run: Run) -> None:
+        mismatch = Mismatch("outputs in new memory", "shared memory")
+        if (message := shared(run)) and not target.composite:
+            if target.op or not reference_shares(run):
+                raise Failed(message, run.call, mismatch)
+            if not subject.reference:
+                trial.note(f"If it is not meant to return a view: {message}")
+        if run.call not in costly:
+            again = named(subject.result(run.call.copy()))
+            for name, t in named(run.result).items():
+                if any(_overlap(t, other) for other in again.values()):
+                    message = f"{name} shares memory with the result of the next call"
+                    raise Failed(message, run.call, mismatch)
+
+    def probe(call: Call) -> None:
+        try:
+            inspect(subject.record(call))
+        except Refused as refusal:
+            raise aliasing_failure(refusal) or refusal from None
+
+    costly = {variant.call for variant in inputs.large if not variant.is_cheap}
+    _in_every_run(trial, inspect)
+    refusals = inputs.refusals + [r for survey in inputs.surveys for r in survey.refusals]
+    for failure in filter(None, map(aliasing_failure, refusals)):
+        raise failure
+    unusual = [edge.call for edge in inputs.edges if edge.kind in ("mask", "size 1", "member")]
+    trial.search(inputs.empty + unusual, probe, optional=True)
+    if not target.op:
+        return "no alias that its reference lacks" if subject.reference else "reuses no memory"
     return "no alias beyond those that its schema declares" if declared else "returns new memory"
 
 
-def randomness(subject: Subject) -> str:
-    if torch.Tag.nondeterministic_seeded in subject.op.tags:
+@check(
+    "randomness",
+    "If it is random, define it with tags=(torch.Tag.nondeterministic_seeded,). If not, look "
+    "for uninitialised memory, a race, or state kept between calls.",
+    function_hint="Look for a race, uninitialised memory, or state kept between calls. If it is "
+    "random, draw the seed from torch's generator, so that torch.manual_seed repeats it.",
+)
+def randomness(trial: Trial) -> str:
+    subject, target = trial.subject, trial.target
+    if target.tagged_random:
         return "tagged as random"
-    if not subject.random:
+    if not trial.random:
         return "the same result from every call"
-    if subject.composite and subject.repeatable:
-        return "random through the operators that it calls"
+    if (target.composite or not target.op) and trial.repeatable:
+        return "random, and the same seed gives the same result"
+    untagged = (
+        ", but the operator is not tagged as random, so compiled code may merge or repeat calls"
+    )
 
     def probe(call: Call) -> None:
-        first = {name: t.clone() for name, t in subject.run(call).items()}
+        first = subject.run(call)
         for seed in range(subject.seed + 1, subject.seed + 8):
-            if mismatch := subject.compare.plainly(subject.run(call, seed), first, call):
-                raise Failed(
-                    "two calls on one input give different results, but the operator is not "
-                    "tagged as random, so compiled code may merge or repeat calls",
-                    call,
-                    mismatch,
-                )
+            again = subject.run(call, seed if target.op else None)
+            if mismatch := trial.compare.plainly(again, first, call):
+                message = "two calls on one input give different results"
+                raise Failed(message + untagged * bool(target.op), call, mismatch)
 
-    subject.search(subject.samples, probe)
-    raise NotRun("the result changed between calls once, and not again")
+    trial.search(trial.samples, probe, shrink=True)
+    seen = Mismatch("the same result from every call", "another, once")
+    raise Failed("the result changed between two calls on one input", trial.samples[0], seen)
+
+
+@check(
+    "stale_state",
+    "Do not keep a prepared copy of an argument between calls. Neither its address nor its version "
+    "shows an edit through .data, which loaders and optimisers make. Take the prepared tensor as "
+    "the argument instead.",
+    follows=(reference, mutation),
+)
+def stale_state(trial: Trial) -> str:
+    trial.need_repeatable()
+    subject, edits = trial.subject, 0
+
+    def probe(base: Call) -> None:
+        nonlocal edits
+        call = contiguous(base)
+        for i in list(call.tensors)[:8]:
+            live, name = call.copy(), call.slots[i].name
+            subject.invoke(live)
+            live.values[i].data.copy_(edited(call, i, generator(subject.seed)))
+            now = live.copy().swap({}, f"{name} edited in place after an earlier call")
+            try:
+                got = subject.keep(subject.result(live), live)
+                expected = subject.run(now)
+            except Refused:
+                continue
+            edits += bool(got)
+            message = f"after an edit of {name}, the result still comes from its old values"
+            if trial.compare.plainly(got, expected, now) and (
+                mismatch := trial.compare(got, subject.run, now)
+            ):
+                raise Failed(message, now, mismatch)
+            # A copy that is kept for every tensor of this shape makes both calls wrong alike.
+            unchanged = not trial.compare.plainly(got, subject.run(call), now)
+            if unchanged and not trial.random and subject.expected(now):
+                try:
+                    against_reference(trial, now, got)
+                except Failed as failure:
+                    raise Failed(message, now, failure.mismatch) from None
+
+    trial.search(trial.samples, probe)
+    if not edits:
+        raise NotRun("it takes no tensor that can be edited, or gives no result")
+    return f"follows {edits} edit{'s' * (edits > 1)} between two calls"

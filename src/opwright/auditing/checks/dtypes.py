@@ -1,108 +1,98 @@
 """Is the result, and its gradient, right in each dtype that the operator accepts?"""
 
-from contextlib import suppress
+from functools import partial
 
 import torch
 
-from opwright.auditing.calls import FLOATS, Call, Function, Outputs, dtype_name
-from opwright.auditing.compare import coarsest, metadata_mismatch, widen
-from opwright.auditing.differentiation import pullback
-from opwright.auditing.subject import Subject
-from opwright.auditing.survey import Survey
-from opwright.auditing.values import cast, generator, magnitude, vary
-from opwright.auditing.verdicts import (
-    Failed,
-    Mismatch,
-    NotRun,
-    Unsupported,
-    Verdict,
-    refusal,
-)
+from opwright.auditing.calls import FLOATS, Call, Change, Function, Outputs, dtype_name
+from opwright.auditing.checks.declaring import Check, check
+from opwright.auditing.checks.results import reference
+from opwright.auditing.inputs.casts import cast_like, in_float64, main_dtype, run_in
+from opwright.auditing.inputs.values import generator, magnitude, vary, widen
+from opwright.auditing.oracles.compare import coarsest, metadata_mismatch
+from opwright.auditing.oracles.gradients import pullback
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Failed, Fault, Mismatch, NotRun, Refused, Uncompared, Verdict
 
 
-def main_dtype(call: Call) -> torch.dtype | None:
-    """Return the dtype of the first floating-point tensor, or else of a dtype argument."""
-    dtypes = [t.dtype for t in call.floats.values()]
-    dtypes += [value for value in call.values if isinstance(value, torch.dtype) and value in FLOATS]
-    return dtypes[0] if dtypes else None
-
-
-def one_dtype(subject: Subject, dtype: torch.dtype) -> str:
-    name = dtype_name(dtype)
-    compared = False
+def _one_dtype(trial: Trial, dtype: torch.dtype) -> str:
+    subject, name = trial.subject, dtype_name(dtype)
+    kept: set[str] = set()
 
     def probe(base: Call) -> None:
-        nonlocal compared
         own = main_dtype(base)
         if own is None:
             raise NotRun("no argument is a floating-point tensor or dtype")
-        call = cast(base, dtype, only=own)
-        if dtype == torch.float64 and own != dtype:  # Use the digits that the sample lacks.
+        call, _, _, got = run_in(subject, base, dtype)
+        if trial.random or own == dtype:
+            return
+        kept.update(call.slots[i].name for i, t in call.floats.items() if t.dtype == own)
+        if dtype == torch.float64:  # Use the digits that the sample lacks.
             call = vary(call, generator(subject.seed), spread=1e-3)
-        with refusal(name, call):
-            got = subject.run(call)
-        if subject.random:
-            return
-        compared = True
-        if own == dtype:
-            return
-        _check_values(subject, call, got, cast(call, own, only=dtype), f"in {name}")
-        if dtype == torch.float64 and subject.reference and subject.in_domain(call):
-            _check_digits(call, got, subject.run_reference(call), subject.compare.rtol or 1e-10)
-        _check_gradients(subject, call, own, dtype)
+            got = subject.run(call, what=name)
+        _check_values(trial, call, got, cast_like(call, base), f"in {name}")
+        if dtype == torch.float64 and not kept and (expected := subject.expected(call)):
+            _check_digits(call, got, expected, trial.compare.rtol or 1e-10)
+        if trial.trains:
+            _check_gradients(trial, call, cast_like(call, base), own, dtype)
 
-    subject.search(subject.bases, probe)
-    if subject.reference is not None and dtype.itemsize == 2 and not subject.random:
-        for survey in subject.surveys:
-            _check_long_sums(subject, survey, dtype)
-    if all(main_dtype(sample) == dtype for sample in subject.samples):
-        return "the samples' own dtype, which the other checks use"
-    if not compared:
-        return "runs; values not compared, as the operator is random"
-    return "agrees with the reference" if subject.reference else "agrees with the samples' dtype"
+    def long_sum(base: Call) -> None:
+        """Accumulating in half precision shows only along a long dimension."""
+        call, _, _, got = run_in(subject, base, dtype)
+        if subject.expected(call):
+            _check_values(trial, call, got, call, f"in {name}")
+
+    trial.search(trial.inputs.bases, probe, shrink=True)
+    if subject.reference is not None and dtype.itemsize == 2 and not trial.random:
+        long = [v.call for v in trial.inputs.large if max(v.sizes.values()) >= 1024 and v.is_cheap]
+        trial.search(filter(main_dtype, long), long_sum, optional=True)
+    if all(main_dtype(sample) == dtype for sample in trial.samples):
+        return Uncompared("the samples' own dtype, which the other checks use")
+    if trial.random:
+        return Uncompared("runs; values not compared, as the operator is random")
+    oracle = "the reference" if subject.reference else "the samples' dtype"
+    return f"agrees with {oracle}" + f", with {', '.join(sorted(kept))} left as it was" * bool(kept)
 
 
-def _check_values(subject: Subject, call: Call, got: Outputs, usual: Call, where: str) -> None:
+def _declare(dtype: torch.dtype) -> Check:
+    hint = (
+        "Dispatch on the dtype, and accumulate half precision in float32. "
+        "Raise an error for a dtype that the kernel does not handle."
+    )
+    declare = check(f"dtype_{dtype_name(dtype)}", hint, owns=dtype, follows=(reference,))
+    return declare(partial(_one_dtype, dtype=dtype))
+
+
+float64, float32, float16, bfloat16 = map(_declare, FLOATS)
+
+
+def _check_values(trial: Trial, call: Call, got: Outputs, usual: Call, where: str) -> None:
     """Compare with the reference, or else with the operator on `usual`, in the sample's dtypes."""
+    subject = trial.subject
     precision = coarsest([*call.floats.values(), *usual.floats.values()])
     oracle: Function = subject.run
-    if subject.reference is not None and subject.in_domain(call):
-        expected = subject.run_reference(call)
-        if not subject.compare.plainly(got, expected, call, precision=precision):
+    if expected := subject.expected(call):
+        if not trial.compare.plainly(got, expected, call, precision=precision):
             return
         # The reference rounds too, and either may be the closer one, so ask it in more digits.
-        precise = cast(call, torch.float64)
-        oracle, usual = subject.run_reference, precise if subject.in_domain(precise) else call
-        if metadata_mismatch(oracle(usual), expected, dtypes=False):
-            usual = call
+        oracle, usual = subject.run_reference, in_float64(call)
+        exact = subject.expected(usual)
+        if exact is None or metadata_mismatch(exact, expected, dtypes=False):
+            usual, exact = call, expected
         if not metadata_mismatch(got, expected, dtypes=False):
             _check_output_dtypes(call, got, expected, where)
-            if _no_worse(got, expected, oracle(usual)):
+            if exact is not expected and _no_worse(got, expected, exact):
                 return
     try:
         expected = oracle(usual)
-    except Exception as error:
-        raise NotRun("the rounded values are outside the operator's domain") from error
+    except Refused as refusal:
+        raise NotRun("the rounded values are outside the operator's domain") from refusal
     if oracle == subject.run and metadata_mismatch(got, expected, dtypes=False):
         raise NotRun("the output's shape depends on the dtype")
-    if mismatch := subject.compare(got, oracle, usual, dtypes=False, precision=precision):
+    if mismatch := trial.compare(got, oracle, usual, dtypes=False, precision=precision):
+        if oracle == subject.run and trial.signs_may_be_free(got, expected, call):
+            raise NotRun("the signs in its result depend on the dtype: see the note")
         raise Failed(f"the result is wrong {where}", call, mismatch)
-
-
-def _check_long_sums(subject: Subject, survey: Survey, dtype: torch.dtype) -> None:
-    """Accumulating in half precision shows only along a long dimension."""
-    for variant in survey.grow():
-        own = main_dtype(variant.call)
-        if own is None or own == dtype or variant.slow or max(variant.sizes.values()) < 1024:
-            continue
-        call = cast(variant.call, dtype, only=own)
-        try:
-            got = subject.run(call)
-        except Exception:
-            continue
-        if subject.in_domain(call):
-            with suppress(NotRun):
-                _check_values(subject, call, got, call, f"in {dtype_name(dtype)}")
 
 
 def _no_worse(got: Outputs, rival: Outputs, exact: Outputs) -> bool:
@@ -134,65 +124,70 @@ def _check_digits(call: Call, got: Outputs, expected: Outputs, rtol: float) -> N
                     raise Failed("a float64 result is rounded to float32", call, mismatch)
 
 
-def _check_gradients(subject: Subject, call: Call, own: torch.dtype, dtype: torch.dtype) -> None:
+def _check_gradients(
+    trial: Trial, call: Call, usual_call: Call, own: torch.dtype, dtype: torch.dtype
+) -> None:
     try:
-        gradients = pullback(subject, call)
-        got = gradients(gradients.call)
-        usual = pullback(subject, cast(call, own, only=dtype))
+        gradients, usual = pullback(trial.subject, call), pullback(trial.subject, usual_call)
+        if (gradients.inputs, gradients.outputs) != (usual.inputs, usual.outputs):
+            return
         # The same incoming gradients, each in the dtype of its own output.
         weights = {
             i: gradients.call.values[i].to(usual.call.values[i]) for i in usual.weight_indices
         }
         point = usual.call.swap(weights)
-        expected = usual(point)
-    except (Verdict, RuntimeError, IndexError):
+        got, expected = gradients(gradients.call), usual(point)
+        results = [trial.subject.run(c) for c in (call, usual_call)]
+    except Fault:
+        raise
+    except Verdict:
         return  # The backward check reports a gradient that cannot be had.
-    if metadata_mismatch(got, expected, dtypes=False):
+    # Results that differ, as the signs of eigenvectors may, have other gradients too.
+    apart = trial.compare.plainly(results[0], results[1], call, False, torch.bfloat16)
+    if apart or metadata_mismatch(got, expected, dtypes=False):
         return
     # A backward in half precision chains several roundings, so only a gross error counts.
     limit = 0.1 if min(own.itemsize, dtype.itemsize) == 2 else 0.01
     scale = max(0.01, *map(magnitude, expected.values()))
-    gross = [k for k, t in expected.items() if magnitude(got[k].double() - t) > limit * scale]
+    gross = [k for k, t in expected.items() if magnitude(widen(got[k]) - widen(t)) > limit * scale]
     gross += [k for k, t in expected.items() if t.isfinite().any() and got[k].isnan().all()]
 
     def pick(grads: Outputs) -> Outputs:
         return {name: grads[name] for name in gross}
 
     if gross and (
-        mismatch := subject.compare(pick(got), lambda c: pick(usual(c)), point, False, dtype)
+        mismatch := trial.compare(pick(got), lambda c: pick(usual(c)), point, False, dtype)
     ):
         raise Failed(f"the gradient is wrong in {dtype_name(dtype)}", call, mismatch)
 
 
-def mixed(subject: Subject) -> str:
-    subject.need_deterministic()
+@check(
+    "dtype_mixed", "Check the dtype of every tensor, not only the first.", owns=Change.MIXED_DTYPES
+)
+def mixed(trial: Trial) -> str:
+    trial.need_deterministic()
+    subject = trial.subject
     other = {torch.int64: torch.int32, torch.int32: torch.int64, torch.float64: torch.float32}
-    accepted = 0
-    refused: list[Unsupported] = []
-
-    def probe(base: Call) -> None:
-        nonlocal accepted
-        if len(base.tensors) < 2:
-            raise NotRun("there is no second tensor")
-        for i, t in list(base.tensors.items())[:4]:
+    bases = {}
+    for base in trial.samples:
+        for i, t in list(base.operands.items())[:4] if len(base.tensors) > 1 else ():
             if t.dtype in other and not t.is_floating_point():
                 if not base.floats or not t.equal(t.int().to(t.dtype)):
                     continue
             elif t.dtype not in FLOATS or len(base.floats) < 2:
                 continue
-            changed = t.to(other.get(t.dtype, torch.float64))
-            call = base.swap({i: changed}, f"{base.slots[i].name} in another dtype")
-            try:
-                with refusal("a tensor in another dtype", call):
-                    got = subject.run(call)
-            except Unsupported as verdict:
-                refused.append(verdict)
-                continue
-            accepted += 1
-            if mismatch := subject.compare(got, subject.run, base, False, torch.float32):
-                raise Failed("the result changes with one argument's dtype", call, mismatch)
+            if not base.slots[i].keeps_dtype:
+                values = {i: t.to(other.get(t.dtype, torch.float64))}
+                note = f"{base.slots[i].name} in another dtype"
+                bases[base.swap(values, note, Change.MIXED_DTYPES)] = base
+    if not bases:
+        raise NotRun("no two tensors have dtypes to mix")
 
-    subject.search(subject.samples, probe)
-    if not accepted:
-        raise refused[0] if refused else NotRun("no two tensors have dtypes to mix")
-    return f"right for {accepted} mixes of dtypes" + f", refuses {len(refused)}" * bool(refused)
+    def probe(call: Call) -> None:
+        got = subject.run(call, what="a tensor in another dtype")
+        if mismatch := trial.compare(got, subject.run, bases[call], False, torch.float32):
+            raise Failed("the result changes with one argument's dtype", call, mismatch)
+
+    accepted = trial.search(bases, probe, optional=True) or trial.search(bases, probe)
+    refused = len(bases) - accepted
+    return f"right for {accepted} mixes of dtypes" + f", refuses {refused}" * bool(refused)

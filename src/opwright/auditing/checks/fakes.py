@@ -5,63 +5,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-from torch.utils import _pytree as pytree
 
+from opwright.auditing import internals
 from opwright.auditing.calls import Call, dtype_name
-from opwright.auditing.checks.contracts import forms
-from opwright.auditing.layouts import contiguous
-from opwright.auditing.resizing import integers
-from opwright.auditing.subject import Subject
-from opwright.auditing.survey import Survey
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Unsupported, refusal
+from opwright.auditing.checks.declaring import check
+from opwright.auditing.inputs.layouts import contiguous
+from opwright.auditing.inputs.resizing import resized
+from opwright.auditing.inputs.roles import extents, integers, named_as_a_size
+from opwright.auditing.inputs.survey import Survey
+from opwright.auditing.internals import pytree
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
 
-_NAME_OF_A_SIZE = re.compile(
-    r"(\w+_)?(n|m|size|sizes|shape|len|length|numel|count|rows|cols|columns|height|width)"
+
+@check(
+    "fake",
+    "Allocate in the fake kernel (register_fake) exactly as in the real one. empty_like keeps "
+    "a transposed input's strides, and new_empty is contiguous. For a size that depends on "
+    "the data use torch.library.get_ctx().new_dynamic_size().",
+    about_values=False,
+    operators_only=True,
 )
+def fake(trial: Trial) -> str:
+    runs = {run.call: run for run in trial.inputs.forms}
+    if trial.fake.exists:
+        runs |= {variant.call: variant.first for variant in trial.inputs.variants}
+    # PyTorch does not hold its own operators to their fake strides.
+    strides = not (trial.target.builtin or trial.target.composite)
 
-
-def _results(subject: Subject, live: Call) -> list[Any]:
-    args, kwargs = subject.prepare(live).arguments()
-    return pytree.tree_leaves(subject.op(*args, **kwargs))
-
-
-def fake(subject: Subject) -> str:
-    compared = 0
-
-    def compare(call: Call) -> None:
-        nonlocal compared
-        subject.announce(call)
-        try:
-            real = _results(subject, call.copy())
-        except Exception:
-            return
-        with refusal("the fake kernel", call):
-            traced = subject.trace(call)
-        # PyTorch does not hold its own operators to their fake strides.
-        if mismatch := _difference(real, traced, not (subject.builtin or subject.composite)):
+    def probe(call: Call) -> None:
+        real = pytree.tree_leaves((runs.get(call) or trial.subject.record(call)).result)
+        if mismatch := _difference(real, trial.fake.trace(call), strides):
             raise Failed("the fake kernel's output is not like the real one's", call, mismatch)
-        compared += 1
 
-    def probe(base: Call) -> None:
-        compare(base)
-        refused = None
-        for call in forms(subject, base)[1:]:
-            try:
-                compare(call)
-            except Unsupported as verdict:
-                refused = refused or verdict
-        if refused:
-            raise refused
-
-    others = [variant.call for survey in subject.surveys for variant in survey.grow()]
-    subject.search(
-        subject.samples + others * subject.has_fake,
-        lambda call: compare(call) if call in others else probe(call),
-    )
-    return f"describes the real output for {compared} inputs"
+    return f"describes the real output for {trial.search(runs, probe, shrink=True)} inputs"
 
 
 def _difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch | None:
@@ -94,69 +71,60 @@ def _difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch |
     return None
 
 
-def dynamic_shapes(subject: Subject) -> str:
-    surveys = {survey.sample: survey for survey in subject.surveys}
-
-    def probe(call: Call) -> None:
-        if call in surveys:
-            _stays_symbolic(subject, surveys[call])
-
-    subject.search(subject.samples, probe)
+@check(
+    "dynamic_shapes",
+    "Keep sizes symbolic: x.shape[0] rather than len(x) or int(...), SymInt rather than int "
+    "in the schema, and sym_sizes() rather than sizes() in a C++ Meta kernel.",
+    about_values=False,
+    operators_only=True,
+)
+def dynamic_shapes(trial: Trial) -> str:
+    surveys = {survey.sample: survey for survey in trial.inputs.surveys}
+    trial.search(surveys, lambda call: _stays_symbolic(trial, surveys[call]))
     return "one graph serves every size"
 
 
-def _stays_symbolic(subject: Subject, survey: Survey) -> None:
+def _stays_symbolic(trial: Trial, survey: Survey) -> None:
     call = survey.sample
-    size_arguments = _size_arguments(subject, survey)
-    for i in size_arguments:
-        if not _takes_symint(subject, call.slots[i].name):
-            name = call.slots[i].name.partition("[")[0]
-            raise Failed(
-                f"{name} is a size, but the schema types it as int, so each value recompiles",
-                call,
-                Mismatch(f"SymInt for {name}", str(subject.op._schema)),
-            )
+    size_arguments = _size_arguments(trial, survey)
 
     # Only a size that both kernels let vary can be wrongly fixed.
-    variants = [v for v in survey.variants if not subject.has_fake or subject.traces(v.call)]
+    variants = [v.call for v in survey.small if not trial.fake.exists or trial.fake.takes(v.call)]
     variable = {
-        size
-        for size in survey.sizes
-        if any(variant.sizes.get(size, size) not in (size, 1) for variant in variants)
+        old
+        for variant in variants
+        for i, t in call.tensors.items()
+        for old, new in zip(t.shape, variant.values[i].shape, strict=False)
+        if new not in (old, 1) and old > 1
     }
     if not variable and not size_arguments:
         raise NotRun("the operator takes the samples at no other size")
 
-    env = ShapeEnv()
-    mode = FakeTensorMode(shape_env=env)
+    mode = internals.fake_mode()
+    env: Any = mode.shape_env
     symbols: dict[int, Any] = {}
-    changes: dict[int, Any] = {}
+    values: dict[int, Any] = {}
     for i, t in contiguous(call).tensors.items():
-        kinds = [DimDynamic.DUCK if size in variable else DimDynamic.STATIC for size in t.shape]
-        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
-        changes[i] = mode.from_tensor(t, symbolic_context=context)
-        symbols |= {n: s for n, s in zip(t.shape, changes[i].shape, strict=True) if n in variable}
-    numels = {call.values[i].numel(): t.numel() for i, t in changes.items()}
-    for i, value in integers(call).items():
-        if not _takes_symint(subject, call.slots[i].name):
-            continue
-        if i in size_arguments and value not in symbols and value not in numels:
-            source = ConstantSource(f"argument{i}")
-            symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
-            symbols[value] = env.create_symintnode(symbol, hint=value)
-        if i in size_arguments:
-            changes[i] = symbols.get(value, numels.get(value))
-    with refusal("tracing with symbolic sizes", call), mode:
-        _results(subject, call.swap(changes))
+        values[i] = internals.symbolic_tensor(mode, t, variable)
+        symbols |= {n: s for n, s in zip(t.shape, values[i].shape, strict=True) if n in variable}
+    numels = {call.values[i].numel(): t.numel() for i, t in values.items()}
+    for i in size_arguments:
+        value = call.values[i]
+        if value not in symbols and value not in numels:
+            symbols[value] = internals.symbolic_int(env, f"argument{i}", value)
+        values[i] = symbols.get(value, numels.get(value))
+    args, kwargs = trial.subject.prepare(call).swap(values).arguments()
+    with trial.subject.trying("tracing with symbolic sizes", call), mode:
+        trial.target.function(*args, **kwargs)
 
     # A guard such as size % 8 == 0, or size <= 1024, still lets one graph serve many sizes.
-    hints = {s.node._expr: size for size, s in symbols.items() if not isinstance(s, int)}
+    hints = {internals.symbol_of(s): size for size, s in symbols.items() if not isinstance(s, int)}
     fixed = [size for symbol, size in hints.items() if env.simplify(symbol).is_number]
     for guard in env.guards:
         equation = guard.expr
         if equation.is_Equality and equation.free_symbols <= hints.keys():
             scaled = ({symbol: k * size for symbol, size in hints.items()} for k in (2, 3, 16))
-            if not any(equation.subs(values) for values in scaled):
+            if not any(map(equation.subs, scaled)) and not _relates(equation, hints, survey):
                 fixed += [hints[symbol] for symbol in equation.free_symbols]
     if fixed:
         sizes = " and ".join(map(str, sorted(set(fixed))))
@@ -168,32 +136,68 @@ def _stays_symbolic(subject: Subject, survey: Survey) -> None:
         )
 
 
-def _takes_symint(subject: Subject, name: str) -> bool:
-    """`real_type` prints SymInt as int in some releases, so read the schema's own text."""
-    name = re.escape(name.partition("[")[0])
-    return bool(re.search(rf"SymInt\S* {name}\b", str(subject.op._schema)))
+def _relates(equation: Any, hints: dict[Any, int], survey: Survey) -> bool:
+    """Whether a guard also holds at other sizes that the kernel takes, as `a == b + 1` may."""
+    for variant in survey.small:
+        pairs = ((t, variant.call.values[i]) for i, t in survey.sample.tensors.items())
+        sizes = {old: new for a, b in pairs for old, new in zip(a.shape, b.shape, strict=False)}
+        values = {
+            symbol: sizes.get(hints[symbol], hints[symbol]) for symbol in equation.free_symbols
+        }
+        if all(new != hints[symbol] for symbol, new in values.items()) and equation.subs(values):
+            return True
+    return False
 
 
-def _size_arguments(subject: Subject, survey: Survey) -> list[int]:
-    """Return the integer arguments that a caller would compute from a tensor's shape."""
-    call = survey.sample
-    extents = {n for t in call.tensors.values() for n in (*t.shape, t.numel())}
-    before = [t.shape for t in subject.run(call).values()]
-    found = []
+def _size_arguments(trial: Trial, survey: Survey) -> list[int]:
+    """Return the `SymInt` arguments that act as sizes, and fail on a size that is an `int`."""
+    call, schema, found = survey.sample, str(trial.target.schema), []
     for i, value in integers(call).items():
-        named = _NAME_OF_A_SIZE.fullmatch(call.slots[i].name.partition("[")[0])
-        if value < 2 or not (named or value in extents):
+        name = call.slots[i].argument
+        sets_a_size, tied = _sets_a_size(trial, call, i), _is_tied(trial, call, i)
+        if value < 2 or not (sets_a_size or tied):
             continue
-        followers = [v.call for v in survey.variants if v.call.values[i] != value]
-        # Smaller is safe even for a kernel that checks nothing.
-        changed = call.swap({i: value - 1})
-        try:
-            after = [t.shape for t in subject.run(changed).values()]
-        except Exception:
-            if followers:  # It is accepted only together with a tensor's size.
-                found.append(i)
-            continue
-        sizes = zip(sum(map(tuple, before), ()), sum(map(tuple, after), ()), strict=False)
-        if (value, value - 1) in sizes:
+        # `real_type` prints SymInt as int in some releases, so read the schema's own text.
+        if re.search(rf"SymInt\S* {re.escape(name)}\b", schema):
             found.append(i)
+        elif tied or named_as_a_size(call, i):
+            raise Failed(
+                f"{name} is a size, but the schema types it as int, so each value recompiles",
+                call,
+                Mismatch(f"SymInt for {name}", schema),
+            )
+        else:
+            trial.note(
+                f"If {name} varies from call to call, type it SymInt, or each value recompiles"
+            )
     return found
+
+
+def _sets_a_size(trial: Trial, call: Call, i: int) -> bool:
+    """Ask the fake, since the kernel may not be safe with another value."""
+    value = call.values[i]
+    for other in (value + 1, value - 1):
+        try:
+            results = [trial.fake.trace(c) for c in (call, call.swap({i: other}))]
+        except Refused:
+            continue
+        before, after = (
+            [n for t in result if isinstance(t, Tensor) for n in t.shape if isinstance(n, int)]
+            for result in results
+        )
+        return (value, other) in zip(before, after, strict=False)
+    return False
+
+
+def _is_tied(trial: Trial, call: Call, i: int) -> bool:
+    """Whether the operator takes a larger tensor only if the integer grows with it."""
+    value = call.values[i]
+    if value not in extents(call.swap(dict.fromkeys(integers(call), 0))):
+        return False
+    for size in {n for t in call.operands.values() for n in t.shape if n > 1}:
+        grown = list(resized(call, {size: 2 * size}, trial.subject.seed))
+        if len(grown) == 2 and grown[0].values[i] != value:
+            following, staying = grown[0], grown[0].swap({i: value})
+            if trial.inputs.is_valid(following) and trial.subject.accepts(following):
+                return not trial.subject.accepts(staying)
+    return False

@@ -8,16 +8,19 @@ from torch import Tensor
 from torch.autograd import forward_ad as dual
 
 from opwright.auditing.calls import Call, Function, Outputs
-from opwright.auditing.differentiation import (
+from opwright.auditing.checks.declaring import ANY_USE, check
+from opwright.auditing.inputs.values import narrow
+from opwright.auditing.oracles.gradients import (
     functional,
     generic_point,
     inexact,
     pullback,
     with_grad,
 )
-from opwright.auditing.slopes import SlopeTest, random_direction, weigh, weights_for
+from opwright.auditing.oracles.slopes import SlopeTest, random_direction, weigh, weights_for
 from opwright.auditing.subject import Subject
-from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict, refusal
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Failed, NotRun, Refused, Unsupported, Verdict
 
 Push = Callable[[Function, Call, int, Tensor], Outputs]
 """Returns the tangent of each output, given the tangent of the argument at an index."""
@@ -49,13 +52,24 @@ _MODES: dict[str, Push] = {
 }
 
 
-def forward_ad(subject: Subject) -> str:
-    subject.need_repeatable()
+@check(
+    "forward_ad",
+    "register_autograd covers reverse mode only. Register an Autograd kernel that has a jvp, "
+    "as the Opwright templates do, or have callers go through an autograd.Function with a "
+    'jvp. If nobody needs forward mode, pass purpose="training" or purpose="inference", or accept '
+    'just this with ignore=["forward_ad"].',
+    function_hint="Give the autograd.Function a right jvp. If nobody needs forward mode, pass "
+    'purpose="training" or purpose="inference".',
+    level=ANY_USE,
+)
+def forward_ad(trial: Trial) -> str:
+    trial.need_repeatable()
+    subject, builtin = trial.subject, trial.target.builtin
     function = functional(subject.invoke)
 
     def probe(base: Call) -> None:
-        if not base.floats:
-            raise NotRun("no argument is a floating-point tensor")
+        if not base.differentiable:
+            raise NotRun("no argument is a floating-point tensor that may have a gradient")
         call = generic_point(subject, base)
         weights = weights_for(_differentiable_outputs(subject, call), subject.seed)
         if not weights:
@@ -63,7 +77,7 @@ def forward_ad(subject: Subject) -> str:
 
         refusals: list[Verdict] = []
         working = []
-        indices = list(call.floats)
+        indices = call.differentiable
         with suppress(Verdict):  # An argument that refuses a gradient is a constant.
             indices = pullback(subject, call).inputs
         for index in indices:
@@ -76,19 +90,20 @@ def forward_ad(subject: Subject) -> str:
         if not working:
             raise refusals[0]
         # Several built-in operators have no right second derivative in forward mode.
-        if not subject.builtin:
+        if not builtin:
             _second_order(subject, function, call, working, weights)
 
-    subject.search(subject.samples, probe)
-    return "right with dual tensors, jvp and jacfwd" + ", also nested" * (not subject.builtin)
+    trial.search(trial.samples, probe, shrink=True)
+    return "right with dual tensors, jvp and jacfwd" + ", also nested" * (not builtin)
 
 
 def _differentiable_outputs(subject: Subject, call: Call) -> Outputs:
     """Leave out the outputs that are marked as not differentiable."""
     function = functional(subject.invoke)
-    outputs = inexact(function(call.copy()))
-    for inputs in (list(call.floats), list(call.floats)[:1]):
-        with suppress(Exception):
+    constant = {slot.name for slot in call.slots if slot.no_grad}
+    outputs = {k: t for k, t in inexact(function(call.copy())).items() if k not in constant}
+    for inputs in (call.differentiable, call.differentiable[:1]):
+        with suppress(Refused):
             tracked = function(with_grad(call, inputs))
             return {name: t for name, t in outputs.items() if tracked[name].requires_grad}
     return outputs
@@ -104,9 +119,10 @@ def _test(
     push: Push,
 ) -> None:
     def claim(direction: Tensor, function: Function = function) -> float:
-        with refusal(mode, call):
-            tangent = direction.to(call.values[index].dtype)
-            return weigh(push(function, call.copy(), index, tangent), weights)
+        live, tangent = call.copy(), narrow(direction, call.values[index])
+        with subject.trying(mode, call):
+            tangents = push(function, live, index, tangent)
+        return weigh(tangents, weights)
 
     mismatch = SlopeTest(lambda c: function(c.copy()), call, index, weights).refute(
         claim, subject.seed
@@ -129,24 +145,26 @@ def _second_order(
 ) -> None:
     """Push tangents through the first derivatives, as jacfwd(jacfwd) and hessian do."""
     inner = indices[0]
-    tangent = random_direction(call.values[inner], subject.seed + 1).to(call.values[inner].dtype)
+    tangent = narrow(random_direction(call.values[inner], subject.seed + 1), call.values[inner])
 
     def slope(live: Call) -> Outputs:
-        return _with_jvp(function, live, inner, tangent)
+        with subject.trying("jvp", call):
+            return _with_jvp(function, live, inner, tangent)
 
     def gradient(live: Call) -> Outputs:
         def outputs_of(x: Tensor) -> Outputs:
             outputs = function(live.swap({inner: x}))
             return {name: outputs[name] for name in weights}
 
-        return {"gradient": torch.func.vjp(outputs_of, live.values[inner])[1](weights)[0]}
+        with subject.trying("vjp", call):
+            return {"gradient": torch.func.vjp(outputs_of, live.values[inner])[1](weights)[0]}
 
     nested: dict[str, Function] = {"jvp nested in jvp, as in jacfwd(jacfwd),": slope}
     with suppress(Verdict):
         pullback(subject, call)
         nested["vjp nested in jvp, as in hessian,"] = gradient
     for mode, derivative in nested.items():
-        with refusal(mode, call):
+        with subject.trying(mode, call):
             first = derivative(call.copy())
         first = {name: t for name, t in first.items() if name in (*weights, "gradient")}
         for index in indices:

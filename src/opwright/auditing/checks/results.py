@@ -1,126 +1,159 @@
 """Is the result right, and the same in every layout and grad mode?"""
 
+from contextlib import suppress
+
 import torch
 
-from opwright.auditing.calls import Call, Outputs
-from opwright.auditing.compare import metadata_mismatch
-from opwright.auditing.differentiation import functional, with_grad
-from opwright.auditing.layouts import contiguous, relayouts
-from opwright.auditing.subject import Subject
-from opwright.auditing.values import generator, vary
-from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict, refusal
+from opwright.auditing.calls import Call, Change, Outputs
+from opwright.auditing.checks.declaring import check
+from opwright.auditing.inputs.layouts import contiguous, relayouts
+from opwright.auditing.inputs.values import generator, vary
+from opwright.auditing.oracles.compare import metadata_mismatch
+from opwright.auditing.oracles.gradients import functional, with_grad
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
 
 
-def against_reference(subject: Subject, call: Call) -> None:
-    got, expected = subject.run(call), subject.run_reference(call)
-    dtypes = not _answers_in_float64(call, got, expected)
-    if not subject.compare.plainly(got, expected, call, dtypes):
+def against_reference(trial: Trial, call: Call, got: Outputs | None = None) -> None:
+    """Compare a result with the reference's. `got` may be that of the first call at this size."""
+    subject, compare = trial.subject, trial.compare
+    got = subject.run(call) if got is None else got
+    expected = subject.run_reference(call)
+    if not got and not expected:
+        raise NotRun("it returns and writes no tensor or number")
+    dtypes = not answers_in_float64(call, got, expected)
+    if not compare.plainly(got, expected, call, dtypes):
         return
-    if subject.random:
+    if trial.random:
         mismatch = metadata_mismatch(got, expected, dtypes)
-        if not mismatch or _shape_is_random(subject, call, got):
+        seeds = range(subject.seed + 1, subject.seed + 8)
+        if not mismatch or any(metadata_mismatch(subject.run(call, n), got) for n in seeds):
             raise NotRun("the operator is random, and draws other numbers than the reference")
     else:
-        mismatch = subject.compare(got, subject.run_reference, call, dtypes)
+        mismatch = compare(got, subject.run_reference, call, dtypes)
     if mismatch:
-        raise Failed("the result differs from the reference's", call, mismatch)
+        raise instability(trial, call, got, mismatch) or Failed(
+            "the result differs from the reference's", call, mismatch
+        )
 
 
-def _answers_in_float64(call: Call, got: Outputs, expected: Outputs) -> bool:
-    """A reference may work in float64 to be exact, and not round its answer."""
-    inputs = {t.dtype for t in call.floats.values()}
-    pairs = zip(got.values(), expected.values(), strict=False)
-    return all(
-        a.dtype == b.dtype or (a.dtype in inputs and b.dtype == torch.float64) for a, b in pairs
+def instability(trial: Trial, call: Call, first: Outputs, mismatch: Mismatch) -> Failed | None:
+    """Return the failure to report if later calls give another result than the first."""
+    if trial.random or not trial.compare.plainly(trial.subject.run(call), first, call):
+        return None
+    if trial.varies(call, [trial.subject.seed] * 3):
+        hint = "Look for a race, such as a missing barrier or atomic, or for uninitialised memory."
+        return Failed("two calls on one input give different results", call, mismatch, hint)
+    hint = (
+        "An autotuner runs the kernel once for each config on the first call. Name what the kernel "
+        "updates in restore_value, or what it adds to in reset_to_zero."
+    )
+    return Failed(
+        "the first call at a size gives another result than later ones", call, mismatch, hint
     )
 
 
-def _shape_is_random(subject: Subject, call: Call, got: Outputs) -> bool:
-    return any(metadata_mismatch(subject.run(call, subject.seed + n), got) for n in range(1, 8))
+def answers_in_float64(call: Call, got: Outputs, expected: Outputs) -> bool:
+    """A reference may work in float64 to be exact, and not round its answer."""
+    inputs = {t.dtype for t in call.inexact.values()}
+    exact = (torch.float64, torch.complex128)
+    pairs = zip(got.values(), expected.values(), strict=False)
+    return all(a.dtype == b.dtype or (a.dtype in inputs and b.dtype in exact) for a, b in pairs)
 
 
-def reference(subject: Subject) -> str:
-    if subject.reference is None:
+@check(
+    "reference",
+    "Fix the kernel, or the reference. If the kernel approximates on purpose, pass rtol= "
+    "and atol=.",
+)
+def reference(trial: Trial) -> str:
+    if trial.subject.reference is None:
         raise NotRun("no reference was given")
-    subject.search(subject.samples, lambda call: against_reference(subject, call))
+    first = {run.call: run.outputs for run in trial.first_runs}
+
+    def probe(call: Call) -> None:
+        against_reference(trial, call, first.get(call))
+        against_reference(trial, call)
+
+    trial.search(trial.samples, probe)
     return "equals the reference on the samples"
 
 
-def layouts(subject: Subject) -> str:
-    subject.need_repeatable()
-    tried = 0
+@check(
+    "layouts",
+    "Index with the strides and start from data_ptr(), or call .contiguous() on each input. "
+    "Write a non-contiguous output through a temporary and copy_().",
+    owns=Change.LAYOUT,
+)
+def layouts(trial: Trial) -> str:
+    trial.need_repeatable()
+    subject, tried = trial.subject, 0
+
+    def same_as_contiguous(call: Call) -> None:
+        nonlocal tried
+        dense = contiguous(call)
+        try:
+            expected = subject.run(dense)
+        except Refused:
+            raise NotRun("the operator refuses the derived values") from None
+        got = subject.run(call, what="another layout")
+        if trial.compare.plainly(got, expected, dense):
+            # A random kernel may draw in memory order, so only agreement proves anything.
+            trial.need_deterministic()
+            mismatch = trial.compare(got, subject.run, dense)
+            # The reference may depend on the layout in the same way.
+            excused = subject.expected(call) and not trial.compare(got, subject.run_reference, call)
+            if mismatch and not excused and not trial.signs_may_be_free(got, expected, call):
+                raise Failed(
+                    "the result changes with the memory layout of the input", call, mismatch
+                )
+        tried += bool(got)
 
     def probe(base: Call) -> None:
-        nonlocal tried
-        if not any(t.numel() for t in base.tensors.values()):
+        if not any(t.numel() for t in base.operands.values()):
             raise NotRun("no argument is a tensor with elements")
-        refused: Verdict | None = None
-        for call in relayouts(base):
-            try:
-                _same_as_contiguous(subject, call)
-                tried += 1
-            except Unsupported as verdict:
-                refused = refused or verdict
-        if refused:
-            raise refused
+        trial.search(relayouts(base), same_as_contiguous)
 
-    # Varied values as well, since a constant sample reads the same in any order.
-    varied = [vary(sample, generator(subject.seed)) for sample in subject.samples]
-    bases = subject.bases if len(subject.bases) > len(varied) else subject.samples + varied
-    if subject.random:
-        return _random_layouts(subject)
-    subject.search(bases, probe)
+    if trial.random:
+        for sample in trial.samples:
+            for call in relayouts(sample):
+                same_as_contiguous(call)
+    else:
+        # Varied values as well, since a constant sample reads the same in any order.
+        varied = [vary(sample, generator(subject.seed)) for sample in trial.samples]
+        bases = trial.inputs.bases
+        trial.search(bases if len(bases) > len(varied) else bases + varied, probe, shrink=True)
     if not tried:
-        raise NotRun("the operator refuses the derived values")
-    return f"the same result in {tried} layouts"
+        raise NotRun("it takes no tensor with elements, or gives none")
+    return f"the same result{' from the same seed' * trial.random} in {tried} layouts"
 
 
-def _same_as_contiguous(subject: Subject, call: Call) -> None:
-    dense = contiguous(call)
-    try:
-        subject.run(dense)
-    except Exception:
-        return  # Expanding changed the values, and they left the operator's domain.
-    with refusal("another layout", call):
-        got = subject.run(call)
-    if mismatch := subject.compare(got, subject.run, dense):
-        usable = subject.reference is not None and subject.in_domain(call)
-        if usable and not subject.compare(got, subject.run_reference, call):
-            return  # The reference depends on the layout in the same way.
-        raise Failed("the result changes with the memory layout of the input", call, mismatch)
-
-
-def _random_layouts(subject: Subject) -> str:
-    """A random kernel may draw in memory order, so only agreement proves anything."""
-    calls = [call for sample in subject.samples for call in relayouts(sample)]
-    try:
-        for call in calls:
-            _same_as_contiguous(subject, call)
-    except Failed:
-        subject.need_deterministic()
-    if not calls:
-        raise NotRun("no argument is a tensor with elements")
-    return f"the same result from the same seed in {len(calls)} layouts"
-
-
-def inference_mode(subject: Subject) -> str:
-    subject.need_repeatable()
+@check(
+    "inference_mode",
+    "Register the kernel for the device, not only for Autograd, and compute the same result "
+    "whether or not a gradient is needed.",
+    function_hint="Compute the same result whether or not a gradient is needed.",
+)
+def inference_mode(trial: Trial) -> str:
+    trial.need_repeatable()
+    subject = trial.subject
 
     def probe(call: Call) -> None:
-        with refusal("inference mode", call), torch.inference_mode():
-            got = subject.run(call)
-        if mismatch := subject.compare({k: t.clone() for k, t in got.items()}, subject.run, call):
+        with torch.inference_mode():
+            got = subject.run(call, what="inference mode")
+        if not got:
+            raise NotRun("it returns and writes no tensor or number")
+        if mismatch := trial.compare({k: t.clone() for k, t in got.items()}, subject.run, call):
             raise Failed("the result changes under inference mode", call, mismatch)
-        try:
-            got = functional(subject.invoke)(with_grad(call, list(call.floats)))
-        except Exception:
-            return  # The backward check reports this.
-        # Some operators return what their backward needs only when there will be one.
-        expected = subject.run(call)
-        if subject.random or metadata_mismatch(got, expected):
+        if trial.random or not trial.trains:
             return
-        if mismatch := subject.compare(got, subject.run, call):
-            raise Failed("the result changes when an input requires grad", call, mismatch)
+        with suppress(Refused):  # The backward check reports a refusal.
+            got = functional(subject.invoke)(with_grad(call, call.differentiable))
+            # Some operators return what their backward needs only when there will be one.
+            if metadata_mismatch(got, subject.run(call)):
+                return
+            if mismatch := trial.compare(got, subject.run, call):
+                raise Failed("the result changes when an input requires grad", call, mismatch)
 
-    subject.search(subject.samples, probe)
+    trial.search(trial.samples, probe)
     return "the same result with and without autograd"

@@ -23,6 +23,7 @@ class _Link(ctypes.Structure):
         ("reverse", ctypes.c_bool),
         ("far_end", ctypes.c_bool),
         ("launches", ctypes.c_uint64),
+        ("accesses", ctypes.c_uint64),
         ("report", _Report),
         ("gil_functions", ctypes.c_void_p * 3),
     )
@@ -100,6 +101,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     finally:
         _PENDING.depth -= 1
         STATE.launches["CUDA"] = link.launches
+        STATE.accesses["CUDA"] = link.accesses
         error, _PENDING.error = _PENDING.error, None
         found, _PENDING.warnings = _PENDING.warnings, {}
     if error:  # also if the C++ caught it

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.pybind and not arguments.csrc:
         return _refuse("--pybind needs --csrc DIR")
 
-    _pretend()
+    pretend()
     running.prepare(argv, arguments.is_module)
     for name in arguments.imports:
         try:
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     # It is closed when Python exits, after the program's own threads and exit handlers.
     stack = contextlib.ExitStack()
     try:
-        _start_emulator(stack, arguments)
+        start(stack, arguments.csrc, [arguments.flags], arguments.pybind, arguments.reverse)
     except BuildError as error:
         return _refuse(str(error))
     atexit.register(_say_what_ran)
@@ -83,7 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
     return running.run(argv[0], arguments.is_module)
 
 
-def _pretend() -> None:
+def pretend() -> None:
+    """Show the program a GPU, for the rest of the process."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that nothing runs on a GPU, even if there is one
     os.environ["TRITON_INTERPRET"] = "1"
     # This cache would file a graph that names "cuda" where a run on a real GPU could find it.
@@ -95,23 +96,22 @@ def _pretend() -> None:
         part.pretend()
 
 
-def _start_emulator(stack: contextlib.ExitStack, arguments: argparse.Namespace) -> None:
+def start(
+    stack: contextlib.ExitStack,
+    csrc: Path | str | None,
+    flags: list[str],
+    module: str | None,
+    reverse: bool = False,
+) -> None:
     from opwright.emulator import emulate
     from opwright.emulator.program import operators
 
     before = operators.namespaces()
     with operators.keeping_cpu_kernels():
-        stack.enter_context(
-            emulate(
-                arguments.csrc,
-                reverse=arguments.reverse,
-                flags=[arguments.flags],
-                module=arguments.pybind,
-            )
-        )
+        stack.enter_context(emulate(csrc, reverse=reverse, flags=flags, module=module))
     # The package would define the same operators again, and that ends the process.
     for name in sorted(operators.namespaces() - before - sys.modules.keys()):
-        if arguments.csrc and not arguments.pybind and importlib.util.find_spec(name):
+        if csrc and not module and importlib.util.find_spec(name):
             raise BuildError(f"the package {name} must be imported first: pass --import {name}")
 
 

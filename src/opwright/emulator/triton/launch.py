@@ -44,6 +44,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             values = [arguments.convert(p, given[p.name]) for p in kernel.params]
             interpreter_builder.set_grid_dim(*sizes)
             for program in _programs(sizes):
+                STATE.programs += 1
                 interpreter_builder.set_grid_idx(*program)
                 kernel(*values)
 

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 from triton.runtime import Autotuner, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
+from opwright.emulator.state import STATE
 from opwright.emulator.triton.arguments import tensors_in
 from opwright.emulator.triton.language import as_jit
 from opwright.emulator.triton.launch import launch
@@ -76,6 +77,15 @@ def _run_first_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwar
     single = copy.copy(tuner)
     if len(tuner.configs) > 1:
         single.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        single.configs = list(single.prune_configs(kwargs))[:1]
+        single.configs = list(single.prune_configs(kwargs))[: 1 if STATE.tuned is None else 2]
+    if STATE.tuned is not None:
+        single.cache, single.cache_results = STATE.tuned.setdefault(tuner, {}), False
+        single.do_bench = _run_once
     tuner.best_config = single.configs[0]
     return run(single, *args, **kwargs)
+
+
+def _run_once(launch: Callable[[], Any], **options: Any) -> list[float]:
+    """Stand in for a benchmark. All times are equal, so the first config wins."""
+    launch()
+    return [1.0, 1.0, 1.0]

@@ -42,7 +42,7 @@ namespace opwright {
 // runtime.py has the same struct.
 struct Link {
   bool reverse, far_end;
-  uint64_t launches;
+  uint64_t launches, accesses;
   // Tells Python of a fault or warning, and returns its message. It takes the GIL.
   const char* (*report)(const char* kind, const char* kernel, const char* detail);
   int (*has_gil)();
@@ -130,7 +130,7 @@ void launch(const Launch& launch) {
   running = &launch, kernel_name = launch.name;
   run_grid(launch);
   forget_accesses();
-  running = nullptr, ++launch_number, ++python.launches;
+  running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
   const auto found = std::exchange(fault, std::nullopt);
   const auto warnings = std::exchange(differences, {});

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opwright.auditing.calls import FLOATS, Call
+from opwright.auditing.calls import COMPLEX, FLOATS, Call, Change
+
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FULLY_SUPPORTED = (*FLOATS, *COMPLEX, *_INTEGERS)
 
 
 def generator(seed: int) -> torch.Generator:
@@ -27,9 +30,29 @@ def permutation(size: int, rng: torch.Generator) -> Tensor:
     return torch.randperm(size, generator=rng, device="cpu")
 
 
+def bits(t: Tensor) -> Tensor:
+    """View a dtype for which torch has few operators, such as float8, as plain integers."""
+    if t.dtype in _FULLY_SUPPORTED:
+        return t
+    return t.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[t.itemsize])
+
+
+def widen(t: Tensor) -> Tensor:
+    """Return the values in float64. A complex number becomes a last dimension of two."""
+    t = t.detach()
+    if t.is_floating_point() and "_x2" in str(t.dtype):  # Two numbers to a byte: keep the code.
+        t = bits(t)
+    return (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t.resolve_neg()).double()
+
+
+def narrow(wide: Tensor, like: Tensor) -> Tensor:
+    """Undo `widen`."""
+    return (torch.view_as_complex(wide.contiguous()) if like.is_complex() else wide).to(like.dtype)
+
+
 def magnitude(t: Tensor) -> float:
     """Return the root mean square of the finite elements."""
-    t = t.detach().double()
+    t = widen(t)
     finite = t[t.isfinite()]
     return finite.square().mean().sqrt().item() if finite.numel() else 0.0
 
@@ -59,15 +82,18 @@ def is_sorted(t: Tensor) -> bool:
 
 def tile(t: Tensor, shape: Sequence[int]) -> Tensor:
     """Cut or repeat `t` to a shape of the same rank."""
+    tiled = bits(t)
     for dim, size in enumerate(shape):
         if size != t.shape[dim]:
-            t = t.index_select(dim, torch.arange(size, device=t.device) % t.shape[dim])
-    return t.clone(memory_format=torch.contiguous_format)
+            tiled = tiled.index_select(dim, torch.arange(size, device=t.device) % t.shape[dim])
+    return tiled.clone(memory_format=torch.contiguous_format).view(t.dtype)
 
 
 def draw(t: Tensor, shape: Sequence[int], rng: torch.Generator, spread: float = 0.5) -> Tensor:
     """Return values like those of `t`, each moved up to `spread` of the way to another of them."""
     tiled = tile(t, shape)
+    if t.dtype in COMPLEX and t.numel() and not _is_hermitian(t):
+        return torch.complex(draw(t.real, shape, rng, spread), draw(t.imag, shape, rng, spread))
     if t.dtype not in FLOATS or not tiled.numel():
         return tiled
     pool = t[t.isfinite()].double()
@@ -94,18 +120,38 @@ def draw(t: Tensor, shape: Sequence[int], rng: torch.Generator, spread: float = 
     return moved.to(t.dtype).contiguous()
 
 
+def _is_hermitian(t: Tensor) -> bool:
+    return t.ndim >= 2 and t.shape[-1] == t.shape[-2] > 1 and torch.allclose(t, t.mH, atol=1e-5)
+
+
+def free_values(call: Call) -> dict[int, Tensor]:
+    """Return the tensors whose values the audit may choose."""
+    slots = call.slots
+    return {i: t for i, t in call.inexact.items() if slots[i].role == "data" and not slots[i].state}
+
+
 def vary(call: Call, rng: torch.Generator, spread: float = 0.5) -> Call:
     """Return the call with other floating-point values."""
-    return call.swap({i: draw(t, t.shape, rng, spread) for i, t in call.floats.items()})
+    values = {i: draw(t, t.shape, rng, spread) for i, t in free_values(call).items()}
+    return call.swap(values, "", Change.VALUES)
 
 
-def cast(call: Call, dtype: torch.dtype, only: torch.dtype | None = None) -> Call:
-    """Cast the floating-point tensors and dtype arguments: all, or those that are `only`."""
-    sources = FLOATS if only is None else (only,)
-    changes: dict[int, object] = {
-        i: t.to(dtype) for i, t in call.floats.items() if t.dtype in sources
-    }
-    for i, value in enumerate(call.values):
-        if isinstance(value, torch.dtype) and value in sources:
-            changes[i] = dtype
-    return call.swap(changes)
+def edited(call: Call, i: int, rng: torch.Generator) -> Tensor:
+    """Return other values for one tensor, which are as valid as those that it has."""
+    t, role = call.values[i], call.slots[i].role
+    if not t.numel():
+        return t
+    if role == "offsets":
+        moved = t.clone()
+        moved[1:-1] = (t[1:-1] + t[:-2] + 1) // 2
+        return moved
+    if (
+        role == "data"
+        and t.dtype in FLOATS + COMPLEX
+        and not (drawn := draw(t, t.shape, rng)).equal(t)
+    ):
+        return drawn
+    if not t.ndim:
+        return t
+    longest = 0 if role == "coordinates" else max(range(t.ndim), key=t.shape.__getitem__)
+    return t if role == "index" and is_sorted(t) else bits(t).roll(1, longest).view(t.dtype)

@@ -14,9 +14,17 @@ import torch
 from torch import Tensor
 
 from opwright.auditing.calls import Call, Function, Outputs
-from opwright.auditing.compare import coarsest, metadata_mismatch, widen
-from opwright.auditing.values import generator, impose, magnitude, matrix_structure, signed
-from opwright.auditing.verdicts import Mismatch, NotRun
+from opwright.auditing.inputs.values import (
+    generator,
+    impose,
+    magnitude,
+    matrix_structure,
+    narrow,
+    signed,
+    widen,
+)
+from opwright.auditing.oracles.compare import coarsest, metadata_mismatch
+from opwright.auditing.verdicts import Mismatch, NotRun, Refused
 
 # Relative steps, by the size of the dtype. The best for smooth functions comes first.
 _STEPS = {8: (1e-5, 1e-6, 1e-4, 1e-3, 1e-2), 4: (4e-3, 1e-3, 1.6e-2, 6.4e-2), 2: (0.1, 0.05, 0.2)}
@@ -35,7 +43,7 @@ def weights_for(outputs: Outputs, seed: int) -> Outputs:
     """Return a random gradient for each output, 0 where the output is not finite."""
     rng = generator(seed + 1)
     return {
-        name: (signed(t, rng) * t.detach().isfinite()).to(t.dtype).contiguous()
+        name: narrow(signed(widen(t), rng) * widen(t).isfinite(), t).contiguous()
         for name, t in outputs.items()
     }
 
@@ -50,9 +58,10 @@ def weigh(outputs: Outputs, weights: Outputs) -> float:
 
 
 def random_direction(x: Tensor, seed: int) -> Tensor:
-    """Return a direction that is in scale with `x`, and keeps a matrix's structure."""
-    scale = x.double().abs() + (magnitude(x) / 10 or 1.0)
-    direction = torch.where(x.isfinite(), scale * signed(x, generator(seed + 2)), 0.0)
+    """Return a direction for `widen(x)` in scale with it, that keeps a matrix's structure."""
+    wide = widen(x)
+    scale = wide.abs() + (magnitude(x) / 10 or 1.0)
+    direction = torch.where(wide.isfinite(), scale * signed(wide, generator(seed + 2)), 0.0)
     return impose(matrix_structure(x), direction).contiguous()
 
 
@@ -67,7 +76,7 @@ class SlopeTest:
         self.weights = {name: widen(w) for name, w in weights.items()}
         self.centre = {name: t.detach().clone() for name, t in function(call).items()}
         outputs = [self.centre[name] for name in weights]
-        self.finite = all(t.isfinite().all() for t in (*outputs, *call.floats.values()))
+        self.finite = all(widen(t).isfinite().all() for t in (*outputs, *call.inexact.values()))
         dtype = coarsest([self.x, *outputs])
         self.eps = torch.finfo(dtype).eps
         self.steps = _STEPS[max(2, dtype.itemsize)]
@@ -100,7 +109,7 @@ class SlopeTest:
                 pending += group.chunk(2)
             elif (slope := self._certain_slope(estimates, claimed, part)) is not None:
                 length = direction.view(-1)[group].item()
-                where = [int(i) for i in torch.unravel_index(group[0], self.x.shape)]
+                where = [int(i) for i in torch.unravel_index(group[0], direction.shape)]
                 name = self.call.slots[self.index].name + (str(where) if where else "")
                 return Mismatch(
                     f"derivative in {name} = {slope / length:.5g}, by finite differences",
@@ -124,10 +133,10 @@ class SlopeTest:
     def _estimate(self, direction: Tensor, step: float) -> _Estimate | None:
         sides = []
         for sign in (1, -1):
-            moved = (self.x + sign * step * direction).to(self.x.dtype)
+            moved = narrow(widen(self.x) + sign * step * direction, self.x)
             try:
                 result = self.function(self.call.swap({self.index: moved}))
-            except Exception:
+            except Refused:
                 return None  # The step left the operator's domain.
             if metadata_mismatch(result, self.centre):
                 return None

@@ -5,7 +5,7 @@ Such a finding is still shown, as ignored, with the reason. No other namespace g
 
 import re
 
-from torch._ops import OpOverload
+from opwright.auditing.target import Target
 
 _DERIVATIVES = "backward|double_backward|forward_ad|mutation_grad"
 
@@ -51,10 +51,10 @@ _DEPARTURES = [
 ]
 
 
-def known_departure(op: OpOverload, check: str) -> str | None:
-    if op.namespace != "aten":
+def known_departure(target: Target, check: str) -> str | None:
+    if not target.builtin or not target.name.startswith("aten::"):
         return None
-    name = op._opname.removesuffix("_")
+    name = target.name.removeprefix("aten::").partition(".")[0].removesuffix("_")
     for checks, names, reason in _DEPARTURES:
         if re.fullmatch(checks, check) and re.fullmatch(names, name):
             return reason

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opwright.auditing.calls import Call, Function, Outputs, dtype_name
-from opwright.auditing.values import generator, magnitude, uniform
-from opwright.auditing.verdicts import Mismatch
+from opwright.auditing.calls import FLOATS, Call, Function, Outputs, dtype_name
+from opwright.auditing.inputs.values import bits, generator, magnitude, narrow, uniform, widen
+from opwright.auditing.verdicts import Mismatch, NotRun, Refused
 
 # For each dtype: the relative tolerance, and the absolute one for inputs of size 1 or more.
 _TOLERANCES = {
@@ -23,13 +23,12 @@ _EIGHT_BITS = (0.13, 0.02)
 
 def coarsest(tensors: Iterable[Tensor], default: torch.dtype = torch.float64) -> torch.dtype:
     """Return the floating dtype with the fewest digits."""
-    dtypes = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
+    dtypes = [t.dtype.to_real() if t.is_complex() else t.dtype for t in tensors if _is_inexact(t)]
     return max([default, *dtypes], key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def widen(t: Tensor) -> Tensor:
-    t = t.detach()
-    return (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t).double()
+def _is_inexact(t: Tensor) -> bool:
+    return t.is_complex() or (t.is_floating_point() and "_x2" not in str(t.dtype))
 
 
 def metadata_mismatch(got: Outputs, expected: Outputs, dtypes: bool = True) -> Mismatch | None:
@@ -38,8 +37,19 @@ def metadata_mismatch(got: Outputs, expected: Outputs, dtypes: bool = True) -> M
     for (name, a), b in zip(got.items(), expected.values(), strict=True):
         if a.shape != b.shape:
             return Mismatch(f"{name} of shape {list(b.shape)}", f"shape {list(a.shape)}")
-        if dtypes and a.dtype != b.dtype:
+        if (dtypes and a.dtype != b.dtype) or a.is_complex() != b.is_complex():
             return Mismatch(f"{name} of dtype {dtype_name(b.dtype)}", dtype_name(a.dtype))
+    return None
+
+
+def not_finite(got: Outputs, expected: Outputs) -> Mismatch | None:
+    """Find a NaN or an infinity in place of a number that fits. No rounding explains that."""
+    for (name, a), b in zip(got.items(), expected.values(), strict=True):
+        if _is_inexact(a):
+            actual, wanted = widen(a), widen(b).to(a.device)
+            wrong = ~actual.isfinite() & (wanted.abs() <= torch.finfo(a.dtype).max)
+            if wrong.any():
+                return _describe(name, actual, wanted, wrong)
     return None
 
 
@@ -55,19 +65,23 @@ class Comparer:
         call: Call,
         dtypes: bool = True,
         precision: torch.dtype = torch.float64,
+        move_zeros: bool = False,
     ) -> Mismatch | None:
-        """Compare with `oracle(call)`, allowing for ties, jumps and ill conditioning."""
+        """Compare with `oracle(call)`, allowing for ties, jumps and ill conditioning.
+
+        A zero has no rounding error, so ties between zeros are excused only with `move_zeros`.
+        """
         expected = oracle(call)
         if not self.plainly(got, expected, call, dtypes, precision):
             return None
-        precision = coarsest(call.floats.values(), precision)
-        noise = _sensitivity(oracle, call, expected, precision, wide=False)
+        precision = coarsest(call.inexact.values(), precision)
+        noise = _sensitivity(oracle, call, expected, precision, False, move_zeros)
         if noise is None:
             return None
         mismatch = self.plainly(got, expected, call, dtypes, precision, noise)
         if mismatch and precision.itemsize < 4:
             # A rounded intermediate can carry a few elements over a threshold that is farther off.
-            wide = _sensitivity(oracle, call, expected, precision, wide=True)
+            wide = _sensitivity(oracle, call, expected, precision, True, move_zeros)
             if wide is None or not self.plainly(
                 got, expected, call, dtypes, precision, noise, wide
             ):
@@ -89,15 +103,17 @@ class Comparer:
             return mismatch
         for (name, a), (key, b) in zip(got.items(), expected.items(), strict=True):
             b = b.to(a.device)
-            if a.dtype == b.dtype and a.element_size() > 1 and a.equal(b):
+            if a.dtype == b.dtype and bits(a).equal(bits(b)):
                 continue
-            inexact = a.is_floating_point() or a.is_complex()
+            inexact = _is_inexact(a)
             actual, wanted = widen(a), widen(b)
             allowed = torch.zeros_like(wanted)
             if inexact:
-                dtype = coarsest([a, b, *call.floats.values()], precision)
+                dtype = coarsest([a, b, *call.inexact.values()], precision)
                 allowed = self._allowance(wanted, dtype, call)
-            wrong = ~((actual - wanted).abs() <= allowed) if inexact else a != b
+            wrong = ~((actual - wanted).abs() <= allowed)
+            if a.dtype == b.dtype and not inexact:  # float64 cannot hold every int64.
+                wrong = bits(a) != bits(b)
             if inexact:
                 overflows = ~(wanted.abs() < 0.99 * torch.finfo(a.dtype).max)
                 wrong &= ~(overflows & ~actual.isfinite())
@@ -115,11 +131,30 @@ class Comparer:
                 return _describe(name, actual, wanted, wrong)
         return None
 
+    def but_for_signs(self, got: Outputs, expected: Outputs, call: Call) -> bool:
+        """Whether whole rows or columns have the other sign, and all else is roughly the same."""
+        if metadata_mismatch(got, expected, dtypes=False):
+            return False
+
+        def roughly(a: Tensor, b: Tensor) -> bool:
+            return magnitude(widen(a) - widen(b)) <= 0.05 * magnitude(b)
+
+        flipped = False
+        for a, b in zip(got.values(), expected.values(), strict=True):
+            if roughly(a, b := b.to(a.device)):
+                continue
+            dims = (-1, -2) if a.ndim > 1 and a.dtype in FLOATS else ()
+            signs = [(widen(a) * widen(b)).sum(dim, keepdim=True).sign() for dim in dims]
+            if not any(roughly(a * sign, b) for sign in signs):
+                return False
+            flipped = True
+        return flipped
+
     def _allowance(self, wanted: Tensor, dtype: torch.dtype, call: Call) -> Tensor:
         rtol, atol = _TOLERANCES.get(dtype, _EIGHT_BITS)
         if dtype == torch.float32:  # Rounding errors add up in a long sum.
             rtol *= max(1.0, math.sqrt(call.numel) / 64)
-        scale = max((magnitude(t) for t in call.floats.values()), default=1.0)
+        scale = max((magnitude(t) for t in call.inexact.values()), default=1.0)
         size = wanted.abs().nan_to_num(0.0, 0.0)
         # A few huge elements must not excuse errors in all the others.
         typical = min(magnitude(wanted), 4 * size[size > 0].median().nan_to_num().item())
@@ -128,7 +163,7 @@ class Comparer:
 
 
 def _sensitivity(
-    oracle: Function, call: Call, expected: Outputs, precision: torch.dtype, wide: bool
+    oracle: Function, call: Call, expected: Outputs, precision: torch.dtype, wide: bool, zeros: bool
 ) -> Outputs | None:
     """Return how far each element moves when the inputs move by a rounding error.
 
@@ -137,17 +172,23 @@ def _sensitivity(
     step = torch.finfo(precision).eps * (4 if precision.itemsize >= 4 else 1)
     centre = {name: widen(t).clone() for name, t in expected.items()}
     noise = {name: torch.zeros_like(t) for name, t in centre.items()}
-    reach = {i: t.double().abs().nan_to_num(0.0, 0.0) for i, t in call.floats.items()}
+    inputs = {i: widen(t) for i, t in call.inexact.items()}
+    reach = {i: t.abs().nan_to_num(0.0, 0.0) for i, t in inputs.items()}
+    for i, t in inputs.items():
+        if call.slots[i].role == "coordinates":  # A whole number there may be an index.
+            reach[i] *= t != t.round()
+        elif zeros:
+            reach[i] += (t == 0) * (magnitude(t) or 1.0)
     if wide:
         reach = {i: 4 * (size + magnitude(size)) * (size > 0) for i, size in reach.items()}
     rng = generator(0)
     for _ in range(4):
-        nudges = {i: step * reach[i] * (2 * uniform(t, rng) - 1) for i, t in call.floats.items()}
+        nudges = {i: step * reach[i] * (2 * uniform(t, rng) - 1) for i, t in inputs.items()}
         for sign in (1, -1):
-            moved = {i: (t + sign * nudges[i]).to(t.dtype) for i, t in call.floats.items()}
+            moved = {i: narrow(t + sign * nudges[i], call.values[i]) for i, t in inputs.items()}
             try:
                 result = oracle(call.swap(moved))
-            except Exception:
+            except (Refused, NotRun):
                 continue
             if metadata_mismatch(result, expected):
                 return None

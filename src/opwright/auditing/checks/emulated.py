@@ -1,0 +1,126 @@
+"""What only the emulator can see: a faulty launch, and an offset that wraps at 32 bits."""
+
+from contextlib import suppress
+
+from opwright.auditing import internals
+from opwright.auditing.calls import Call, Change
+from opwright.auditing.checks.declaring import check
+from opwright.auditing.checks.results import against_reference, reference
+from opwright.auditing.checks.sizes import raise_fault_at_some_size
+from opwright.auditing.inputs import far
+from opwright.auditing.inputs.layouts import contiguous
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Failed, Fault, NotRun, Unsupported, Verdict
+from opwright.emulator.faults import Kind
+from opwright.emulator.state import STATE, far_end
+
+FAULT_HINTS: dict[Kind, str] = {
+    "race": "Put a barrier (__syncthreads) between the two accesses, or make the update atomic.",
+    "out_of_bounds": "Compare the index with the size before the access, or mask it, and check on "
+    "the host that the tensors have the shapes and strides that the kernel assumes.",
+    "misaligned": "Use the wide type only if the pointer and the row length allow it.",
+    "uninitialized": "Write the shared memory, and wait at a barrier, before any thread reads it.",
+    "barrier": "Every thread of a block must reach the same barrier, and every lane in a shuffle's "
+    "mask the shuffle.",
+    "launch": "Return before the launch if there is no work, and keep the grid, the block and the "
+    "shared memory within a GPU's limits by looping.",
+}
+_NOT_EMULATED = "no kernel ran in the emulator"
+_MAX_ACCESSES = 2**15
+"""The most that the last block may load and store at a trial size, if it is to get a huge one."""
+
+
+@check(
+    "large_offsets",
+    "Compute offsets in 64 bits: int64_t in CUDA, and tl.program_id(0).to(tl.int64) in Triton, "
+    "before any multiplication. Or raise an error for a tensor that reaches 2**31 elements.",
+    owns=Change.FAR,
+    follows=(reference,),
+)
+def large_offsets(trial: Trial) -> str:
+    if not trial.emulated:
+        raise NotRun(_NOT_EMULATED + ", which alone makes such inputs cheap")
+    samples = [contiguous(sample) for sample in trial.samples]
+    controls: dict[Call, Call] = {}
+    for sample in samples:
+        controls |= zip(far.far_apart(sample), far.far_apart(sample, 2**12), strict=True)
+    tried = trial.search(controls, lambda c: _strided(trial, c, controls[c]), optional=True)
+    for sample in samples:
+        for size in far.leading_sizes(sample):
+            with suppress(NotRun, Unsupported):
+                tried += _contiguous(trial, sample, size)
+    if not tried:
+        raise NotRun("it refuses such inputs, or they would not be cheap for this kernel")
+    return f"no fault in {tried} input{'s' * (tried > 1)} with offsets past 2**31"
+
+
+def _launch(trial: Trial, call: Call) -> object:
+    try:
+        with far.untouched():
+            return trial.subject.result(call, what="a huge input")
+    except Fault as fault:
+        if fault.kind == "launch" and internals.GRID_LIMIT.search(fault.mismatch.actual):
+            raise Unsupported("a GPU refuses its grid at this size", call) from None
+        raise Failed(f"past 2**31 elements, {fault.message}", call, fault.mismatch) from None
+
+
+def _strided(trial: Trial, call: Call, control: Call) -> None:
+    subject = trial.subject
+    try:
+        expected = subject.run(control)
+    except Fault:
+        raise NotRun("it goes wrong at small strides too") from None
+    if trial.random or trial.compare.plainly(expected, subject.run(contiguous(control)), control):
+        raise NotRun("it goes wrong at small strides too")
+    got = subject.keep(_launch(trial, call), call)
+    if mismatch := trial.compare.plainly(got, expected, control):
+        raise Failed("the result changes when a row lies past 2**31 elements", call, mismatch)
+
+
+def _contiguous(trial: Trial, sample: Call, size: int) -> int:
+    """Grow one size until a tensor has 2**31 elements, and run only the last block."""
+    shift = next(
+        (n for n in far.index_shifts(sample, size) if _is_right(trial, sample, size, n)), None
+    )
+    if shift is None:
+        return 0
+    for elements in (2**16, 2**22):
+        call = far.grown(sample, size, far.rows_for(sample, size, elements), shift)
+        before = STATE.accesses.total()
+        try:
+            with far_end(), far.untouched():
+                trial.subject.result(call)
+        except Fault:
+            return 0  # It may need the blocks that were left out.
+        if STATE.accesses.total() - before > _MAX_ACCESSES:
+            return 0
+
+    def probe(call: Call) -> None:
+        with far_end():
+            _launch(trial, call)
+
+    call = far.grown(sample, size, far.rows_for(sample, size, far.FAR), shift)
+    if shift and trial.subject.reference is None:
+        call = call.swap({}, guess=f"its indices point into the dimension of size {size}")
+    return trial.search([call], probe, optional=True)
+
+
+def _is_right(trial: Trial, sample: Call, size: int, shift: int) -> bool:
+    """Whether the sample grows in this way at all, tried at twice its size."""
+    call = far.grown(sample, size, 2 * size, shift)
+    with suppress(Verdict):
+        if trial.inputs.is_valid(call):
+            got = trial.subject.run(call)
+            if trial.subject.reference:
+                against_reference(trial, call, got)
+            return True
+    return False
+
+
+@check("kernel_fault", "Run the kernel in the emulator, with emulate=, or --emulate.")
+def kernel_fault(trial: Trial) -> str:
+    """A fault that any other check meets becomes this one's finding too. See findings.py."""
+    if not trial.emulated:
+        raise NotRun(_NOT_EMULATED)
+    raise_fault_at_some_size(trial)
+    return "no fault in any launch, emulated on the CPU"

@@ -1,0 +1,1 @@
+"""`opwright audit`. The operators run in a worker process, so that a crash is only a finding."""

@@ -1,0 +1,98 @@
+"""The command line of `opwright audit`."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from opwright.auditing.command.supervisor import SLOW_STEPS, BadUse, audit_in_workers
+
+
+def add_parser(subcommands: Any) -> None:
+    parser = subcommands.add_parser(
+        "audit",
+        help="find the faults in an operator that opcheck passes",
+        description="Audit operators. Exit status: 0 if ok, 1 for failures, 2 for bad use.",
+    )
+    parser.add_argument(
+        "target",
+        metavar="MODULE:NAME",
+        help="NAME holds a list of cases, each (op, samples), (op, samples, reference) or a dict "
+        "of audit's arguments. MODULE is a module's name or the path of a .py file",
+    )
+    parser.add_argument("--json", action="store_true", help="print the reports as JSON")
+    for option, text in (
+        ("require", "fail if CHECK is unsupported or not run"),
+        ("ignore", "show a failure of CHECK, but accept it"),
+        ("only", "run just CHECK"),
+    ):
+        parser.add_argument(
+            f"--{option}",
+            metavar="CHECK",
+            action="extend",
+            type=lambda names: names.split(","),
+            help=f"{text} (repeat it, or separate names with commas)",
+        )
+    parser.add_argument(
+        "--inductor", action="store_true", default=None, help="also compile with Inductor (slow)"
+    )
+    parser.add_argument("--seed", type=int, help="seed for the derived inputs (default: 0)")
+    parser.add_argument(
+        "--purpose",
+        choices=("inference", "training"),
+        help="leave out every derivative, or all but the first one in reverse mode",
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=60.0,
+        help=f"the limit for one call (default: 60). One that may compile gets {SLOW_STEPS} times "
+        "as long",
+    )
+    parser.add_argument(
+        "--emulate",
+        action="store_true",
+        help="run CUDA and Triton kernels on the CPU, as `opwright emulate` does",
+    )
+    parser.add_argument("--csrc", metavar="DIR", help="emulate the CUDA sources in this folder")
+    parser.add_argument(
+        "--pybind", metavar="NAME", help="the name by which the module of --csrc is imported"
+    )
+    parser.add_argument("--flags", default="", help="what --csrc is compiled with")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names = ("require", "ignore", "only", "inductor", "seed", "purpose")
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    try:
+        job = {"target": arguments.target, "options": options, "emulator": _emulator(arguments)}
+        reports = audit_in_workers(job, arguments.timeout)
+    except BadUse as error:
+        print(f"opwright audit: error: {error}", file=sys.stderr)
+        return 2
+    ok = all(report.ok for report in reports)
+    if arguments.json:
+        bodies = [json.loads(report.to_json()) for report in reports]
+        print(json.dumps({"ok": ok, "reports": bodies}, indent=2))
+    else:
+        print("\n\n".join(map(str, reports)))
+    return 0 if ok else 1
+
+
+def _emulator(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    if arguments.csrc and not Path(arguments.csrc).is_dir():
+        raise BadUse(f"--csrc expects a folder, but got {arguments.csrc}")
+    if (arguments.pybind or arguments.flags) and not arguments.csrc:
+        raise BadUse("--pybind and --flags need --csrc DIR")
+    if not (arguments.emulate or arguments.csrc):
+        return None
+    return {"csrc": arguments.csrc, "flags": [arguments.flags], "module": arguments.pybind}
+
+
+def _seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, but got {text}")
+    return float(text)

@@ -1,0 +1,112 @@
+"""The process in which `opwright audit` runs operators. It logs each step before it takes it."""
+
+import contextlib
+import ctypes
+import inspect
+import json
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from opwright.auditing.command.cases import load_cases
+from opwright.emulator.faults import BuildError
+
+if TYPE_CHECKING:
+    from opwright.auditing.calls import Call
+    from opwright.auditing.session import Session
+    from opwright.auditing.subject import Step
+
+Emit = Callable[..., None]
+
+
+def open_session(case: dict[str, Any], options: dict[str, Any]) -> "Session":
+    """Add the command line's options to the case's own."""
+    from opwright.auditing.options import as_names
+    from opwright.auditing.runner import audit
+    from opwright.auditing.session import Session
+
+    merged = {**case, **options}
+    for name in {"require", "ignore"} & case.keys() & options.keys():
+        merged[name] = as_names(name, case[name]) | set(options[name])
+    inspect.signature(audit).bind(**merged)
+    return Session(**merged)
+
+
+def work(job: dict[str, Any], emit: Emit, stack: contextlib.ExitStack) -> None:
+    # The cases come first: their module may set a variable that torch reads on import.
+    emulator = job["emulator"]
+    if emulator is not None:
+        from opwright.emulator.program import command as emulating
+
+        emulating.pretend()
+    # A pybind11 module must be there to be imported, and an operator must be defined to be served.
+    if emulator is not None and (emulator["module"] or not emulator["csrc"]):
+        emulating.start(stack, **emulator)
+    cases = load_cases(job["target"])
+    if emulator is not None and emulator["csrc"] and not emulator["module"]:
+        emulating.start(stack, **emulator)
+
+    sessions = []
+    for number, case in enumerate(cases):
+        try:
+            sessions.append(open_session(case, job["options"]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in case {number}: {error}" if len(cases) > 1 else error) from error
+    emit(cases=len(sessions))
+    for session in sessions[job["done"] :]:
+        if not _audit(session, job.pop("results", []), job.pop("crash", None), emit):
+            return
+    emit(done=True)
+
+
+def _audit(
+    session: "Session", earlier: list[Any], crash: dict[str, Any] | None, emit: Emit
+) -> bool:
+    """Emit the report. Return False if the audit has to go on in a new process."""
+    from opwright.auditing import findings
+
+    def announce(call: "Call", step: "Step") -> None:
+        check = session.running
+        emit(
+            operator=session.operator,
+            running=check.name if check else "samples",
+            check=session.to_blame(call, step),
+            call=str(call),
+            by_reference=step == "reference",
+            on_sample=session.trial is None,
+            slow=bool(check and check.compiles and step == "check"),
+        )
+
+    session.remember(map(findings.Result.from_json, earlier))
+    session.on_result = lambda result: emit(result=asdict(result))
+    session.subject.watcher = announce
+    if crash is not None:
+        session.resume_after(findings.Crash(**crash))
+    report = session.report()
+    if session.crash:
+        emit(restart=asdict(session.crash))
+        return False
+    emit(report=asdict(report))
+    return True
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    if sys.platform == "linux":  # Die with the command, even if that is killed outright.
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+    with open(sys.argv[1], "a", buffering=1, encoding="utf-8") as log:
+
+        def emit(**event: Any) -> None:
+            print(json.dumps(event), file=log)
+
+        try:
+            with contextlib.ExitStack() as stack:
+                work(job, emit, stack)
+        except (ValueError, BuildError) as error:
+            emit(error=str(error))
+
+
+if __name__ == "__main__":
+    main()

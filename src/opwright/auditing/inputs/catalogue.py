@@ -1,0 +1,92 @@
+"""All the inputs of one audit. Each kind is derived when a check first asks for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+
+from opwright.auditing.calls import FLOATS, Call
+from opwright.auditing.inputs.binding import Maker
+from opwright.auditing.inputs.casts import main_dtype, run_in
+from opwright.auditing.inputs.edges import Edge, edges
+from opwright.auditing.inputs.layouts import relayouts
+from opwright.auditing.inputs.survey import Survey, Variant
+from opwright.auditing.subject import Run, Subject
+from opwright.auditing.verdicts import Avoided, Fault, Refused
+
+
+class Catalogue:
+    def __init__(
+        self, subject: Subject, makers: list[Maker | None], is_valid: Callable[[Call], bool]
+    ) -> None:
+        self.subject, self.makers, self.is_valid = subject, makers, is_valid
+        self.samples = subject.samples
+        self.refusals: list[Refused] = []
+        """What the operator said to the forms that it does not take."""
+
+    @cached_property
+    def surveys(self) -> list[Survey]:
+        pairs = zip(self.samples, self.makers, strict=True)
+        return [Survey(self.subject, sample, maker, self.is_valid) for sample, maker in pairs]
+
+    @property
+    def bases(self) -> list[Call]:
+        """Each sample, and the same at odd sizes that are past a vector's width."""
+        return self.samples + [survey.medium for survey in self.surveys if survey.medium]
+
+    @property
+    def tiny(self) -> list[Call]:
+        return [survey.tiny for survey in self.surveys if survey.tiny]
+
+    @property
+    def small(self) -> list[Variant]:
+        return _by_size([variant for survey in self.surveys for variant in survey.small])
+
+    @property
+    def large(self) -> list[Variant]:
+        return _by_size([variant for survey in self.surveys for variant in survey.large])
+
+    @property
+    def variants(self) -> list[Variant]:
+        return _by_size(self.small + self.large)
+
+    @property
+    def faults(self) -> list[Fault]:
+        """What the emulator found at the sizes that are missing from `variants`."""
+        _ = self.large
+        return [fault for survey in self.surveys for fault in survey.faults]
+
+    @cached_property
+    def empty(self) -> list[Call]:
+        derived = (survey.derive({axis: 0}) for survey in self.surveys for axis in survey.free)
+        return [call for calls in derived if (call := next(calls, None))]
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        """Unusual values, for which the reference, or else the operator, has a finite answer."""
+        return [edge for s in self.surveys for edge in edges(self.subject, s.sample, s.medium)]
+
+    @cached_property
+    def forms(self) -> list[Run]:
+        """A run of each sample as it is, in each other dtype, and in each other layout."""
+        return [run for sample in self.samples for run in self._forms(sample)]
+
+    def _forms(self, sample: Call) -> Iterator[Run]:
+        own = main_dtype(sample)
+        dtypes = [dtype for dtype in FLOATS if own and dtype != own]
+        forms: list[Call | torch.dtype] = [sample, *dtypes, *relayouts(sample)]
+        for form in forms:
+            # The checks of layouts and dtypes report a fault in one of these.
+            with suppress(Avoided, Fault):
+                try:
+                    if isinstance(form, Call):
+                        yield self.subject.record(form)
+                    else:
+                        yield run_in(self.subject, sample, form)
+                except Refused as refusal:
+                    self.refusals.append(refusal)
+
+
+def _by_size(variants: list[Variant]) -> list[Variant]:
+    return sorted({v.call: v for v in variants}.values(), key=lambda variant: variant.call.numel)

@@ -1,0 +1,109 @@
+"""Inputs whose offsets pass 2**31, made of memory that is hardly touched and so costs nothing.
+
+Only the emulator can be given these, since it stops an access whose offset has wrapped. They must
+never be copied, filled or read whole.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.auditing.calls import Call, Change
+from opwright.auditing.inputs.resizing import shapes_at
+from opwright.auditing.inputs.roles import integers
+from opwright.auditing.internals import Spy, poisoned_memory, pytree
+from opwright.auditing.verdicts import NotRun
+
+FAR = 2**31 + 2**16
+_HUGE = 2**27
+
+
+@contextmanager
+def untouched() -> Iterator[None]:
+    """Leave new memory unfilled, and let no built-in operator touch a huge tensor."""
+
+    def see(op: Any, args: Any, kwargs: Any) -> Any:
+        if not op.is_view and "empty" not in op.name():
+            leaves = pytree.tree_leaves((args, kwargs))
+            sizes = [t.numel() for t in leaves if isinstance(t, Tensor)]
+            lists = [a for a in args if isinstance(a, list | tuple)]
+            sizes += [math.prod(a) for a in lists if all(type(n) is int for n in a)]
+            if "arange" in op.name():
+                sizes += [int(n) for n in leaves if type(n) is int]
+            if max(sizes, default=0) > _HUGE:
+                raise MemoryError(f"{op.name()} would touch all of a huge tensor")
+        return op(*args, **kwargs)
+
+    with poisoned_memory(False), Spy(see):
+        yield
+
+
+def _empty(like: Tensor, shape: list[int]) -> Tensor:
+    try:
+        with poisoned_memory(False):
+            return like.new_empty(shape)
+    except RuntimeError as error:
+        raise NotRun("this machine does not lend the address space for such a tensor") from error
+
+
+def far_apart(call: Call, reach: int = FAR) -> Iterator[Call]:
+    """Yield the call with the rows of one tensor so far apart that the last lies past `reach`."""
+    for i, t in list(call.operands.items())[:4]:
+        if t.ndim > 1 and t.shape[0] > 2 and t.numel() and call.slots[i].role == "data":
+            row = t[0].contiguous()
+            # With three rows or more, the stride itself fits into 32 bits.
+            stride = (max(reach // (t.shape[0] - 1), row.numel()) // 64 + 1) * 64
+            memory = _empty(t, [stride * (t.shape[0] - 1) + row.numel()])
+            spread = memory.as_strided(t.shape, (stride, *row.stride())).copy_(t)
+            note = f"{call.slots[i].name} with its rows far apart"
+            yield call.copy().swap({i: spread}, note, Change.FAR)
+
+
+def rows_for(call: Call, size: int, elements: int) -> int:
+    """Return the size at which a tensor that has this size first has that many elements."""
+    row = max(t.numel() // size for t in call.operands.values() if t.shape[:1] == (size,))
+    return (elements // row // size + 2) * size
+
+
+def leading_sizes(call: Call) -> list[int]:
+    """Return the sizes that are only ever a tensor's first, where no segment depends on them."""
+    if any(slot.role in ("offsets", "lengths", "coordinates") for slot in call.slots):
+        return []
+    tensors = [t for t in call.operands.values() if t.numel()]
+    later = {size for t in tensors for size in t.shape[1:]}
+    later |= {size for i, t in call.tensors.items() if call.slots[i].state for size in t.shape}
+    return sorted({t.shape[0] for t in tensors if t.ndim and t.shape[0] > 1} - later)
+
+
+def index_shifts(call: Call, size: int) -> list[int]:
+    """Return how far an index may move for each new row: by a page, by one, or not at all."""
+    indices = [t for i, t in call.operands.items() if call.slots[i].role == "index"]
+    if not indices or any(size in t.shape for t in indices):
+        return [0]
+    pages = [t.shape[1] for t in call.operands.values() if t.ndim > 2 and t.shape[0] == size]
+    return [*pages[:1], 1, 0]
+
+
+def grown(call: Call, size: int, rows: int, shift: int = 0) -> Call:
+    """Return the call with `rows` in place of `size`. The sample's rows are the last ones.
+
+    Each index moves by `shift` for every new row, so that it still points at them.
+    """
+    values: dict[int, Any] = {}
+    for i, shape in shapes_at(call, {size: rows}).items():
+        t = call.values[i]
+        if shape != list(t.shape):
+            values[i] = _empty(t, shape)
+            if values[i].numel() <= _HUGE:  # Only memory that is new from the system is all zeros.
+                values[i].view(torch.uint8).zero_()
+            values[i][-size:] = t
+        elif call.slots[i].role == "index":
+            values[i] = torch.where(t < 0, t, t + shift * (rows - size))
+    counts = {t.numel(): values[i].numel() for i, t in call.tensors.items() if i in values}
+    counts[size] = rows
+    values |= {i: counts[value] for i, value in integers(call).items() if value in counts}
+    return call.copy().swap(values, f"size {size} grown to {rows}", Change.FAR)

@@ -1,0 +1,151 @@
+"""A sample at other sizes. Equal sizes stay equal, and what points into them stays valid."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import permutations
+
+import torch
+from torch import Tensor
+
+from opwright.auditing.calls import INDICES, Call, Change
+from opwright.auditing.inputs.indices import Limits, resize_integers
+from opwright.auditing.inputs.roles import integers, named_as_a_size
+from opwright.auditing.inputs.values import draw, generator, tile
+
+Sizes = Mapping[int, int]
+"""Maps each size in the sample to the size that replaces it."""
+
+
+def sizes_of(call: Call) -> list[int]:
+    """Return the distinct sizes that may change, smallest first.
+
+    Sizes 0 and 1 mean something, and so do a module's own sizes and the columns of a box.
+    """
+    if not call.tensors:  # A factory's sizes are integer arguments.
+        return sorted({value for value in integers(call).values() if 1 < value < 1024})
+    sizes, fixed = set(), {0, 1}
+    for i, t in call.tensors.items():
+        sizes |= {size - _fence_post(call, i) for size in t.shape}
+        if call.slots[i].state:
+            fixed |= set(t.shape)
+        elif call.slots[i].role == "coordinates" and t.ndim > 1:
+            fixed.add(t.shape[-1])
+    return sorted(sizes - fixed)
+
+
+def _fence_post(call: Call, i: int) -> int:
+    """Return 1 for offsets that have one entry more than another tensor has rows, or else 0."""
+    t = call.values[i]
+    if call.slots[i].role != "offsets" or t[0] != 0:
+        return 0
+    others = {size for j, o in call.tensors.items() if j != i for size in o.shape}
+    named = {value for j, value in integers(call).items() if named_as_a_size(call, j)}
+    return int(len(t) - 1 in others | named and len(t) not in others)
+
+
+def shapes_at(call: Call, sizes: Sizes) -> dict[int, list[int]]:
+    shapes = {i: list(t.shape) for i, t in call.tensors.items()}
+    for i, t in call.operands.items():
+        post = _fence_post(call, i)
+        shapes[i] = [sizes.get(size - post, size - post) + post for size in t.shape]
+    return shapes
+
+
+def resized(call: Call, sizes: Sizes, seed: int) -> Iterator[Call]:
+    """Yield the call at other sizes, in each way that keeps it valid, the likeliest first.
+
+    An integer argument that equals a size may be that size, or may equal it by chance.
+    """
+    following = _resize(call, sizes, generator(seed), follow=True)
+    staying = _resize(call, sizes, generator(seed), follow=False)
+    if following is not None:
+        moved = [i for i, value in integers(call).items() if following.values[i] != value]
+        if not moved:
+            yield following
+            return
+        if all(named_as_a_size(call, i) for i in moved) or not call.tensors:
+            yield following
+        else:
+            guess = f"{call.names(moved)} is a size" if staying is None else ""
+            yield replace(following, rival=staying, guess=guess)
+    if staying is not None:
+        yield staying
+
+
+def _resize(call: Call, sizes: Sizes, rng: torch.Generator, follow: bool) -> Call | None:
+    shapes = shapes_at(call, sizes)
+    extents = {}
+    for i, t in call.tensors.items():
+        extents[t.numel()] = math.prod(shapes[i])
+    extents |= {size: sizes.get(size, size) for t in call.tensors.values() for size in t.shape}
+    extents = {old: new for old, new in (extents | dict(sizes)).items() if old > 1}
+
+    values: dict[int, object] = {}
+    limits = list(extents.items())
+    limits += [  # A paged cache is indexed by its first two dimensions together.
+        (t.shape[:2].numel(), math.prod(shapes[i][:2]))
+        for i, t in call.tensors.items()
+        if t.ndim > 2
+    ]
+    for i, value in integers(call).items():
+        if follow and value in extents:
+            values[i] = extents[value]
+            continue
+        limits.append((value, value))
+        # It may be a position, or a count, along a dimension that is now too short for it.
+        if any(0 < new <= abs(value) <= old != new for old, new in sizes.items()):
+            return None
+
+    for i, t in call.operands.items():
+        role = call.slots[i].role
+        if t.dtype in INDICES and t.numel() and math.prod(shapes[i]):
+            values[i] = resize_integers(t, role, shapes[i], Limits(limits), rng)
+        elif role == "coordinates":
+            shrunk = [new for old, new in sizes.items() if new < old and old not in t.shape[:-1]]
+            inside = not t.numel() or all(new > t.max() + 1 for new in shrunk)
+            values[i] = tile(t, shapes[i]) if inside else None
+        elif role in ("offsets", "lengths") and any(new for _, new in limits):
+            return None  # No segment is left to hold the rows.
+        else:
+            values[i] = draw(t, shapes[i], rng)
+        if values[i] is None:
+            return None
+
+    note = ", ".join(f"{old} to {new}" for old, new in sizes.items() if old != new)
+    kind = Change.SIZE if all(sizes.values()) else Change.EMPTY
+    result = call.swap(values, f"sizes changed from {note}", Change.VALUES, kind)
+    return _with_longest(call, _with_ranges(call, result, sizes))
+
+
+def _with_ranges(call: Call, result: Call, sizes: Sizes) -> Call | None:
+    """Keep pairs of tensors, such as starts and ends, in which one never exceeds the other."""
+    pointers = [i for i, t in call.operands.items() if t.dtype in INDICES and t.numel() > 1]
+    for i, j in permutations(pointers, 2):
+        low, high = call.values[i], call.values[j]
+        if low.shape != high.shape or not (low <= high).all() or low.equal(high):
+            continue
+        strict = int((low < high).all())
+        if not (result.values[i] + strict <= result.values[j]).all():
+            if any(new <= high.max() and new < old for old, new in sizes.items()):
+                return None
+            result = result.swap({k: tile(call.values[k], result.values[k].shape) for k in (i, j)})
+    return result
+
+
+def _with_longest(call: Call, result: Call | None) -> Call | None:
+    """Keep an argument such as `max_len` as large as the longest segment."""
+    for i in call.operands if result else ():
+        assert result is not None
+        if call.slots[i].role not in ("offsets", "lengths") or not result.values[i].numel():
+            continue
+        old, new = (_longest(c.values[i], call.slots[i].role) for c in (call, result))
+        for j, value in integers(call).items():
+            bounds = "max" in call.slots[j].name or (value == old and result.values[j] == value)
+            if bounds and value >= old and new > result.values[j]:
+                result = result.swap({j: new})
+    return result
+
+
+def _longest(t: Tensor, role: str) -> int:
+    return int((t.diff() if role == "offsets" and len(t) > 1 else t).max())

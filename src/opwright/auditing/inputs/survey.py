@@ -1,0 +1,204 @@
+"""Find the other sizes at which an operator takes a sample, and keep its first call at each."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from opwright.auditing.calls import INDICES, Call, Change
+from opwright.auditing.inputs.binding import MAX_ELEMENTS, Maker
+from opwright.auditing.inputs.resizing import resized, shapes_at, sizes_of
+from opwright.auditing.inputs.roles import integers
+from opwright.auditing.inputs.values import generator, vary
+from opwright.auditing.inputs.work import BUDGET, work_of
+from opwright.auditing.state import several_threads
+from opwright.auditing.subject import Run, Subject
+from opwright.auditing.verdicts import Avoided, Fault, Refused
+
+GRAIN = 32768
+"""PyTorch gives a thread at least this many elements."""
+
+Axis = Any
+"""A size that can change: a parameter of the sample's function, or else the size itself."""
+Sizes = Mapping[Axis, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    sizes: Sizes
+    first: Run
+    is_cheap: bool = True
+    """Whether it costs so little that more checks than need it may run it."""
+
+    @property
+    def call(self) -> Call:
+        return self.first.call
+
+    @property
+    def largest(self) -> int:
+        """The number of elements in its largest input or output."""
+        tensors = (*self.call.operands.values(), *self.first.outputs.values())
+        return max((t.numel() for t in tensors), default=0)
+
+
+class Survey:
+    """The variants of one sample that the operator, and the reference if any, accept."""
+
+    def __init__(
+        self, subject: Subject, sample: Call, maker: Maker | None, is_valid: Callable[[Call], bool]
+    ) -> None:
+        self.subject, self.sample, self.maker, self.is_valid = subject, sample, maker, is_valid
+        self.axes: dict[Axis, int] = maker.sizes if maker else {n: n for n in sizes_of(sample)}
+        self.refusals: list[Refused] = []
+        self.faults: list[Fault] = []
+        self._tried: dict[frozenset[tuple[Axis, int]], Variant | None] = {}
+        self._small: list[Variant] = []
+
+        self.free = []
+        for axis, size in self.axes.items():
+            if [odd for odd in (7, 67) if self._add({axis: odd if odd != size else odd + 2})]:
+                self.free.append(axis)
+                self._add({axis: 1})
+                self._add({axis: 32})
+            else:
+                self._add({axis: 2 * size})
+        if len(self.free) < len(self.axes):  # Sizes may be tied by a ratio.
+            for factor in (2, 3):
+                self._add({axis: factor * size for axis, size in self.axes.items()})
+        self.free.sort(key=self.axes.__getitem__)
+
+        self._add(dict.fromkeys(self.free, 1))
+        self.tiny = self._together(2, step=1)
+        odd = self._together(5, step=2)
+        self.medium = (
+            self._together(35 if len(self.free) < 3 else 9, step=2)
+            or self._add({axis: self.axes[axis] + 3 | 1 for axis in self.free})
+            or odd
+        )
+        """The sample at odd sizes that are past a vector's width."""
+        self.small = sorted(self._small, key=lambda variant: variant.call.numel)
+
+    @cached_property
+    def large(self) -> list[Variant]:
+        """Each size alone, and all together: just past the usual largest block, and two grains."""
+        found = []
+        for axis in self.free:
+            # Many short rows take another path through a kernel than many long ones.
+            others = [other for other in self.free if other != axis and self.axes[other] > 16]
+            short = {other: 5 + 2 * rank for rank, other in enumerate(others)}
+            found += self._grow([axis], short) or self._grow([axis], {})
+        found += self._grow(self.free, {}) if len(self.free) > 1 else []
+        for axis in self.axes.keys() - self.free if not found else ():  # It may need a multiple.
+            found += self._grow([axis], {}, multiple=self.axes[axis])
+        return sorted(dict.fromkeys(found), key=lambda variant: variant.call.numel)
+
+    def derive(self, sizes: Sizes) -> Iterator[Call]:
+        """Yield the valid calls at these sizes, without running the operator."""
+        if self.maker:
+            try:
+                made = self.maker(sizes)
+            except ValueError:
+                return
+            if made.spec == self.sample.spec:
+                kind = Change.SIZE if all(sizes.values()) else Change.EMPTY
+                call = replace(made, slots=self.sample.slots, changes=(kind,))
+                yield from filter(self.is_valid, [call])
+        elif sum(map(math.prod, shapes_at(self.sample, sizes).values())) <= 2 * MAX_ELEMENTS:
+            for call in filter(self.is_valid, resized(self.sample, sizes, self.subject.seed)):
+                yield call if self.subject.reference else self._unconfirmed(call)
+
+    def _unconfirmed(self, call: Call) -> Call:
+        """Without a reference, nothing says that the integers still mean what they should."""
+        sample = self.sample
+        moved = [i for i, value in integers(sample).items() if call.values[i] != value]
+        moved = moved if call.rival and sample.tensors else []
+        moved += [
+            i
+            for i, t in sample.operands.items()
+            if t.dtype in INDICES and sample.slots[i].role != "data" and not t.equal(call.values[i])
+        ]
+        if not moved or not sample.inexact:
+            return call
+        return replace(call, guess=f"the derived values of {call.names(moved)} are valid")
+
+    def attempt(self, sizes: Sizes) -> Variant | None:
+        """Return the sample at these sizes, if it is accepted."""
+        key = frozenset((axis, new) for axis, new in sizes.items() if self.axes[axis] != new)
+        if key and key not in self._tried:
+            self._tried[key] = self._attempt(sizes)
+        return self._tried.get(key)
+
+    def _attempt(self, sizes: Sizes) -> Variant | None:
+        refused, fault = None, None
+        for call in self.derive(sizes):
+            try:
+                with several_threads() if call.numel > GRAIN else nullcontext():
+                    return Variant(sizes, self.subject.record(call, what="another size"))
+            except Refused as refusal:
+                refused = refusal
+                self.subject.confirm_alive()
+            except Fault as found:
+                fault = fault or found
+            except Avoided:
+                return None
+        if fault:
+            self.faults.append(fault)
+        elif refused:
+            self.refusals.append(refused)
+        return None
+
+    def _add(self, sizes: Sizes) -> Call | None:
+        variant = self.attempt(sizes)
+        if variant and variant not in self._small:
+            self._small.append(variant)
+        return variant.call if variant else None
+
+    def _together(self, first: int, step: int) -> Call | None:
+        """Change every free size at once, keeping them distinct and in order."""
+        sizes = {axis: first + step * rank for rank, axis in enumerate(self.free)}
+        if all(self.axes[axis] == new for axis, new in sizes.items()):
+            return vary(self.sample, generator(self.subject.seed))
+        return self._add(sizes)
+
+    def _grow(self, group: list[Axis], others: Sizes, multiple: int = 0) -> list[Variant]:
+        """Measure two small sizes, and from them tell how far the budget reaches."""
+
+        def at(power: int) -> Variant | None:
+            sizes = {axis: power + 3 + 2 * rank for rank, axis in enumerate(group)}
+            if multiple:
+                sizes = {group[0]: (power // multiple + 1) * multiple}
+            return self.attempt({**others, **sizes})
+
+        power = 128 if len(group) == 1 else 16 if len(group) == 2 else 8
+        low, high = at(power // 2), at(power)
+        if low is None or high is None:
+            return [variant for variant in (low, high) if variant]
+        works = [work_of(self.subject, variant.call) for variant in (low, high)]
+        work, emulated = (_extrapolation(*pair) for pair in zip(*works, strict=True))
+        largest = _extrapolation(low.largest, high.largest)
+        doublings = 0
+        while power << doublings < 2 * GRAIN:
+            past_a_block = power << doublings >= 1024 or len(group) > 1
+            if work(doublings + 1) > BUDGET * (1 if past_a_block else 4):
+                break
+            # A square grows too fast to wait for a long side, and its work faster still.
+            enough = past_a_block or high.largest > 3 * low.largest
+            if largest(doublings) > (2 * GRAIN if enough else MAX_ELEMENTS // 4):
+                break
+            doublings += 1
+        # The operator may refuse a size above its limit, so look for the largest that it takes.
+        while at(power << doublings) is None:
+            doublings -= 1
+        steps = {doublings, min(doublings, (1024 // power).bit_length() - 1)}
+        variants = {step: at(power << step) for step in sorted(steps)}
+        return [replace(v, is_cheap=emulated(n) <= BUDGET // 4) for n, v in variants.items() if v]
+
+
+def _extrapolation(low: int, high: int) -> Callable[[int], float]:
+    """Return a count after some doublings of a size, given it before and after one doubling."""
+    growth = max(high - low, 0)
+    # The part that grows is at least linear. A fixed part, such as overhead, hides a higher power.
+    ratio = 2 ** math.ceil(math.log2(max(high / max(low, 1), 2)) - 0.1)
+    return lambda doublings: high + growth * ratio * (ratio**doublings - 1) / (ratio - 1)

@@ -1,0 +1,1 @@
+"""What is right: ways to judge a result or a gradient. None of them knows of a check."""

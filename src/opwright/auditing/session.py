@@ -1,0 +1,243 @@
+"""One audit, whose checks run on demand."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from opwright.auditing import findings
+from opwright.auditing.calls import Call
+from opwright.auditing.checks import CHECKS, Check
+from opwright.auditing.checks.contracts import aliasing, aliasing_failure
+from opwright.auditing.checks.emulated import kernel_fault
+from opwright.auditing.discovery import discover
+from opwright.auditing.findings import Crash, Judge, Result
+from opwright.auditing.inputs.binding import bind_all
+from opwright.auditing.internals import TRITON_NEEDS_A_GPU
+from opwright.auditing.options import Options, check_known
+from opwright.auditing.oracles.compare import Comparer
+from opwright.auditing.report import Finding, Report
+from opwright.auditing.state import isolated, quietly
+from opwright.auditing.subject import Run, Step, Subject
+from opwright.auditing.target import resolve
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Crashed, Fault, NotRun, Refused, Uncompared, Verdict, brief
+from opwright.emulator.faults import BuildError
+from opwright.emulator.session import emulate
+from opwright.emulator.state import STATE, tuning
+
+
+class Session:
+    """Making one runs no kernel."""
+
+    def __init__(
+        self,
+        op: Any,
+        samples: Iterable[Any] | Callable[..., Any],
+        reference: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.target = resolve(op)
+        if reference is not None and not callable(reference):
+            raise TypeError(f"reference must be a function, but got a {type(reference).__name__}")
+        self.options = Options(**options)
+        with isolated():
+            bound = bind_all(self.target, samples, self.options.seed)
+        self._makers = [maker for _, maker in bound]
+        calls = _labelled([call for call, _ in bound], self.options, self.target.op is not None)
+        self.subject = Subject(self.target, calls, reference, self.options.seed)
+        self.operator = self.target.name
+        self.selected = [name for name in CHECKS if not self.options.left_out(name)]
+
+        self.results: dict[str, Result] = {}
+        self.on_result: Callable[[Result], None] | None = None
+        self.running: Check | None = None
+        self.halted_by = ""
+        """The check whose failure keeps all those that have not run from running."""
+        self.crash: Crash | None = None
+        """What made this process unable to go on. A new one can, with `resume_after`."""
+        self.trial: Trial | None = None
+        self._judge = Judge(self.target, self.options, self._result)
+        self._emulator = self.options.emulator()
+        self._tuned: dict[Any, Any] = {}
+
+    def report(self) -> Report:
+        for name in self.selected:  # A later check's crash may be blamed on an earlier one.
+            self._result(name)
+        return Report(self.operator, list(map(self.finding, CHECKS)), str(torch.__version__))
+
+    def finding(self, name: str) -> Finding:
+        self.start()
+        reason = self.options.left_out(name)
+        fatal = name == self.halted_by or (name in self.results and self.results[name].is_fatal)
+        if reason and not fatal:
+            return Finding(name, "not run", reason)
+        return self._judge.finding(name)
+
+    def remember(self, results: Iterable[Result]) -> None:
+        """Take over what an earlier process found."""
+        for result in results:
+            self.results[result.finding.check] = result
+            if result.is_fatal and (owned := CHECKS[result.finding.check].owns):
+                self.subject.avoided.add(owned)
+
+    def resume_after(self, crash: Crash) -> None:
+        """Take over the crash that ended the last process, and go on where that is safe."""
+        earlier = [result.finding for result in self.results.values() if result.is_fatal]
+        # Later checks start from the same inputs, so each would only crash in the same way.
+        if repeated := [
+            f.check for f in earlier if crash.check == f.check or crash.call == f.input
+        ]:
+            self.halted_by = repeated[0]
+            return
+        result = findings.of_crash(crash)
+        self.remember([result])
+        (self._halt if crash.on_sample else self._keep)(result)
+
+    def to_blame(self, call: Call, step: Step) -> str:
+        """Return the check that fails if this step crashes."""
+        blamed = findings.owners(call.changes) if step != "check" else []
+        check = blamed[-1] if blamed else self.running
+        return check.name if check else (self.selected or list(CHECKS))[0]
+
+    def start(self) -> None:
+        """Run the samples as they were given. A refusal here is the caller's error."""
+        if self.trial or self.halted_by:
+            return
+        # Triton's plain interpreter checks no bounds, and gets bfloat16 wrong.
+        interpreted = "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"
+        if self._emulator is None and interpreted:
+            self._emulator = {}
+        try:
+            self._within(self._first_calls)
+        except Refused as refusal:
+            if self._emulator is None and _needs_the_emulator(refusal):
+                self._emulator = {}
+                return self.start()
+            if not (failure := aliasing_failure(refusal)):
+                who = self.target.schema or self.operator
+                message = f"{who} refuses {refusal.call}: {brief(refusal.error, 500)}"
+                raise ValueError(message) from refusal.error
+            self._halt(findings.of_verdict(aliasing, self.target, failure, ()))
+        except Fault as fault:
+            self._halt(findings.of_verdict(kernel_fault, self.target, fault, ()))
+        except Crashed as crash:
+            self._crashed(crash)
+        except BuildError as error:
+            raise ValueError(f"the emulator cannot build {self.operator}: {error}") from error
+
+    def _first_calls(self) -> None:
+        subject, options = self.subject, self.options
+        launches = STATE.launches.total()
+        runs: list[Run] = []
+        for number, sample in enumerate(subject.samples):
+            subject.announce(sample)
+            run = subject.record(sample)
+            emulated = STATE.launches.total() > launches
+            try:
+                run = run if self.target.op else discover(subject, run, options.mutates)
+                if subject.reference is not None:
+                    subject.run_reference(run.call)
+            except Refused as refusal:
+                message = f"the reference refuses {sample}: {brief(refusal.error, 500)}"
+                raise ValueError(message) from refusal.error
+            subject.samples[number] = run.call
+            runs.append(run)
+        if options.emulate and not emulated:
+            raise ValueError(
+                f"emulate was asked for, but {self.operator} launched no CUDA or Triton kernel in "
+                "the emulator. Give it CPU tensors, and name the folder of its CUDA sources"
+            )
+        compare, trains = Comparer(options.rtol, options.atol), options.purpose != "inference"
+        self.trial = Trial(subject, self._makers, compare, runs, trains, emulated)
+
+    def _within(self, work: Callable[[], Any]) -> Any:
+        def emulating() -> Any:
+            with contextlib.ExitStack() as stack:
+                if self._emulator is not None:
+                    stack.enter_context(emulate(**self._emulator))
+                stack.enter_context(tuning(self._tuned))
+                return work()
+
+        return quietly(emulating)
+
+    def _result(self, name: str) -> Result:
+        self.start()
+        if name not in self.results and not self.halted_by:
+            check = CHECKS[name]
+            if check.needs and self._result(check.needs.name).finding.outcome != "passed":
+                reason = f"it needs the {check.needs.name} check to pass"
+                self._keep(Result(Finding(name, "not run", reason), (check.needs.name,)))
+            elif not self.halted_by:
+                self._run(check)
+        if name not in self.results:
+            reason = f"it cannot run until the {self.halted_by} check passes"
+            return Result(Finding(name, "not run", reason, cause=self.halted_by))
+        return self.results[name]
+
+    def _run(self, check: Check) -> None:
+        trial = self.trial
+        assert trial is not None
+        trial.notes, self.running = [], check
+        self.subject.announce(trial.samples[0])
+
+        def work() -> str:
+            try:
+                if check.operators_only and not self.target.op:
+                    raise NotRun("it applies only to a registered operator")
+                return check.run(trial)
+            finally:
+                self.subject.confirm_alive()
+
+        try:
+            message = self._within(work)
+            notes, compared = tuple(trial.notes), not isinstance(message, Uncompared)
+            finding = Finding(check.name, "passed", str(message), notes=notes, compared=compared)
+            self._keep(Result(finding))
+        except Verdict as verdict:
+            self._keep(findings.of_verdict(check, self.target, verdict, tuple(trial.notes)))
+        except Crashed as crash:
+            self._crashed(crash)
+        except Exception as error:
+            self._keep(findings.of_error(check, error))
+
+    def _crashed(self, error: Crashed) -> None:
+        blamed = self.to_blame(error.call, "kernel" if error.in_forward else "check")
+        ending = f"{error}; no call works after that"
+        self.crash = Crash(blamed, str(error.call), ending, error.by_reference, not self.trial)
+        self.results[blamed], self.halted_by = findings.of_crash(self.crash), blamed
+
+    def _halt(self, result: Result) -> None:
+        self.halted_by = result.finding.check
+        self._keep(result)
+
+    def _keep(self, result: Result) -> None:
+        self.results[result.finding.check] = result
+        if self.on_result:
+            self.on_result(result)
+
+
+def _labelled(calls: list[Call], options: Options, is_operator: bool) -> list[Call]:
+    """Mark the arguments that the options name."""
+    if is_operator and options.mutates is not None:
+        raise ValueError("mutates is for functions: an operator's schema says what it writes")
+    tensors = dict.fromkeys(c.slots[i].argument for c in calls for i in c.tensors)
+    check_known("mutates", options.mutates or (), tensors, "tensor argument")
+    for option, field in (("no_grad", "no_grad"), ("keep_dtype", "keeps_dtype")):
+        names = getattr(options, option)
+        check_known(option, names, tensors, "tensor argument")
+        calls = [
+            call.relabel(
+                (i for i in call.tensors if call.slots[i].argument in names), **{field: True}
+            )
+            for call in calls
+        ]
+    return calls
+
+
+def _needs_the_emulator(refusal: Refused) -> bool:
+    on_cpu = refusal.call and all(t.is_cpu for t in refusal.call.tensors.values())
+    return bool(on_cpu and TRITON_NEEDS_A_GPU.search(str(refusal.error)))

@@ -1,0 +1,63 @@
+// Kernels for test_emulated.py. A flag that is false plants a fault.
+#include <ATen/cuda/CUDAContext.h>
+#include <torch/extension.h>
+
+__global__ void row_sum_kernel(const float* x, float* out, int64_t width, bool waits) {
+  __shared__ float partial[32];
+  float sum = 0;
+  for (int64_t i = threadIdx.x; i < width; i += 32) sum += x[blockIdx.x * width + i];
+  partial[threadIdx.x] = sum;
+  if (waits) __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int i = 1; i < 32; ++i) sum += partial[i];
+  out[blockIdx.x] = sum;
+}
+
+torch::Tensor row_sum(torch::Tensor x, bool waits) {
+  x = x.contiguous();
+  auto out = torch::empty({x.size(0)}, x.options());
+  if (x.size(0) == 0) return out;
+  row_sum_kernel<<<x.size(0), 32, 0, at::cuda::getCurrentCUDAStream()>>>(
+      x.data_ptr<float>(), out.data_ptr<float>(), x.size(1), waits);
+  return out;
+}
+
+template <typename Index>
+__global__ void twice_kernel(const float* x, float* out, int64_t count) {
+  const Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < count) out[i] = 2 * x[i];
+}
+
+torch::Tensor twice(torch::Tensor x, bool wide, bool dense) {
+  if (dense) x = x.contiguous();
+  auto out = torch::empty(x.sizes(), x.options());
+  if (x.numel() == 0) return out;
+  const auto kernel = wide ? twice_kernel<int64_t> : twice_kernel<int>;
+  kernel<<<(x.numel() + 255) / 256, 256, 0, at::cuda::getCurrentCUDAStream()>>>(
+      x.data_ptr<float>(), out.data_ptr<float>(), x.numel());
+  return out;
+}
+
+// One block for each row of src. Without an atomic, two rows that have one index race.
+__global__ void scatter_kernel(const float* src, const int64_t* index, float* out, int64_t width,
+                               bool atomic) {
+  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
+    float* target = out + index[blockIdx.x] * width + i;
+    const float value = src[blockIdx.x * width + i];
+    atomic ? atomicAdd(target, value) : * target += value;
+  }
+}
+
+torch::Tensor scatter(torch::Tensor src, torch::Tensor index, int64_t size, bool atomic) {
+  TORCH_CHECK(index.size(0) == src.size(0), "expected an index for each row");
+  src = src.contiguous(), index = index.contiguous();
+  auto out = torch::zeros({size, src.size(1)}, src.options());
+  if (src.numel() == 0) return out;
+  scatter_kernel<<<src.size(0), 32, 0, at::cuda::getCurrentCUDAStream()>>>(
+      src.data_ptr<float>(), index.data_ptr<int64_t>(), out.data_ptr<float>(), src.size(1), atomic);
+  return out;
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("row_sum", row_sum).def("twice", twice).def("scatter", scatter);
+}

@@ -1,0 +1,154 @@
+"""CUDA and Triton sources, audited with no GPU."""
+
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from audit_operators import randn
+
+from opwright import audit, emulator
+
+pytestmark = pytest.mark.slow
+
+X = randn(4, 8)
+SOURCE = Path(__file__).with_name("audit_kernels.cu")
+
+
+def failures(*arguments, **options):
+    report = audit(*arguments, purpose="inference", **options)
+    return {failure.check: failure for failure in report.failures}
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    if shutil.which("c++") is None:
+        pytest.skip("needs a C++ compiler")
+    return emulator.load("audit_kernels", SOURCE)
+
+
+def test_a_missing_barrier_is_one_finding(cuda):
+    report = audit(cuda.row_sum, [(X, False)], lambda x, _: x.sum(1))
+    (failure,) = report.failures
+    assert failure.check == "kernel_fault" and "row_sum_kernel" in failure.message
+    assert "barrier" in failure.hint and "audit_kernels.cu:" in failure.actual
+    assert report["sizes"].cause == "kernel_fault"
+
+
+def test_a_sound_binding_passes(cuda):
+    report = audit(cuda.row_sum, [(X, True)], lambda x, _: x.sum(1), purpose="inference")
+    assert report.ok, report
+    for check in ("layouts", "sizes", "edge_cases", "large_offsets", "kernel_fault"):
+        assert report.outcomes[check] == "passed", report
+
+
+def test_a_race_that_needs_a_repeated_index(cuda):
+    def reference(src, index, size, _):
+        return src.new_zeros(size, src.shape[1]).index_add(0, index, src)
+
+    sample = (X, torch.tensor([5, 0, 2, 1]), 6)
+    found = failures(cuda.scatter, [(*sample, False)], reference)
+    assert list(found) == ["kernel_fault"] and "kind race" in found["kernel_fault"].message
+    assert not failures(cuda.scatter, [(*sample, True)], reference)
+
+
+def test_a_32_bit_index(cuda):
+    found = failures(cuda.twice, [(X, False, True)], lambda x, *_: 2 * x)
+    assert list(found) == ["large_offsets"]
+    assert not failures(cuda.twice, [(X, True, True)], lambda x, *_: 2 * x)
+
+
+def test_a_fault_that_follows_from_ignored_strides_is_folded(cuda):
+    assert list(failures(cuda.twice, [(X, True, False)], lambda x, *_: 2 * x)) == ["layouts"]
+
+
+TRITON = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(cache, values, slots, width, stride, WIDE: tl.constexpr, MASK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64 if WIDE else tl.int32)
+    for start in range(0, width, 1024):
+        at = start + tl.arange(0, 1024)
+        inside = at < (width if MASK else width + 1)
+        value = tl.load(values + row * width + at, at < width)
+        tl.store(cache + slot * stride + at, value, inside & (slot >= 0))
+
+def write(cache, values, slots, wide=True, mask=True):
+    assert cache.stride(1) == 1 and values.shape == (len(slots), cache.shape[1])
+    values, slots = values.contiguous(), slots.contiguous()
+    kernel[(len(slots),)](cache, values, slots, cache.shape[1], cache.stride(0), wide, mask)
+
+def reference(cache, values, slots, **options):
+    cache[slots[slots >= 0]] = values[slots >= 0]
+
+@triton.jit
+def halve(x, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, at < count) / 2, at < count)
+
+def tuned(restore):
+    configs = [triton.Config({"BLOCK": block}) for block in (4096, 8192)]
+    tuner = triton.autotune(configs, ["count"], restore_value=restore)(halve)
+    def launch(x):
+        tuner[lambda config: (triton.cdiv(x.numel(), config["BLOCK"]),)](x, x.numel())
+    return launch
+
+def cases():
+    sample = [torch.randn(9, 6, device="cuda"), torch.randn(3, 6, device="cuda")]
+    sample.append(torch.tensor([8, 0, 5], device="cuda"))
+    return [(write, [(*sample, {"mask": mask})], reference) for mask in (True, False)]
+"""
+CACHE = (randn(9, 6), randn(3, 6), torch.tensor([8, 0, 5]))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    pytest.importorskip("triton", reason="needs Triton")
+    path = tmp_path_factory.mktemp("triton") / "launchers.py"
+    path.write_text(TRITON)
+    return path
+
+
+@pytest.fixture(scope="module")
+def launchers(source):
+    spec = importlib.util.spec_from_file_location("launchers", source)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_a_bare_triton_launcher_needs_no_option(launchers):
+    checks = ["reference", "edge_cases", "mutation", "large_offsets"]
+    report = audit(launchers.write, [CACHE], launchers.reference, only=checks)
+    assert {report.outcomes[name] for name in checks} == {"passed"}, report
+    with pytest.raises(TypeError, match="Pass the function that launches it"):
+        audit(launchers.kernel, [CACHE])
+
+
+def test_a_slot_that_overflows(launchers):
+    sample = (*CACHE, {"wide": False})
+    found = failures(launchers.write, [sample], launchers.reference, only="large_offsets")
+    assert "32-bit offset that wrapped" in found["large_offsets"].actual
+
+
+def test_an_autotuner_that_repeats_an_update(launchers):
+    options = {"only": "reference", "emulate": True}
+    found = failures(launchers.tuned(None), [(X,)], lambda x: x / 2, **options)
+    assert "restore_value" in found["reference"].hint
+    assert not failures(launchers.tuned(["x"]), [(X,)], lambda x: x / 2, **options)
+
+
+def test_the_command_takes_cases_that_were_written_for_a_gpu(source):
+    command = [sys.executable, "-m", "opwright", "audit", f"{source}:cases", "--emulate", "--json"]
+    result = subprocess.run([*command, "--only", "reference"], capture_output=True, text=True)
+    assert result.returncode == 1, result.stderr
+    sound, faulty = json.loads(result.stdout)["reports"]
+    assert sound["ok"]
+    (failure,) = [finding for finding in faulty["findings"] if finding["outcome"] == "failed"]
+    assert failure["check"] == "kernel_fault" and "out_of_bounds" in failure["message"]
