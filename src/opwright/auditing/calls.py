@@ -170,9 +170,12 @@ def show(value: Any) -> str:
         text += f" strides {value.stride()}"
     if value.storage_offset():
         text += f" offset {value.storage_offset()}"
-    if 0 < value.numel() <= 6:
+    if 0 < value.numel() <= (12 if value.dtype in INDICES else 6):
         try:
-            text += " {" + ", ".join(f"{item:.4g}" for item in value.flatten().tolist()) + "}"
+            items = value.flatten().tolist()
+            text += (
+                " {" + ", ".join(f"{n:{'d' if isinstance(n, int) else '.4g'}}" for n in items) + "}"
+            )
         except RuntimeError:  # A packed dtype has no values to show, and nor has a crashed GPU.
             return text
     return text

@@ -61,14 +61,14 @@ def of_verdict(check: Check, target: Target, verdict: Verdict, notes: tuple[str,
     if verdict.outcome != "failed":
         return Result(finding)
     suspects = owners(verdict.changes) if check.about_values or isinstance(verdict, Fault) else []
-    suspects = [] if isinstance(verdict, Fault) and not suspects else [*check.follows, *suspects]
+    suspects = suspects if isinstance(verdict, Fault) else [*check.follows, *suspects]
     names = tuple(suspect.name for suspect in suspects if suspect is not check)
     return Result(finding, names, is_fault=isinstance(verdict, Fault))
 
 
 def of_error(check: Check, error: Exception) -> Result:
     message = f"the check itself stopped on {brief(error, 500)}"
-    return Result(Finding(check.name, "failed", message, _INTERNAL_HINT))
+    return Result(Finding(check.name, "failed", message, _INTERNAL_HINT, compared=False))
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Judge:
     def _own(self, name: str) -> Result:
         """A fault that the emulator found, in whichever check, is a finding of its own."""
         result = self.result(name)
-        if name == kernel_fault.name and not self.options.left_out(name):
+        if name == kernel_fault.name and result.finding.outcome != "not run":
             seen = (self.result(other) for other in CHECKS if not self.options.left_out(other))
             faults = [fault for fault in (result, *seen) if fault.is_fault]
             unexplained = [fault for fault in faults if not self._explanation(fault)]
@@ -124,7 +124,7 @@ class Judge:
             return ""
         if explanation := self._explanation(result):
             return self.finding(explanation).cause or explanation
-        if result.is_fault and name != kernel_fault.name and self._counts(kernel_fault.name):
+        if result.is_fault and name != kernel_fault.name and self._stands(kernel_fault.name):
             return kernel_fault.name
         return ""
 

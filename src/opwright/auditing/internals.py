@@ -31,8 +31,8 @@ NO_FAKE = re.compile(
     re.IGNORECASE,
 )
 GPU_LOST = re.compile(
-    r"illegal (memory access|instruction)|device-side assert|unspecified launch failure"
-    r"|CUDA.*(misaligned address|illegal address|launch timed out)",
+    r"illegal (memory access|instruction)|unspecified launch failure"
+    r"|CUDA( error|\]).*(device-side assert|misaligned address|illegal address|timed out)",
     re.IGNORECASE,
 )
 """After one of these, every CUDA call in the process raises."""

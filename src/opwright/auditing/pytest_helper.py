@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opwright.auditing.report import Finding, is_evidence
+from opwright.auditing.checks.emulated import kernel_fault
 from opwright.auditing.session import Session
 
 
@@ -24,19 +24,23 @@ def audit_tests(
     session = Session(op, samples, reference, **options)
     if not session.selected:
         raise ValueError("the options select no check, so there would be no test")
-    shown: set[Finding] = set()
+    # What the emulator finds is the cause of other failures, so its test comes first.
+    checks = sorted(session.selected, key=lambda name: name != kernel_fault.name)
+    shown: set[str] = set()
 
-    @pytest.mark.parametrize("check", session.selected)
+    @pytest.mark.parametrize("check", checks)
     def test(check: str) -> None:
         finding = session.finding(check)
-        # A crash may be blamed on a check whose test has passed already, or that has no test.
-        crash = session.finding(session.halted_by) if session.halted_by else finding
-        for failure in (finding,) if crash in shown else (finding, crash):
+        # The test of what blocks this check may be deselected, or may have passed before a crash.
+        blockers = [
+            name for name in (finding.cause, session.halted_by) if name and name not in shown
+        ]
+        for failure in (finding, *map(session.finding, blockers)):
             if failure.outcome == "failed" and not failure.ignored:
-                shown.add(failure)
+                shown.add(failure.check)
                 pytest.fail(f"{session.operator} {failure}", pytrace=False)
-        is_last = check == session.selected[-1] and not shown
-        if is_last and not any(is_evidence(session.finding(name)) for name in session.selected):
+        is_last = check == checks[-1] and not shown
+        if is_last and not any(session.finding(name).compared for name in reversed(checks)):
             pytest.fail(f"{session.operator}: nothing was compared. {finding}", pytrace=False)
         if finding.ignored:
             pytest.xfail(f"{session.operator} {check}: {finding.message}")

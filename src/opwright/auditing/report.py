@@ -38,12 +38,18 @@ class Finding:
     notes: tuple[str, ...] = ()
     """What looked wrong, but rests on a guess about the operator and so is no failure."""
     compared: bool = True
-    """False if the check passed without comparing a result with anything."""
+    """Whether the check compared a result with something. One can pass without doing so."""
+
+    def __post_init__(self) -> None:
+        if self.outcome in ("unsupported", "not run"):
+            object.__setattr__(self, "compared", False)
 
     def __str__(self) -> str:
         lines = _wrap(f"{self.check}: ", self.message, indent=2)
         for label, text in _details(self):
-            lines += _wrap(f"  {label + ':':<10}", text, indent=12)
+            first, *rest = text.splitlines()  # The emulator quotes lines of source.
+            lines += _wrap(f"  {label + ':':<10}", first, indent=12)
+            lines += [part for line in rest for part in _wrap(" " * 12, line, indent=16)]
         return "\n".join(lines)
 
 
@@ -66,7 +72,7 @@ class Report:
     @property
     def ok(self) -> bool:
         """Whether something was compared, and there are no failures."""
-        return any(map(is_evidence, self.findings)) and not self.failures
+        return any(f.compared for f in self.findings) and not self.failures
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
@@ -123,10 +129,6 @@ class Report:
         tally = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
         verdict = "ok" if self.ok else "NOT OK" + ", as nothing was compared" * (not self.failures)
         return f"{self.operator}: {verdict} ({tally})"
-
-
-def is_evidence(finding: Finding) -> bool:
-    return finding.compared and finding.outcome in ("passed", "failed")
 
 
 def _status(finding: Finding) -> str:

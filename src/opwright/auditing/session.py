@@ -16,7 +16,7 @@ from opwright.auditing.checks.emulated import kernel_fault
 from opwright.auditing.discovery import discover
 from opwright.auditing.findings import Crash, Judge, Result
 from opwright.auditing.inputs.binding import bind_all
-from opwright.auditing.internals import TRITON_NEEDS_A_GPU
+from opwright.auditing.internals import GPU_LOST, TRITON_NEEDS_A_GPU
 from opwright.auditing.options import Options, check_known
 from opwright.auditing.oracles.compare import Comparer
 from opwright.auditing.report import Finding, Report
@@ -24,7 +24,7 @@ from opwright.auditing.state import isolated, quietly
 from opwright.auditing.subject import Run, Step, Subject
 from opwright.auditing.target import resolve
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Crashed, Fault, NotRun, Refused, Uncompared, Verdict, brief
+from opwright.auditing.verdicts import Crashed, Fault, Refused, Uncompared, Verdict, brief
 from opwright.emulator.faults import BuildError
 from opwright.emulator.session import emulate
 from opwright.emulator.state import STATE, tuning
@@ -166,8 +166,10 @@ class Session:
 
     def _result(self, name: str) -> Result:
         self.start()
+        check = CHECKS[name]
+        if check.operators_only and not self.target.op and name not in self.results:
+            return Result(Finding(name, "not run", "it applies only to a registered operator"))
         if name not in self.results and not self.halted_by:
-            check = CHECKS[name]
             if check.needs and self._result(check.needs.name).finding.outcome != "passed":
                 reason = f"it needs the {check.needs.name} check to pass"
                 self._keep(Result(Finding(name, "not run", reason), (check.needs.name,)))
@@ -186,8 +188,6 @@ class Session:
 
         def work() -> str:
             try:
-                if check.operators_only and not self.target.op:
-                    raise NotRun("it applies only to a registered operator")
                 return check.run(trial)
             finally:
                 self.subject.confirm_alive()
@@ -202,12 +202,14 @@ class Session:
         except Crashed as crash:
             self._crashed(crash)
         except Exception as error:
-            self._keep(findings.of_error(check, error))
+            if GPU_LOST.search(str(error)):  # The audit's own code was the first to notice.
+                self._crashed(Crashed(self.subject.current, error, False, False))
+            else:
+                self._keep(findings.of_error(check, error))
 
     def _crashed(self, error: Crashed) -> None:
         blamed = self.to_blame(error.call, "kernel" if error.in_forward else "check")
-        ending = f"{error}; no call works after that"
-        self.crash = Crash(blamed, str(error.call), ending, error.by_reference, not self.trial)
+        self.crash = Crash(blamed, str(error.call), str(error), error.by_reference, not self.trial)
         self.results[blamed], self.halted_by = findings.of_crash(self.crash), blamed
 
     def _halt(self, result: Result) -> None:

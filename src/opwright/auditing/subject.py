@@ -44,7 +44,8 @@ class Subject:
         returns = target.schema.returns if target.op else []
         self.returns = len(returns)
         self.returns_what_it_writes = any(r.alias_info and r.alias_info.is_write for r in returns)
-        self._current = samples[0]
+        self.current = samples[0]
+        """The input that the running check works on."""
         self._calling = False
         self._suspected: Crashed | None = None
 
@@ -54,7 +55,7 @@ class Subject:
 
     def announce(self, call: Call) -> None:
         """Say which input the check works on from now on."""
-        self._current = call
+        self.current = call
         self._tell(call, "check")
 
     def prepare(self, call: Call, seed: int | None = None) -> Call:
@@ -81,6 +82,9 @@ class Subject:
             raise self._explain(refusal.error, what, call, by_reference) from refusal.error
         except (Verdict, Crashed, BuildError):
             raise
+        except SystemExit as error:
+            shown = call if _is_plain(call) else self.current
+            raise Crashed(shown, RuntimeError(repr(error)), by_reference, self._calling) from error
         except Exception as error:
             if internals.COMPILER_MISSING.search(brief(error, 2000)):
                 raise  # The machine failed, not the operator, and nothing was checked.
@@ -89,14 +93,14 @@ class Subject:
     def _explain(self, error: Exception, what: str, call: Call, by_reference: bool) -> Exception:
         plain = _is_plain(call)
         if not by_reference and (fault := _kernel_fault(error)):
-            return Fault(fault, call if plain else self._current)
+            return Fault(fault, call if plain else self.current)
         crash = Crashed(
-            call if plain else self._current, error, by_reference, plain and self._calling
+            call if plain else self.current, error, by_reference, plain and self._calling
         )
         if internals.GPU_LOST.search(str(error)):
             return crash
         self._suspected = self._suspected or crash
-        return Refused(what, call if plain else self._current, error)
+        return Refused(what, call if plain else self.current, error)
 
     def confirm_alive(self) -> None:
         """If the last call was refused, make sure that the sample is not now refused too."""
@@ -175,13 +179,13 @@ class Subject:
     @contextmanager
     def _step(self, call: Call, step: Step) -> Iterator[None]:
         plain = self.watcher and _is_plain(call)
-        self._tell(call if plain else self._current, step if plain or step != "kernel" else "check")
+        self._tell(call if plain else self.current, step if plain or step != "kernel" else "check")
         self._calling = True
         try:
             yield
         finally:
             self._calling = False
-            self._tell(self._current, "check")
+            self._tell(self.current, "check")
 
     def _tell(self, call: Call, step: Step) -> None:
         if self.watcher:

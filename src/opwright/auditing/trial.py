@@ -28,14 +28,12 @@ class Trial:
     ) -> None:
         self.subject, self.target, self.compare = subject, subject.target, compare
         self.samples = subject.samples
-        self.first_runs = first_runs
-        """The very first call of each sample."""
         self.trains = trains
         """Whether gradients matter."""
         self.emulated = emulated
         """Whether the samples' kernels ran in the emulator."""
         self.fake = Fake(subject)
-        self.inputs = Catalogue(subject, makers, self._is_valid)
+        self.inputs = Catalogue(subject, first_runs, makers, self._is_valid)
         self.notes: list[str] = []
 
     def _is_valid(self, call: Call) -> bool:

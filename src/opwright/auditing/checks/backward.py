@@ -73,6 +73,13 @@ def backward(trial: Trial) -> str:
                     "Look for a race, for a sum that starts from uninitialised memory, or for an "
                     "autotuned kernel that adds to a gradient without reset_to_zero."
                 )
+            elif Change.SIZE in failure.changes:
+                failure.hint = (
+                    "It is right at the sample's size, so look at the backward's tail, its grid, "
+                    "and any sum over rows that is split between blocks."
+                )
+            elif any(t.is_complex() for t in gradients.call.tensors.values()):
+                failure.hint = "Multiply the incoming gradient by the conjugate of the derivative."
             raise
 
     def probe(call: Call) -> None:
@@ -95,11 +102,9 @@ def backward(trial: Trial) -> str:
         if gradients.first and theirs and theirs.first:
             if not trial.compare.plainly(gradients.first, theirs.first, call, dtypes=False):
                 return
-        elif call not in inputs.bases:
-            gradients = precise_pullback(subject, call)
-        if all(t.itemsize >= 4 for t in gradients.call.floats.values()):
-            judge(gradients)
-        else:
+            if all(t.itemsize >= 4 for t in call.floats.values()):
+                return judge(gradients)
+        if call not in inputs.bases:
             judge(precise_pullback(subject, call))
 
     trial.search(inputs.bases + inputs.tiny, probe, shrink=True)

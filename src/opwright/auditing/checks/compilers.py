@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -71,7 +71,8 @@ def _of_tensors(trial: Trial, call: Call) -> Callable[..., Any]:
 def _as_function(trial: Trial, traced: Callable[..., Any], what: str, call: Call) -> Function:
     def function(live: Call) -> Outputs:
         trial.subject.prepare(live)
-        with trial.subject.trying(what, call):
+        # Dynamo prints the graph so far when it gives up.
+        with trial.subject.trying(what, call), redirect_stderr(io.StringIO()):
             result = traced(*(live.values[i] for i in call.tensors))
         return trial.subject.collect(result, live)
 
@@ -279,7 +280,7 @@ def export(trial: Trial) -> str:
                 return function(*tensors)
 
         tensors, file = tuple(contiguous(call).tensors.values()), io.BytesIO()
-        with subject.trying("torch.export", call):
+        with subject.trying("torch.export", call), redirect_stderr(io.StringIO()):
             # Only the strict way keeps a raw kernel from being given tensors that have no memory.
             program = torch.export.export(Audited(), tensors, strict=not trial.target.op)
         with subject.trying("saving and loading the exported program", call):

@@ -6,7 +6,7 @@ import torch
 
 from opwright.auditing.calls import FLOATS, Call, Change, Function, Outputs, dtype_name
 from opwright.auditing.checks.declaring import Check, check
-from opwright.auditing.checks.results import reference
+from opwright.auditing.checks.results import instability, reference
 from opwright.auditing.inputs.casts import cast_like, in_float64, main_dtype, run_in
 from opwright.auditing.inputs.values import generator, magnitude, vary, widen
 from opwright.auditing.oracles.compare import coarsest, metadata_mismatch
@@ -92,7 +92,14 @@ def _check_values(trial: Trial, call: Call, got: Outputs, usual: Call, where: st
     if mismatch := trial.compare(got, oracle, usual, dtypes=False, precision=precision):
         if oracle == subject.run and trial.signs_may_be_free(got, expected, call):
             raise NotRun("the signs in its result depend on the dtype: see the note")
-        raise Failed(f"the result is wrong {where}", call, mismatch)
+        raise _wrong(trial, f"the result is wrong {where}", call, got, mismatch)
+
+
+def _wrong(trial: Trial, message: str, call: Call, got: Outputs, mismatch: Mismatch) -> Failed:
+    """An autotuner tunes again for each dtype, so a wrong first call is no fault of the dtype's."""
+    if failure := instability(trial, call, got, mismatch):
+        failure.changes += (Change.SIZE,)  # The check of sizes looks for that, and comes first.
+    return failure or Failed(message, call, mismatch)
 
 
 def _no_worse(got: Outputs, rival: Outputs, exact: Outputs) -> bool:
@@ -162,7 +169,10 @@ def _check_gradients(
 
 
 @check(
-    "dtype_mixed", "Check the dtype of every tensor, not only the first.", owns=Change.MIXED_DTYPES
+    "dtype_mixed",
+    "Check the dtype of every tensor, not only the first.",
+    owns=Change.MIXED_DTYPES,
+    follows=(reference,),
 )
 def mixed(trial: Trial) -> str:
     trial.need_deterministic()
@@ -186,7 +196,7 @@ def mixed(trial: Trial) -> str:
     def probe(call: Call) -> None:
         got = subject.run(call, what="a tensor in another dtype")
         if mismatch := trial.compare(got, subject.run, bases[call], False, torch.float32):
-            raise Failed("the result changes with one argument's dtype", call, mismatch)
+            raise _wrong(trial, "the result changes with one argument's dtype", call, got, mismatch)
 
     accepted = trial.search(bases, probe, optional=True) or trial.search(bases, probe)
     refused = len(bases) - accepted

@@ -6,6 +6,7 @@ from opwright.auditing.calls import INDICES, Call, Change, Outputs
 from opwright.auditing.checks.contracts import stale_state
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.checks.results import reference
+from opwright.auditing.checks.sizes import sizes
 from opwright.auditing.inputs.casts import in_float64
 from opwright.auditing.inputs.edges import Edge, Kind
 from opwright.auditing.oracles.compare import metadata_mismatch, not_finite
@@ -14,7 +15,7 @@ from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
 
 _OVERFLOW = (
     "An intermediate overflows or loses its digits. Subtract the maximum before exp and the mean "
-    "before squaring, compute half precision in float32, and saturate before a narrow cast."
+    "before squaring, mask with -inf, compute narrow types in float32, and saturate before a cast."
 )
 _HINTS: dict[Kind, str] = {
     "large": _OVERFLOW,
@@ -25,9 +26,11 @@ _HINTS: dict[Kind, str] = {
     "index": "Add, atomically, where an index can repeat. Give a row that no index names, or an "
     "empty segment, its value too.",
     "negative": "Treat a negative index as the reference does, or raise an error.",
+    "marker": "Skip an entry that holds the marker, and leave it out of any count.",
     "size 1": "Broadcast the operand as the reference does, or check the shapes and refuse it.",
     "member": "Skip an empty member of the list, and keep its place among the results.",
 }
+_OR_NARROW = " If the operator is not meant to take this input, have the reference raise an error."
 _MAY_TIE: tuple[Kind, ...] = ("large", "huge", "small", "zeros", "mask")
 
 
@@ -35,7 +38,7 @@ _MAY_TIE: tuple[Kind, ...] = ("large", "huge", "small", "zeros", "mask")
     "edge_cases",
     "Give what the reference gives for this input, or raise an error.",
     owns=Change.EDGE,
-    follows=(reference, stale_state),
+    follows=(reference, sizes, stale_state),
 )
 def edge_cases(trial: Trial) -> str:
     if trial.subject.reference is None:
@@ -54,7 +57,7 @@ def edge_cases(trial: Trial) -> str:
             raise
         if mismatch:
             message = "the result is wrong for an unusual input that the reference takes"
-            raise Failed(message, call, mismatch, _HINTS[edges[call].kind])
+            raise Failed(message, call, mismatch, _HINTS[edges[call].kind] + _OR_NARROW)
 
     right = trial.search(edges, probe, optional=True) or trial.search(edges, probe)
     return f"right for {right} unusual inputs" + f", refuses {len(refused)}" * bool(refused)

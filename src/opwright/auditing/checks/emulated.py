@@ -1,6 +1,9 @@
 """What only the emulator can see: a faulty launch, and an offset that wraps at 32 bits."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
 
 from opwright.auditing import internals
 from opwright.auditing.calls import Call, Change
@@ -9,8 +12,9 @@ from opwright.auditing.checks.results import against_reference, reference
 from opwright.auditing.checks.sizes import raise_fault_at_some_size
 from opwright.auditing.inputs import far
 from opwright.auditing.inputs.layouts import contiguous
+from opwright.auditing.subject import named
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Fault, NotRun, Unsupported, Verdict
+from opwright.auditing.verdicts import Failed, Fault, Mismatch, NotRun, Unsupported, Verdict
 from opwright.emulator.faults import Kind
 from opwright.emulator.state import STATE, far_end
 
@@ -51,17 +55,38 @@ def large_offsets(trial: Trial) -> str:
                 tried += _contiguous(trial, sample, size)
     if not tried:
         raise NotRun("it refuses such inputs, or they would not be cheap for this kernel")
-    return f"no fault in {tried} input{'s' * (tried > 1)} with offsets past 2**31"
+    return f"no fault in {tried} call{'s' * (tried > 1)} with offsets past 2**31"
 
 
-def _launch(trial: Trial, call: Call) -> object:
+def _launch(trial: Trial, call: Call, backward: bool = False) -> object:
+    subject = trial.subject
+    if backward:
+        call = call.swap({i: call.values[i].detach().requires_grad_() for i in call.differentiable})
+    with far.untouched():
+        result = subject.result(call, what="a huge input")
+        if backward:
+            outputs = [t for t in named(result).values() if t.requires_grad]
+            if not outputs:
+                raise NotRun("no output is differentiable")
+            weights = [far.zeros(t, list(t.shape)) for t in outputs]
+            inputs = [call.values[i] for i in call.differentiable]
+            with subject.trying("the backward", call):
+                torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
+    return result
+
+
+@contextmanager
+def _past_the_limit(call: Call) -> Iterator[None]:
     try:
-        with far.untouched():
-            return trial.subject.result(call, what="a huge input")
+        yield
     except Fault as fault:
-        if fault.kind == "launch" and internals.GRID_LIMIT.search(fault.mismatch.actual):
+        if _is_grid_limit(fault):
             raise Unsupported("a GPU refuses its grid at this size", call) from None
         raise Failed(f"past 2**31 elements, {fault.message}", call, fault.mismatch) from None
+
+
+def _is_grid_limit(fault: Fault) -> bool:
+    return fault.kind == "launch" and bool(internals.GRID_LIMIT.search(fault.mismatch.actual))
 
 
 def _strided(trial: Trial, call: Call, control: Call) -> None:
@@ -72,37 +97,49 @@ def _strided(trial: Trial, call: Call, control: Call) -> None:
         raise NotRun("it goes wrong at small strides too") from None
     if trial.random or trial.compare.plainly(expected, subject.run(contiguous(control)), control):
         raise NotRun("it goes wrong at small strides too")
-    got = subject.keep(_launch(trial, call), call)
+    with _past_the_limit(call):
+        got = subject.keep(_launch(trial, call), call)
     if mismatch := trial.compare.plainly(got, expected, control):
         raise Failed("the result changes when a row lies past 2**31 elements", call, mismatch)
 
 
 def _contiguous(trial: Trial, sample: Call, size: int) -> int:
     """Grow one size until a tensor has 2**31 elements, and run only the last block."""
-    shift = next(
-        (n for n in far.index_shifts(sample, size) if _is_right(trial, sample, size, n)), None
-    )
-    if shift is None:
+    shifts = (n for n in far.index_shifts(sample, size) if _is_right(trial, sample, size, n))
+    if (shift := next(shifts, None)) is None:
         return 0
-    for elements in (2**16, 2**22):
-        call = far.grown(sample, size, far.rows_for(sample, size, elements), shift)
+    guess = f"its indices point into the size {size}" * bool(shift and not trial.subject.reference)
+
+    def at(elements: int, more: int = 0) -> Call:
+        rows = far.rows_for(sample, size, elements) + more
+        return far.grown(sample, size, rows, shift).swap({}, guess=guess)
+
+    def accesses(call: Call, backward: bool) -> int:
         before = STATE.accesses.total()
-        try:
-            with far_end(), far.untouched():
-                trial.subject.result(call)
-        except Fault:
-            return 0  # It may need the blocks that were left out.
-        if STATE.accesses.total() - before > _MAX_ACCESSES:
-            return 0
+        with far_end():
+            _launch(trial, call, backward)
+        return STATE.accesses.total() - before
 
     def probe(call: Call) -> None:
-        with far_end():
-            _launch(trial, call)
+        with _past_the_limit(call):
+            # Once may be a grid that has a block to spare.
+            if not accesses(call, backward) and not accesses(at(far.FAR, size), backward):
+                seen = Mismatch("the last block to load or store, as at smaller sizes", "no access")
+                raise Failed("past 2**31 elements, the kernel does nothing", call, seen)
 
-    call = far.grown(sample, size, far.rows_for(sample, size, far.FAR), shift)
-    if shift and trial.subject.reference is None:
-        call = call.swap({}, guess=f"its indices point into the dimension of size {size}")
-    return trial.search([call], probe, optional=True)
+    tried = 0
+    for backward in (False, True) if trial.trains and not sample.written else (False,):
+        try:
+            if not all(0 < accesses(at(n), backward) <= _MAX_ACCESSES for n in (2**16, 2**22)):
+                break
+        except Fault as fault:  # Otherwise it may need the blocks that were left out.
+            if _is_grid_limit(fault):
+                trial.note(f"If the size {size} can exceed 65,535, put it on the grid's x axis")
+            break
+        except (NotRun, Unsupported):
+            break
+        tried += trial.search([at(far.FAR)], probe, optional=True)
+    return tried
 
 
 def _is_right(trial: Trial, sample: Call, size: int, shift: int) -> bool:

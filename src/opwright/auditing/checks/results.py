@@ -69,7 +69,7 @@ def answers_in_float64(call: Call, got: Outputs, expected: Outputs) -> bool:
 def reference(trial: Trial) -> str:
     if trial.subject.reference is None:
         raise NotRun("no reference was given")
-    first = {run.call: run.outputs for run in trial.first_runs}
+    first = {run.call: run.outputs for run in trial.inputs.first_runs}
 
     def probe(call: Call) -> None:
         against_reference(trial, call, first.get(call))

@@ -20,8 +20,7 @@ from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Uncompared
 
 @check(
     "sizes",
-    "Handle the elements after the last full vector or block (round the grid up, and mask), loop "
-    "if a row is longer than a block, and give each thread its own range and scratch memory.",
+    "Handle the elements after the last full vector or block: round the grid up, and mask.",
     owns=Change.SIZE,
     follows=(reference,),
 )
@@ -46,10 +45,14 @@ def sizes(trial: Trial) -> str:
                 _repeatable(trial, variant.first)
                 compared += call in shufflers and shufflers[call].test(variant)
 
-    for run in trial.first_runs:
+    for run in trial.inputs.first_runs:
         _all_written(trial, run)
     raise_fault_at_some_size(trial)
-    trial.search(variants, probe, optional=True)
+    try:
+        trial.search(variants, probe, optional=True)
+    except Failed as failure:
+        failure.hint = failure.hint or (_hint(failure.call) if failure.call else "")
+        raise
 
     refusals = [refusal for survey in surveys for refusal in survey.refusals]
     if refusals and (subject.reference is not None or not variants):
@@ -64,6 +67,21 @@ def sizes(trial: Trial) -> str:
     if subject.reference is None:
         return f"consistent with itself at {extent}"
     return f"equals the reference at {extent}"
+
+
+def _hint(call: Call) -> str:
+    """The smallest size that fails says where to look."""
+    if max((size for t in call.operands.values() for size in t.shape), default=0) > 100:
+        return (
+            "It is right at small sizes. Loop if a row is longer than a block, keep the grid large "
+            "enough, and give each thread its own range and scratch memory."
+        )
+    if any(slot.role != "data" for slot in call.slots):
+        return (
+            "The indices were derived for this size too. Look at rows that no index names or that "
+            "several do, and at the elements after the last full vector or block."
+        )
+    return ""
 
 
 def raise_fault_at_some_size(trial: Trial) -> None:

@@ -30,7 +30,7 @@ def load_cases(target: str) -> list[dict[str, Any]]:
 
     cases = getattr(module, name)
     try:
-        if inspect.isfunction(cases) and not inspect.signature(cases).parameters:
+        if inspect.isfunction(cases):
             cases = cases()
         if inspect.isgenerator(cases):
             cases = list(cases)

@@ -18,17 +18,23 @@ from opwright.auditing.verdicts import Avoided, Fault, Refused
 
 class Catalogue:
     def __init__(
-        self, subject: Subject, makers: list[Maker | None], is_valid: Callable[[Call], bool]
+        self,
+        subject: Subject,
+        first_runs: list[Run],
+        makers: list[Maker | None],
+        is_valid: Callable[[Call], bool],
     ) -> None:
         self.subject, self.makers, self.is_valid = subject, makers, is_valid
         self.samples = subject.samples
+        self.first_runs = first_runs
+        """The very first call of each sample."""
         self.refusals: list[Refused] = []
         """What the operator said to the forms that it does not take."""
 
     @cached_property
     def surveys(self) -> list[Survey]:
-        pairs = zip(self.samples, self.makers, strict=True)
-        return [Survey(self.subject, sample, maker, self.is_valid) for sample, maker in pairs]
+        pairs = zip(self.first_runs, self.makers, strict=True)
+        return [Survey(self.subject, run, maker, self.is_valid) for run, maker in pairs]
 
     @property
     def bases(self) -> list[Call]:

@@ -12,6 +12,8 @@ from torch import Tensor
 from opwright.auditing.calls import FLOATS, Call, Change, Outputs
 from opwright.auditing.inputs.casts import main_dtype, run_in
 from opwright.auditing.inputs.layouts import contiguous, with_room
+from opwright.auditing.inputs.resizing import with_longest
+from opwright.auditing.inputs.roles import extents, integers
 from opwright.auditing.inputs.values import (
     bits,
     free_values,
@@ -23,9 +25,13 @@ from opwright.auditing.inputs.values import (
 from opwright.auditing.subject import Subject
 from opwright.auditing.verdicts import Avoided, Fault, Refused
 
-Kind = Literal["large", "huge", "small", "zeros", "mask", "index", "negative", "size 1", "member"]
+Kind = Literal[
+    "large", "huge", "small", "zeros", "mask", "index", "negative", "marker", "size 1", "member"
+]
 
 _MAX_SINGLED_OUT = 4
+_A_MARKER = re.compile(r"ignore_|pad(ding)?_(idx|id|index|slot)", re.I)
+_A_PROBABILITY = re.compile(r"prob|opac|alpha", re.I)
 _A_PERMUTATION = re.compile(r"perm|order|inverse|uniq", re.I)
 
 
@@ -41,7 +47,8 @@ def edges(subject: Subject, sample: Call, medium: Call | None) -> Iterator[Edge]
     if subject.reference is not None:
         candidates += [*_magnitudes(sample), *_in_float16(subject, sample), *_zeros(sample)]
         candidates += [*_negative_indices(subject, sample), *_segments(sample)]
-        candidates += [*_sizes_of_one(sample), *_empty_members(sample)]
+        candidates += [*_sizes_of_one(subject, sample), *_empty_members(sample)]
+        candidates += [*_skipped_indices(sample), *_integer_limits(sample)]
         # A vectorised loop and its tail are separate code, and a small sample reaches only one.
         if medium is not None:
             candidates += [*_indices(subject, medium), *_zeros(medium)]
@@ -80,7 +87,12 @@ def _unconstrained(call: Call) -> dict[int, Tensor]:
         special = two_valued or matrix_structure(t) or t.isinf().any()
         return bool(special) or any(((norm - 1).abs() < 1e-2).all() for norm in norms)
 
-    return {i: t for i, t in free_values(call).items() if t.numel() and not is_constrained(t)}
+    def is_probability(i: int, t: Tensor) -> bool:
+        named = _A_PROBABILITY.search(call.slots[i].name)
+        return bool(named and ((widen(t) >= 0) & (widen(t) <= 1)).all())
+
+    tensors = {i: t for i, t in free_values(call).items() if t.numel()}
+    return {i: t for i, t in tensors.items() if not is_constrained(t) and not is_probability(i, t)}
 
 
 def _magnitudes(call: Call) -> Iterator[Edge]:
@@ -160,10 +172,11 @@ def _answer(subject: Subject, call: Call) -> Outputs | None:
     return None
 
 
-def _same(a: Outputs | None, b: Outputs | None) -> bool:
-    if a is None or b is None or a.keys() != b.keys():
+def _same(a: Outputs | None, b: Outputs | None, rtol: float = 0.0) -> bool:
+    if a is None or b is None or [t.shape for t in a.values()] != [t.shape for t in b.values()]:
         return False
-    return all(widen(a[name]).equal(widen(b[name])) for name in a)
+    pairs = zip(map(widen, a.values()), map(widen, b.values()), strict=True)
+    return all(x.allclose(y, rtol, rtol * magnitude(y), equal_nan=True) for x, y in pairs)
 
 
 def _indices(subject: Subject, call: Call) -> Iterator[Edge]:
@@ -214,48 +227,70 @@ def _negative_indices(subject: Subject, call: Call) -> Iterator[Edge]:
         # A GPU kernel refuses with an assertion, after which the process cannot use the GPU.
         if t.min() < 0 or t.device.type != "cpu":
             continue
-        negative, zero = t.clone(), t.clone()
-        where = t.argmax() if not is_sorted(t) else 0  # The last row must not be named twice.
-        negative.view(-1)[where], zero.view(-1)[where] = -1, 0
-        if _same(
-            _answer(subject, call.swap({i: negative})), _answer(subject, call.swap({i: zero}))
-        ):
+        minus_one, zero = (_answer(subject, call.swap({i: _with_one(t, -1, n)})) for n in (-1, 0))
+        if _same(minus_one, zero):
             continue  # It is a count, or it is clamped.
+        # It replaces the highest, so that the last row is not named twice.
+        negative = _with_one(t, 0 if is_sorted(t) else int(t.argmax()), -1)
         # A kernel that takes -1 as it comes then reads the room before a tensor, and no more.
-        roomy = {
-            j: with_room(o, o[:1].numel(), 0)
-            for j, o in call.operands.items()
-            if o.ndim and o.numel()
-        }
-        yield _edge("negative", call.swap(roomy), {i: negative}, "with an index of -1")
+        tensors = {j: o for j, o in call.operands.items() if o.ndim and o.numel()}
+        roomy = call.swap({j: with_room(o, o[:1].numel(), 0) for j, o in tensors.items()})
+        yield _edge("negative", roomy, {i: negative}, "with an index of -1")
+
+
+def _with_one(t: Tensor, position: int, value: int) -> Tensor:
+    changed = t.clone(memory_format=torch.contiguous_format)
+    changed.view(-1)[position] = value
+    return changed
+
+
+def _skipped_indices(call: Call) -> Iterator[Edge]:
+    """The marker for an entry to skip, which the sample holds or an argument names."""
+    named = [v for i, v in integers(call).items() if _A_MARKER.search(call.slots[i].name)]
+    for i, t in _index_tensors(call).items():
+        for marker in named[:1] or t[t < 0].tolist()[:1]:
+            yield _edge("marker", call, {i: _with_one(t, 0, marker)}, f"with one {marker}")
+            if not call.written:  # If it is no marker, but the last row, that would repeat.
+                yield _edge("marker", call, {i: torch.full_like(t, marker)}, f"all {marker}")
+
+
+def _integer_limits(call: Call) -> Iterator[Edge]:
+    """Quantised data at the ends of its range, where a narrow sum or a negation wraps."""
+    for i, t in call.operands.items():
+        if t.dtype in (torch.int8, torch.uint8, torch.int16) and t.numel() and t.max() > 1:
+            for value in (torch.iinfo(t.dtype).min, torch.iinfo(t.dtype).max):
+                yield _edge("huge", call, {i: _first_row(t, value)}, f"with a row of {value}")
 
 
 def _segments(call: Call) -> Iterator[Edge]:
     for i, t in call.operands.items():
-        role = call.slots[i].role
+        role, moved = call.slots[i].role, t.clone(memory_format=torch.contiguous_format)
         if role == "offsets" and len(t) > 2:
-            moved = t.clone()
             moved[1] = t[0] if t[0] == 0 else t[2]
-            yield _edge("index", call, {i: moved}, "with an empty segment")
-        elif role == "lengths" and t.ndim == 1 and len(t) > 1:
-            moved = t.clone()
-            moved[0] = 0
-            if any(int(t.sum()) in other.shape for other in call.tensors.values()):
-                moved[1] += t[0]
-            yield _edge("index", call, {i: moved}, "with a length of 0")
+        elif role == "lengths" and t.numel() > 1:
+            moved.view(-1)[0] = 0
+            if int(t.sum()) in extents(call, beside=i):
+                moved.view(-1)[1] += t.flatten()[0]
+        else:
+            continue
+        edge = _edge("index", call, {i: moved}, "with an empty segment")
+        yield edge._replace(call=with_longest(call, edge.call))
 
 
-def _sizes_of_one(call: Call) -> Iterator[Edge]:
-    """The reference may broadcast such an operand. The kernel must do so too, or refuse it."""
+def _sizes_of_one(subject: Subject, call: Call) -> Iterator[Edge]:
+    """If the reference broadcasts such an operand, the kernel must do so too, or refuse it."""
     operands = {i: t for i, t in call.operands.items() if t.ndim and t.numel()}
     for i, t in list(operands.items())[:_MAX_SINGLED_OUT]:
         if call.slots[i].written or call.slots[i].role not in ("data", "index"):
             continue
-        for dim in range(max(1, min(2, t.ndim - 1))):
+        for dim in (0, 1) if t.ndim > 3 else (0,):  # The batch, and the heads or channels.
             others = [o for j, o in operands.items() if j != i and o.ndim > dim]
             if t.shape[dim] > 1 and any(o.shape[dim] == t.shape[dim] for o in others):
                 one = with_room(t.narrow(dim, 0, 1), 0, t.numel())
-                yield _edge("size 1", call, {i: one}, f"of size 1 in dimension {dim}")
+                edge = _edge("size 1", call, {i: one}, f"of size 1 in dimension {dim}")
+                whole = call.swap({i: one.expand(t.shape).contiguous()})
+                if _same(_answer(subject, edge.call), _answer(subject, whole), rtol=1e-2):
+                    yield edge
 
 
 def _empty_members(call: Call) -> Iterator[Edge]:

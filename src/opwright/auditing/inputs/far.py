@@ -5,6 +5,7 @@ never be copied, filled or read whole.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from opwright.auditing.verdicts import NotRun
 
 FAR = 2**31 + 2**16
 _HUGE = 2**27
+_A_POSITION = re.compile(r"pos|slot|index|idx|(^|_)row$", re.I)
 
 
 @contextmanager
@@ -82,10 +84,23 @@ def leading_sizes(call: Call) -> list[int]:
 def index_shifts(call: Call, size: int) -> list[int]:
     """Return how far an index may move for each new row: by a page, by one, or not at all."""
     indices = [t for i, t in call.operands.items() if call.slots[i].role == "index"]
-    if not indices or any(size in t.shape for t in indices):
+    if not (indices or _positions(call, size)) or any(size in t.shape for t in indices):
         return [0]
     pages = [t.shape[1] for t in call.operands.values() if t.ndim > 2 and t.shape[0] == size]
     return [*pages[:1], 1, 0]
+
+
+def _positions(call: Call, size: int) -> dict[int, int]:
+    named = {i: n for i, n in integers(call).items() if _A_POSITION.search(call.slots[i].name)}
+    return {i: value for i, value in named.items() if 0 <= value < size}
+
+
+def zeros(like: Tensor, shape: list[int]) -> Tensor:
+    """Return zeros, without touching them if they are many."""
+    t = _empty(like, shape)
+    if t.numel() <= _HUGE:  # Only memory that is new from the system is all zeros already.
+        t.view(-1).view(torch.uint8).zero_()
+    return t
 
 
 def grown(call: Call, size: int, rows: int, shift: int = 0) -> Call:
@@ -97,13 +112,12 @@ def grown(call: Call, size: int, rows: int, shift: int = 0) -> Call:
     for i, shape in shapes_at(call, {size: rows}).items():
         t = call.values[i]
         if shape != list(t.shape):
-            values[i] = _empty(t, shape)
-            if values[i].numel() <= _HUGE:  # Only memory that is new from the system is all zeros.
-                values[i].view(torch.uint8).zero_()
+            values[i] = zeros(t, shape)
             values[i][-size:] = t
         elif call.slots[i].role == "index":
             values[i] = torch.where(t < 0, t, t + shift * (rows - size))
     counts = {t.numel(): values[i].numel() for i, t in call.tensors.items() if i in values}
     counts[size] = rows
     values |= {i: counts[value] for i, value in integers(call).items() if value in counts}
-    return call.copy().swap(values, f"size {size} grown to {rows}", Change.FAR)
+    values |= {i: value + shift * (rows - size) for i, value in _positions(call, size).items()}
+    return call.copy().swap(values, f"size {size} grown to {rows}", Change.SIZE, Change.FAR)

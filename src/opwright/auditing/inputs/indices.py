@@ -1,5 +1,7 @@
 """Integer tensors at other sizes: indices stay in range, and offsets and lengths still add up."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,14 +21,14 @@ class Limits(list[tuple[int, int]]):
 
 
 def resize_integers(
-    t: Tensor, role: Role, shape: list[int], limits: Limits, rng: torch.Generator
+    t: Tensor, role: Role, shape: list[int], limits: Limits, rng: torch.Generator, writes: bool
 ) -> Tensor | None:
     """Return the tensor in a new shape, or None if no valid one follows."""
     if role == "offsets":
         return _offsets(t, shape[0], limits, rng)
     if role == "lengths":
         return _lengths(t, shape, limits, rng)
-    return _indices(t, shape, limits, rng)
+    return _indices(t, shape, limits, rng, writes)
 
 
 def _split(total: int, parts: int, least: int, rng: torch.Generator) -> Tensor | None:
@@ -53,9 +55,10 @@ def _offsets(t: Tensor, count: int, limits: Limits, rng: torch.Generator) -> Ten
 
 def _lengths(t: Tensor, shape: list[int], limits: Limits, rng: torch.Generator) -> Tensor | None:
     total, top, least = int(t.sum()), int(t.max()), int(t.min() > 0)
-    if t.ndim == 1 and t.min() >= 0 and (new := limits.at(total)) is not None:
-        lengths = t if (new, shape[0]) == (total, len(t)) else _split(new, shape[0], least, rng)
-        return None if lengths is None else lengths.to(t)
+    if t.numel() > 1 and t.min() >= 0 and (new := limits.at(total)) is not None:
+        same = (new, shape) == (total, list(t.shape))
+        lengths = t if same else _split(new, math.prod(shape), least, rng)
+        return None if lengths is None else lengths.reshape(shape).to(t)
     # Each is at most some size. They may also have to fit into one together.
     longest = limits.above(top - 1)
     lengths = tile(t, shape) if longest is None else tile(t, shape).clamp(max=longest)
@@ -63,7 +66,9 @@ def _lengths(t: Tensor, shape: list[int], limits: Limits, rng: torch.Generator) 
     return None if lengths.min() < least or (room is not None and lengths.sum() > room) else lengths
 
 
-def _indices(t: Tensor, shape: list[int], limits: Limits, rng: torch.Generator) -> Tensor | None:
+def _indices(
+    t: Tensor, shape: list[int], limits: Limits, rng: torch.Generator, writes: bool
+) -> Tensor | None:
     """Keep them below every extent that they were below."""
     top = int(t.max())
     tiled = tile(t, shape)
@@ -86,7 +91,7 @@ def _indices(t: Tensor, shape: list[int], limits: Limits, rng: torch.Generator) 
             distinct = permutation(bound, rng)[: tiled.numel()].view(shape).to(t)
             distinct = torch.where(tiled < 0, tiled.clamp(min=-bound), distinct)
             return _sorted_like(t, _with_markers(distinct, tiled, limits))
-        if t.ndim == 1:
+        if t.ndim == 1 or writes:
             return None
     for dim in reversed(range(t.ndim)) if t.min() >= 0 else ():
         if t.shape[dim] > 1 and t.sort(dim).values.diff(dim=dim).all():

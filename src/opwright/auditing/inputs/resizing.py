@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import permutations
+from itertools import permutations, product
 
 import torch
 from torch import Tensor
@@ -100,13 +100,15 @@ def _resize(call: Call, sizes: Sizes, rng: torch.Generator, follow: bool) -> Cal
     for i, t in call.operands.items():
         role = call.slots[i].role
         if t.dtype in INDICES and t.numel() and math.prod(shapes[i]):
-            values[i] = resize_integers(t, role, shapes[i], Limits(limits), rng)
+            values[i] = resize_integers(t, role, shapes[i], Limits(limits), rng, bool(call.written))
         elif role == "coordinates":
             shrunk = [new for old, new in sizes.items() if new < old and old not in t.shape[:-1]]
             inside = not t.numel() or all(new > t.max() + 1 for new in shrunk)
             values[i] = tile(t, shapes[i]) if inside else None
         elif role in ("offsets", "lengths") and any(new for _, new in limits):
             return None  # No segment is left to hold the rows.
+        elif t.numel() == 1 and shapes[i] == list(t.shape):
+            values[i] = t  # It is a scalar, such as a scale.
         else:
             values[i] = draw(t, shapes[i], rng)
         if values[i] is None:
@@ -115,7 +117,8 @@ def _resize(call: Call, sizes: Sizes, rng: torch.Generator, follow: bool) -> Cal
     note = ", ".join(f"{old} to {new}" for old, new in sizes.items() if old != new)
     kind = Change.SIZE if all(sizes.values()) else Change.EMPTY
     result = call.swap(values, f"sizes changed from {note}", Change.VALUES, kind)
-    return _with_longest(call, _with_ranges(call, result, sizes))
+    kept = _with_ranges(call, result, sizes)
+    return with_longest(call, kept) if kept and _fits_its_pages(call, kept) else None
 
 
 def _with_ranges(call: Call, result: Call, sizes: Sizes) -> Call | None:
@@ -126,17 +129,37 @@ def _with_ranges(call: Call, result: Call, sizes: Sizes) -> Call | None:
         if low.shape != high.shape or not (low <= high).all() or low.equal(high):
             continue
         strict = int((low < high).all())
-        if not (result.values[i] + strict <= result.values[j]).all():
-            if any(new <= high.max() and new < old for old, new in sizes.items()):
-                return None
-            result = result.swap({k: tile(call.values[k], result.values[k].shape) for k in (i, j)})
+        a, b = result.values[i], result.values[j]
+        if a.shape != b.shape or not (a + strict <= b).all():
+            shrunk = any(new <= high.max() and new < old for old, new in sizes.items())
+            if shrunk or {call.slots[k].role for k in (i, j)} != {"index"}:
+                return None  # Repeating the sample's pairs would break another relation.
+            result = result.swap({k: tile(call.values[k], a.shape) for k in (i, j)})
     return result
 
 
-def _with_longest(call: Call, result: Call | None) -> Call | None:
+def _fits_its_pages(call: Call, result: Call) -> bool:
+    """A length must not exceed a table's columns times the size of a page, whichever that is."""
+    tables = [i for i, t in call.operands.items() if t.dtype in INDICES and t.ndim == 2]
+    pages = [(value, result.values[i]) for i, value in integers(call).items()]
+    for i, t in call.operands.items():
+        pages += zip(t.shape[1:], result.values[i].shape[1:], strict=True) if t.ndim > 2 else ()
+    for table, (old_page, new_page) in product(tables, pages):
+        old, new = old_page * call.values[table].shape[1], new_page * result.values[table].shape[1]
+        for i, t in call.operands.items():
+            is_length = t.dtype in INDICES and t.ndim == 1 and call.slots[i].role != "offsets"
+            if (
+                is_length
+                and result.values[i].numel()
+                and t.max() <= old > new < result.values[i].max()
+            ):
+                return False
+    return True
+
+
+def with_longest(call: Call, result: Call) -> Call:
     """Keep an argument such as `max_len` as large as the longest segment."""
-    for i in call.operands if result else ():
-        assert result is not None
+    for i in call.operands:
         if call.slots[i].role not in ("offsets", "lengths") or not result.values[i].numel():
             continue
         old, new = (_longest(c.values[i], call.slots[i].role) for c in (call, result))

@@ -39,22 +39,24 @@ class Variant:
     @property
     def largest(self) -> int:
         """The number of elements in its largest input or output."""
-        tensors = (*self.call.operands.values(), *self.first.outputs.values())
-        return max((t.numel() for t in tensors), default=0)
+        return max(_counts(self.first), default=0)
 
 
 class Survey:
     """The variants of one sample that the operator, and the reference if any, accept."""
 
     def __init__(
-        self, subject: Subject, sample: Call, maker: Maker | None, is_valid: Callable[[Call], bool]
+        self, subject: Subject, first: Run, maker: Maker | None, is_valid: Callable[[Call], bool]
     ) -> None:
-        self.subject, self.sample, self.maker, self.is_valid = subject, sample, maker, is_valid
-        self.axes: dict[Axis, int] = maker.sizes if maker else {n: n for n in sizes_of(sample)}
+        self.subject, self.sample, self.maker, self.is_valid = subject, first.call, maker, is_valid
+        self.axes: dict[Axis, int] = maker.sizes if maker else {n: n for n in sizes_of(first.call)}
         self.refusals: list[Refused] = []
         self.faults: list[Fault] = []
         self._tried: dict[frozenset[tuple[Axis, int]], Variant | None] = {}
         self._small: list[Variant] = []
+        self._counts = _counts(first)
+        self._powers: dict[Axis, list[int]] = {}
+        """For each size, the power of it with which each input and output was seen to grow."""
 
         self.free = []
         for axis, size in self.axes.items():
@@ -88,7 +90,16 @@ class Survey:
             # Many short rows take another path through a kernel than many long ones.
             others = [other for other in self.free if other != axis and self.axes[other] > 16]
             short = {other: 5 + 2 * rank for rank, other in enumerate(others)}
-            found += self._grow([axis], short) or self._grow([axis], {})
+            grown = self._grow([axis], short) or self._grow([axis], {})
+            # One very long row, unless the budget ran out sooner.
+            if (
+                grown
+                and grown[-1].sizes[axis] < 2 * GRAIN < grown[-1].largest
+                and grown[-1].is_cheap
+            ):
+                ones = {other: 1 for other in self.free if other != axis}
+                grown += [v for v in self._grow([axis], ones) if v.sizes[axis] > 2 * GRAIN]
+            found += grown
         found += self._grow(self.free, {}) if len(self.free) > 1 else []
         for axis in self.axes.keys() - self.free if not found else ():  # It may need a multiple.
             found += self._grow([axis], {}, multiple=self.axes[axis])
@@ -126,9 +137,25 @@ class Survey:
     def attempt(self, sizes: Sizes) -> Variant | None:
         """Return the sample at these sizes, if it is accepted."""
         key = frozenset((axis, new) for axis, new in sizes.items() if self.axes[axis] != new)
-        if key and key not in self._tried:
-            self._tried[key] = self._attempt(sizes)
+        if key and key not in self._tried and not self._is_too_large(sizes):
+            variant = self._tried[key] = self._attempt(sizes)
+            if variant and len(key) == 1:
+                self._learn(*next(iter(key)), _counts(variant.first))
         return self._tried.get(key)
+
+    def _learn(self, axis: Axis, size: int, counts: list[int]) -> None:
+        if size > self.axes[axis] > 0:
+            pairs = zip(self._counts, counts, strict=False)
+            growth = [max(new, 1) / max(old, 1) for old, new in pairs]
+            self._powers[axis] = [round(math.log(g, size / self.axes[axis])) for g in growth]
+
+    def _is_too_large(self, sizes: Sizes) -> bool:
+        """An output can grow much faster than the inputs, and the call must not be made to see."""
+        counts: list[float] = list(self._counts)
+        for axis in sizes.keys() & self._powers.keys():
+            factors = ((sizes[axis] / self.axes[axis]) ** power for power in self._powers[axis])
+            counts = [count * factor for count, factor in zip(counts, factors, strict=False)]
+        return max(counts, default=0) > max([MAX_ELEMENTS, *(2 * n for n in self._counts)])
 
     def _attempt(self, sizes: Sizes) -> Variant | None:
         refused, fault = None, None
@@ -194,6 +221,10 @@ class Survey:
         steps = {doublings, min(doublings, (1024 // power).bit_length() - 1)}
         variants = {step: at(power << step) for step in sorted(steps)}
         return [replace(v, is_cheap=emulated(n) <= BUDGET // 4) for n, v in variants.items() if v]
+
+
+def _counts(run: Run) -> list[int]:
+    return [t.numel() for t in (*run.call.operands.values(), *run.outputs.values())]
 
 
 def _extrapolation(low: int, high: int) -> Callable[[int], float]:

@@ -142,8 +142,8 @@ def edited(call: Call, i: int, rng: torch.Generator) -> Tensor:
     if not t.numel():
         return t
     if role == "offsets":
-        moved = t.clone()
-        moved[1:-1] = (t[1:-1] + t[:-2] + 1) // 2
+        moved = t.clone()  # The same lengths in another order, so that none is longer than before.
+        moved[1:] = t[0] + t.diff().roll(1).cumsum(0)
         return moved
     if (
         role == "data"

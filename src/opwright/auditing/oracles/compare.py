@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -42,12 +43,19 @@ def metadata_mismatch(got: Outputs, expected: Outputs, dtypes: bool = True) -> M
     return None
 
 
+def _may_overflow(wanted: Tensor, dtype: torch.dtype) -> Tensor:
+    """A narrow dtype's largest value is where a cast saturates, so it must be met exactly."""
+    largest = torch.finfo(dtype).max
+    saturated = (wanted.abs() == largest) & (dtype.itemsize <= 2)
+    return ~(wanted.abs() < 0.99 * largest) & ~saturated
+
+
 def not_finite(got: Outputs, expected: Outputs) -> Mismatch | None:
     """Find a NaN or an infinity in place of a number that fits. No rounding explains that."""
     for (name, a), b in zip(got.items(), expected.values(), strict=True):
         if _is_inexact(a):
             actual, wanted = widen(a), widen(b).to(a.device)
-            wrong = ~actual.isfinite() & (wanted.abs() <= torch.finfo(a.dtype).max)
+            wrong = ~actual.isfinite() & ~_may_overflow(wanted, a.dtype)
             if wrong.any():
                 return _describe(name, actual, wanted, wrong)
     return None
@@ -74,6 +82,11 @@ class Comparer:
         expected = oracle(call)
         if not self.plainly(got, expected, call, dtypes, precision):
             return None
+        if not metadata_mismatch(got, expected, dtypes):
+            codes = [t.itemsize == 1 for t in got.values()]
+            pick = (dict(compress(outputs.items(), codes)) for outputs in (got, expected))
+            if mismatch := not_finite(*pick):  # No tie between two codes makes a NaN.
+                return mismatch
         precision = coarsest(call.inexact.values(), precision)
         noise = _sensitivity(oracle, call, expected, precision, False, move_zeros)
         if noise is None:
@@ -115,8 +128,7 @@ class Comparer:
             if a.dtype == b.dtype and not inexact:  # float64 cannot hold every int64.
                 wrong = bits(a) != bits(b)
             if inexact:
-                overflows = ~(wanted.abs() < 0.99 * torch.finfo(a.dtype).max)
-                wrong &= ~(overflows & ~actual.isfinite())
+                wrong &= ~(_may_overflow(wanted, a.dtype) & ~actual.isfinite())
             if noise is not None and wrong.any():
                 moves = noise[key].to(a.device)
                 wrong &= ~((actual - wanted).abs() <= allowed + 4 * (moves + moves.median()))

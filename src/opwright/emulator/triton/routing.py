@@ -77,10 +77,13 @@ def _run_first_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwar
     single = copy.copy(tuner)
     if len(tuner.configs) > 1:
         single.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        single.configs = list(single.prune_configs(kwargs))[: 1 if STATE.tuned is None else 2]
-    if STATE.tuned is not None:
-        single.cache, single.cache_results = STATE.tuned.setdefault(tuner, {}), False
-        single.do_bench = _run_once
+        configs = list(single.prune_configs(kwargs))
+        single.configs = configs[:1]
+        if STATE.tuned is not None and len(configs) > 1:
+            single.cache, single.cache_results = STATE.tuned.setdefault(tuner, {}), False
+            single.do_bench = _run_once
+            turn = len(single.cache)  # Any config may win on a GPU, so they take turns.
+            single.configs = [configs[n % len(configs)] for n in (turn, turn + 1)]
     tuner.best_config = single.configs[0]
     return run(single, *args, **kwargs)
 
