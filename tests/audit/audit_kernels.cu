@@ -22,25 +22,34 @@ torch::Tensor row_sum(torch::Tensor x, bool waits) {
   return out;
 }
 
-template <typename Index>
-__global__ void twice_kernel(const float* x, float* out, int64_t count) {
+template <typename Index, typename Count>
+__global__ void twice_kernel(const float* x, float* out, Count count) {
   const Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i < count) out[i] = 2 * x[i];
 }
 
-torch::Tensor twice(torch::Tensor x, bool wide, bool dense) {
+torch::Tensor twice(torch::Tensor x, bool wide_index, bool wide_count, bool dense) {
   if (dense) x = x.contiguous();
   auto out = torch::empty(x.sizes(), x.options());
   if (x.numel() == 0) return out;
-  const auto kernel = wide ? twice_kernel<int64_t> : twice_kernel<int>;
-  kernel<<<(x.numel() + 255) / 256, 256, 0, at::cuda::getCurrentCUDAStream()>>>(
-      x.data_ptr<float>(), out.data_ptr<float>(), x.numel());
+  const auto launch = [&](auto kernel) {
+    kernel<<<(x.numel() + 255) / 256, 256, 0, at::cuda::getCurrentCUDAStream()>>>(
+        x.data_ptr<float>(), out.data_ptr<float>(), x.numel());
+  };
+  if (!wide_index) {
+    launch(twice_kernel<int, int64_t>);
+  } else if (!wide_count) {
+    launch(twice_kernel<int64_t, int>);
+  } else {
+    launch(twice_kernel<int64_t, int64_t>);
+  }
   return out;
 }
 
 // One block for each row of src. Without an atomic, two rows that have one index race.
 __global__ void scatter_kernel(const float* src, const int64_t* index, float* out, int64_t width,
                                bool atomic) {
+  assert(index[blockIdx.x] >= 0);
   for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
     float* target = out + index[blockIdx.x] * width + i;
     const float value = src[blockIdx.x * width + i];

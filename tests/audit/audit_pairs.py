@@ -46,6 +46,10 @@ def masked_softmax(x, mask):
     return x.masked_fill(~mask, -torch.inf).softmax(-1)
 
 
+def cross_entropies(x, target, ignore_index):
+    return F.cross_entropy(x, target, ignore_index=ignore_index, reduction="none")
+
+
 def scatter(method):
     return lambda src, index, size: method(src.new_zeros(size, src.shape[1]), 0, index, src)
 
@@ -137,6 +141,28 @@ PAIRS = {
     "epsilon is ignored": edge(lambda x: rms_norm(x, eps=1e-12), rms_norm, X),
     "a cast does not saturate": edge(
         lambda x: x.round().int().to(torch.int8), lambda x: x.round().clamp(-128, 127).char(), X
+    ),
+    "float8 does not saturate": edge(
+        lambda x: x.to(torch.float8_e5m2),
+        lambda x: x.clamp(-57344, 57344).to(torch.float8_e5m2),
+        X,
+    ),
+    "-128 has no opposite": edge(
+        lambda q: q.abs().float(), lambda q: q.float().abs(), (9 * X).char()
+    ),
+    "a slot of -1 is not skipped": edge(
+        lambda cache, rows, slots: cache.__setitem__(slots, rows),
+        lambda cache, rows, slots: cache.__setitem__(slots[slots >= 0], rows[slots >= 0]),
+        TABLE,
+        TABLE[:4] + 1,
+        PICKS,
+    ),
+    "ignored rows count in the mean": edge(
+        lambda x, target, ignore_index: cross_entropies(x, target, ignore_index).mean(),
+        lambda x, target, ignore_index: F.cross_entropy(x, target, ignore_index=ignore_index),
+        X,
+        PICKS,
+        -100,
     ),
     "a row of zeros has no scale": edge(lambda x: quantise(x, 0), lambda x: quantise(x, 1e-30), X),
     "a mask keeps nothing": edge(

@@ -204,6 +204,32 @@ RELATED = {
         (randn(10, 3), torch.tensor([0, 2, 3, 7, 10]), randn(4)),
         lambda x, offsets, scale: offsets[-1] == len(x) and len(offsets) == len(scale) + 1,
     ),
+    "the longest segment": related(
+        lambda x, cu_seqlens, max_seqlen: x * 2,
+        "(Tensor x, Tensor cu_seqlens, int max_seqlen) -> Tensor",
+        (randn(14, 3), torch.tensor([0, 4, 10, 14]), 6),
+        lambda x, ends, longest: ends[-1] == len(x) and inside(ends.diff(), longest + 1),
+    ),
+    "two sets of offsets": related(
+        lambda q, k, cu_q, cu_k: q * 2,
+        "(Tensor q, Tensor k, Tensor cu_q, Tensor cu_k) -> Tensor",
+        (randn(9, 3), randn(14, 3), torch.tensor([0, 2, 7, 9]), torch.tensor([0, 4, 10, 14])),
+        lambda q, k, cu_q, cu_k: cu_q[-1] == len(q) and cu_k[-1] == len(k),
+    ),
+    "a table of lengths": related(
+        lambda x, lengths: x * 2,
+        "(Tensor x, Tensor lengths) -> Tensor",
+        (randn(17), torch.tensor([[1, 3, 2], [4, 2, 5]])),
+        lambda x, lengths: lengths.sum() == len(x),
+    ),
+    "lengths that fit into their pages": related(
+        lambda cache, tables, seq_lens: cache * 2,
+        "(Tensor cache, Tensor tables, Tensor seq_lens) -> Tensor",
+        (randn(16, 4, 6), torch.arange(15).view(3, 5), torch.tensor([17, 6, 11])),
+        lambda cache, tables, n: (
+            not cache.numel() or inside(n, tables.shape[1] * cache.shape[1] + 1)
+        ),
+    ),
     "boxes in an image": related(
         crops,
         "(Tensor image, Tensor where) -> Tensor",

@@ -11,7 +11,7 @@ import pytest
 import torch
 from audit_operators import randn
 
-from opwright import audit, emulator
+from opwright import audit, audit_tests, emulator
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,8 @@ def test_a_sound_binding_passes(cuda):
 
 def test_a_race_that_needs_a_repeated_index(cuda):
     def reference(src, index, size, _):
-        return src.new_zeros(size, src.shape[1]).index_add(0, index, src)
+        zeros = src.new_zeros(size, src.shape[1])  # It takes -1, at which the kernel asserts.
+        return zeros.index_put((index,), src, accumulate=True)
 
     sample = (X, torch.tensor([5, 0, 2, 1]), 6)
     found = failures(cuda.scatter, [(*sample, False)], reference)
@@ -56,14 +57,33 @@ def test_a_race_that_needs_a_repeated_index(cuda):
     assert not failures(cuda.scatter, [(*sample, True)], reference)
 
 
-def test_a_32_bit_index(cuda):
-    found = failures(cuda.twice, [(X, False, True)], lambda x, *_: 2 * x)
-    assert list(found) == ["large_offsets"]
-    assert not failures(cuda.twice, [(X, True, True)], lambda x, *_: 2 * x)
+@pytest.mark.parametrize("wide", [(False, True), (True, False), (True, True)], ids=str)
+def test_a_32_bit_index_or_count(cuda, wide):
+    found = failures(cuda.twice, [(X, *wide, True)], lambda x, *_: 2 * x)
+    assert list(found) == ([] if all(wide) else ["large_offsets"])
+
+
+def test_a_32_bit_index_in_the_backward(cuda):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: cuda.twice(x, True, True, True))
+        backward = staticmethod(lambda ctx, grad: cuda.twice(grad, False, True, True))
+
+    assert not audit(Twice, [(X,)], only="large_offsets").ok
+    assert audit(Twice, [(X,)], only="large_offsets", purpose="inference").ok
+
+
+def test_in_pytest_a_fault_fails_one_test_whichever_are_selected(cuda):
+    for first, second in [("kernel_fault", "sizes"), ("sizes", "layouts")]:
+        test = audit_tests(cuda.row_sum, [(X, False)])
+        assert test.pytestmark[0].args[1][0] == "kernel_fault"
+        with pytest.raises(pytest.fail.Exception, match="kind race"):
+            test(first)
+        with pytest.raises(pytest.skip.Exception, match="until the kernel_fault check passes"):
+            test(second)
 
 
 def test_a_fault_that_follows_from_ignored_strides_is_folded(cuda):
-    assert list(failures(cuda.twice, [(X, True, False)], lambda x, *_: 2 * x)) == ["layouts"]
+    assert list(failures(cuda.twice, [(X, True, True, False)], lambda x, *_: 2 * x)) == ["layouts"]
 
 
 TRITON = """

@@ -48,7 +48,8 @@ def test_an_error_that_never_goes_away_is_a_crash(message):
             raise RuntimeError(message)
         return x.sin()
 
-    report = audit(operator(kernel), [(X,)], torch.sin, only=QUICK)
+    # Even if ignored, since the checks after it could not run.
+    report = audit(operator(kernel), [(X,)], torch.sin, only=QUICK, ignore="layouts")
     assert failures(report) == ["layouts"]
     assert "x transposed" in report["layouts"].input and message in report["layouts"].actual
     assert (report["sizes"].outcome, report["sizes"].cause) == ("not run", "layouts")

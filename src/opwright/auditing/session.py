@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -75,7 +76,9 @@ class Session:
         fatal = name == self.halted_by or (name in self.results and self.results[name].is_fatal)
         if reason and not fatal:
             return Finding(name, "not run", reason)
-        return self._judge.finding(name)
+        finding = self._judge.finding(name)
+        # Accepting this failure would accept all the checks that it kept from running.
+        return replace(finding, ignored=False) if name == self.halted_by else finding
 
     def remember(self, results: Iterable[Result]) -> None:
         """Take over what an earlier process found."""

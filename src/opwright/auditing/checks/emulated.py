@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ from opwright.auditing.checks.results import against_reference, reference
 from opwright.auditing.checks.sizes import raise_fault_at_some_size
 from opwright.auditing.inputs import far
 from opwright.auditing.inputs.layouts import contiguous
+from opwright.auditing.inputs.values import widen
 from opwright.auditing.subject import named
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Fault, Mismatch, NotRun, Unsupported, Verdict
@@ -114,24 +116,30 @@ def _contiguous(trial: Trial, sample: Call, size: int) -> int:
         rows = far.rows_for(sample, size, elements) + more
         return far.grown(sample, size, rows, shift).swap({}, guess=guess)
 
-    def accesses(call: Call, backward: bool) -> int:
-        before = STATE.accesses.total()
-        with far_end():
-            _launch(trial, call, backward)
-        return STATE.accesses.total() - before
-
     def probe(call: Call) -> None:
         with _past_the_limit(call):
+            block = _last_block(trial, call, backward)
+            ends = all(usual.reaches_the_end for usual in trials)
+            loops = not backward and trials[1].accesses > 4 * trials[0].accesses
+            if block.reaches_the_end or not (ends or loops):
+                return
             # Once may be a grid that has a block to spare.
-            if not accesses(call, backward) and not accesses(at(far.FAR, size), backward):
-                seen = Mismatch("the last block to load or store, as at smaller sizes", "no access")
-                raise Failed("past 2**31 elements, the kernel does nothing", call, seen)
+            blocks = [block, _last_block(trial, at(far.FAR, size), backward)]
+        least = min(usual.accesses for usual in trials)
+        if all(b.accesses < least and not b.reaches_the_end for b in blocks):
+            seen = Mismatch("work for the last block, as at smaller sizes", "none")
+            raise Failed("past 2**31 elements, the kernel's last block does nothing", call, seen)
+        if ends and all(b.accesses < 8 * least and not b.reaches_the_end for b in blocks):
+            trial.note(f"If the grid is capped and no block loops, the end is left out on {call}")
 
     tried = 0
     for backward in (False, True) if trial.trains and not sample.written else (False,):
+        trials: list[_Block] = []
         try:
-            if not all(0 < accesses(at(n), backward) <= _MAX_ACCESSES for n in (2**16, 2**22)):
-                break
+            for elements in (2**16, 2**22):
+                trials.append(_last_block(trial, at(elements), backward))
+                if not 0 < trials[-1].accesses <= _MAX_ACCESSES:
+                    return tried
         except Fault as fault:  # Otherwise it may need the blocks that were left out.
             if _is_grid_limit(fault):
                 trial.note(f"If the size {size} can exceed 65,535, put it on the grid's x axis")
@@ -140,6 +148,22 @@ def _contiguous(trial: Trial, sample: Call, size: int) -> int:
             break
         tried += trial.search([at(far.FAR)], probe, optional=True)
     return tried
+
+
+class _Block(NamedTuple):
+    accesses: int
+    reaches_the_end: bool
+
+
+def _last_block(trial: Trial, call: Call, backward: bool) -> _Block:
+    before = STATE.accesses.total()
+    with far_end():
+        result = _launch(trial, call, backward)
+    rows = max(len(t) for t in call.operands.values() if t.ndim)
+    # New memory of a huge size holds zeros. The inputs' last rows are the sample's, and do not.
+    tensors = [*named(result).values(), *call.written.values()]
+    ends = [t[-8:] for t in tensors if t.shape[:1] == (rows,) and not backward]
+    return _Block(STATE.accesses.total() - before, any(widen(end).any() for end in ends))
 
 
 def _is_right(trial: Trial, sample: Call, size: int, shift: int) -> bool:
@@ -160,4 +184,4 @@ def kernel_fault(trial: Trial) -> str:
     if not trial.emulated:
         raise NotRun(_NOT_EMULATED)
     raise_fault_at_some_size(trial)
-    return "no fault in any launch, emulated on the CPU"
+    return "no fault at the sizes tried, emulated on the CPU"

@@ -40,6 +40,8 @@ def sizes(trial: Trial) -> str:
             _all_written(trial, variant.first)
             if subject.reference is not None:
                 against_reference(trial, call, variant.first.outputs)
+                if variant.largest <= GRAIN and variant.is_cheap:  # An autotuner has now chosen.
+                    against_reference(trial, call)
                 compared += 1
             elif not trial.random and not trial.target.tagged_random:
                 _repeatable(trial, variant.first)

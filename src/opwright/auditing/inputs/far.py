@@ -26,7 +26,7 @@ _A_POSITION = re.compile(r"pos|slot|index|idx|(^|_)row$", re.I)
 
 @contextmanager
 def untouched() -> Iterator[None]:
-    """Leave new memory unfilled, and let no built-in operator touch a huge tensor."""
+    """Let no built-in operator touch a huge tensor. All new memory holds zeros, as theirs does."""
 
     def see(op: Any, args: Any, kwargs: Any) -> Any:
         if not op.is_view and "empty" not in op.name():
@@ -38,7 +38,11 @@ def untouched() -> Iterator[None]:
                 sizes += [int(n) for n in leaves if type(n) is int]
             if max(sizes, default=0) > _HUGE:
                 raise MemoryError(f"{op.name()} would touch all of a huge tensor")
-        return op(*args, **kwargs)
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if not op.is_view and result.numel() <= _HUGE:
+            result.untyped_storage().fill_(0)
+        return result
 
     with poisoned_memory(False), Spy(see):
         yield
