@@ -35,7 +35,7 @@ ATEN = [
     (aten.gather.default, (X, 1, torch.tensor([[0, 7], [3, 3], [1, 2], [5, 0]])), None),
     (aten.scatter.src, (X, 1, X.argsort(1)[:, :3].contiguous(), randn(4, 3)), torch.scatter),
     (aten.embedding.default, (randn(10, 4), torch.tensor([[1, 2, 9], [0, 0, 3]])), None),
-    (aten.cat.default, ([X, randn(3, 8)],), torch.cat),
+    (aten.cat.default, ([X, randn(4, 3)], 1), torch.cat),
     (aten.nonzero.default, (X.relu(),), torch.nonzero),
     (aten.native_dropout.default, (X, 0.5, True), None),
     (aten.randn.default, ([4, 8],), None),
