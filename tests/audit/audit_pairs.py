@@ -81,6 +81,22 @@ def spread_backward(faulty):
     return with_slope(lambda x: x * x.sum(-1, keepdim=True), slope)
 
 
+def add_segments(x, offsets):
+    segments = torch.repeat_interleave(offsets.diff())
+    return x.new_zeros(len(offsets) - 1, x.shape[1]).index_add(0, segments, x)
+
+
+def segment_sums(reach):
+    def slope(grad, x, offsets):
+        segments = torch.repeat_interleave(offsets.diff())
+        return grad[segments] * (segments < reach)[:, None], None
+
+    schema = "(Tensor x, Tensor offsets) -> Tensor"
+    return operator(
+        add_segments, schema, fake=None, backward=lambda c, g: slope(g, *c.saved_tensors)
+    )
+
+
 def prepared(key):
     copies = {}
 
@@ -216,6 +232,13 @@ PAIRS = {
     ),
     "the gradient of many short rows": Pair(
         "backward", spread_backward(True), spread_backward(False), (randn(4, 96),), None
+    ),
+    "the gradient of many short segments": Pair(
+        "backward",
+        segment_sums(1024),
+        segment_sums(10**9),
+        (TABLE, torch.tensor([0, 3, 4, 10])),
+        add_segments,
     ),
     "the gradient overflows": Pair(
         "backward",

@@ -176,6 +176,12 @@ def crops(image, boxes):
     return torch.stack(sums) if sums else image.new_empty(0, len(image))
 
 
+def twice_the_first(x, total):
+    if total != x.numel():
+        raise ValueError("total must be the number of elements")
+    return 2 * x.contiguous()
+
+
 def write_slots(cache, values, slots):
     cache[slots // cache.shape[1], slots % cache.shape[1]] = values
 
@@ -258,6 +264,18 @@ RELATED = {
         "(Tensor x, int block) -> Tensor",
         (X, 8),
         lambda x, block: True,
+    ),
+    "a costly argument equals a size by chance": related(
+        lambda x, steps: x.contiguous() * steps,
+        "(Tensor x, int steps) -> Tensor",
+        (X, 4),
+        lambda x, steps: steps < 100,
+    ),
+    "a count that is not named like one": related(
+        twice_the_first,
+        "(Tensor x, SymInt total) -> Tensor",
+        (X, 32),
+        lambda x, total: total <= x.numel(),
     ),
     "free signs": related(
         lambda x: tuple(t.contiguous() for t in torch.linalg.eigh(x)),

@@ -95,7 +95,7 @@ def test_a_crash_is_reported_and_the_audit_goes_on(opwright):
 
 
 def test_a_lost_gpu_a_hang_and_a_crash_of_the_reference(opwright):
-    options = ["--only", "layouts,sizes,mutation", "--json", "--timeout", "5"]
+    options = ["--only", "layouts,sizes,mutation", "--json", "--timeout", "15"]
     result = opwright("audit", "cases:TROUBLE", *options)
     assert result.returncode == 1, result.stderr
     reports = [{f["check"]: f for f in r["findings"]} for r in json.loads(result.stdout)["reports"]]

@@ -196,7 +196,7 @@ def _is_tied(trial: Trial, call: Call, i: int) -> bool:
         return False
     for size in {n for t in call.operands.values() for n in t.shape if n > 1}:
         grown = list(resized(call, {size: 2 * size}, trial.subject.seed))
-        if len(grown) == 2 and grown[0].values[i] != value:
+        if len(grown) > 1 and grown[0].values[i] != value:
             following, staying = grown[0], grown[0].swap({i: value})
             if trial.inputs.is_valid(following) and trial.subject.accepts(following):
                 return not trial.subject.accepts(staying)

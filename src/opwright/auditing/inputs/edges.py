@@ -20,6 +20,7 @@ from opwright.auditing.inputs.values import (
     is_sorted,
     magnitude,
     matrix_structure,
+    same_results,
     widen,
 )
 from opwright.auditing.subject import Subject
@@ -172,13 +173,6 @@ def _answer(subject: Subject, call: Call) -> Outputs | None:
     return None
 
 
-def _same(a: Outputs | None, b: Outputs | None, rtol: float = 0.0) -> bool:
-    if a is None or b is None or [t.shape for t in a.values()] != [t.shape for t in b.values()]:
-        return False
-    pairs = zip(map(widen, a.values()), map(widen, b.values()), strict=True)
-    return all(x.allclose(y, rtol, rtol * magnitude(y), equal_nan=True) for x, y in pairs)
-
-
 def _indices(subject: Subject, call: Call) -> Iterator[Edge]:
     """One index many times, which also leaves the others unused."""
     for i, t in _index_tensors(call).items():
@@ -217,7 +211,9 @@ def _overwrites(subject: Subject, call: Call, i: int) -> bool:
         before.select(dim, -1).fill_(high)
         after = before.clone()
         after.select(dim, 0).fill_(high)  # This entry is overwritten later, whichever it is.
-        if _same(_answer(subject, call.swap({i: before})), _answer(subject, call.swap({i: after}))):
+        if same_results(
+            _answer(subject, call.swap({i: before})), _answer(subject, call.swap({i: after}))
+        ):
             return True
     return False
 
@@ -228,7 +224,7 @@ def _negative_indices(subject: Subject, call: Call) -> Iterator[Edge]:
         if t.min() < 0 or t.device.type != "cpu":
             continue
         minus_one, zero = (_answer(subject, call.swap({i: _with_one(t, -1, n)})) for n in (-1, 0))
-        if _same(minus_one, zero):
+        if same_results(minus_one, zero):
             continue  # It is a count, or it is clamped.
         # It replaces the highest, so that the last row is not named twice.
         negative = _with_one(t, 0 if is_sorted(t) else int(t.argmax()), -1)
@@ -289,7 +285,7 @@ def _sizes_of_one(subject: Subject, call: Call) -> Iterator[Edge]:
                 one = with_room(t.narrow(dim, 0, 1), 0, t.numel())
                 edge = _edge("size 1", call, {i: one}, f"of size 1 in dimension {dim}")
                 whole = call.swap({i: one.expand(t.shape).contiguous()})
-                if _same(_answer(subject, edge.call), _answer(subject, whole), rtol=1e-2):
+                if same_results(_answer(subject, edge.call), _answer(subject, whole), rtol=1e-2):
                     yield edge
 
 

@@ -52,28 +52,30 @@ def shapes_at(call: Call, sizes: Sizes) -> dict[int, list[int]]:
     return shapes
 
 
-def resized(call: Call, sizes: Sizes, seed: int) -> Iterator[Call]:
+def resized(call: Call, sizes: Sizes, seed: int, by_chance: bool = False) -> Iterator[Call]:
     """Yield the call at other sizes, in each way that keeps it valid, the likeliest first.
 
-    An integer argument that equals a size may be that size, or may equal it by chance.
+    An integer argument that equals a size may be that size. With `by_chance`, only one that is
+    named like a size is likely to be.
     """
-    following = _resize(call, sizes, generator(seed), follow=True)
-    staying = _resize(call, sizes, generator(seed), follow=False)
-    if following is not None:
-        moved = [i for i, value in integers(call).items() if following.values[i] != value]
-        if not moved:
-            yield following
-            return
-        if all(named_as_a_size(call, i) for i in moved) or not call.tensors:
-            yield following
-        else:
-            guess = f"{call.names(moved)} is a size" if staying is None else ""
-            yield replace(following, rival=staying, guess=guess)
-    if staying is not None:
-        yield staying
+    every = set(integers(call))
+    named = {i for i in every if named_as_a_size(call, i) or not call.tensors}
+    options: dict[tuple[object, ...], Call] = {}
+    following, by_name, staying = (
+        options.setdefault(tuple(c.values[i] for i in every), c) if c else None
+        for c in (_resize(call, sizes, generator(seed), group) for group in (every, named, set()))
+    )
+    if following is not None and following is not by_name:
+        moved = call.names(i for i in every - named if following.values[i] != call.values[i])
+        guess = f"{moved} is a size" * bool(moved and not by_name)
+        following = replace(following, rival=by_name, guess=guess)
+        if by_chance and any(following.values[i] > call.values[i] for i in every - named):
+            following = None  # It may count steps or samples, and then a large one is costly.
+    likeliest = (by_name, following) if by_chance else (following, by_name)
+    yield from dict.fromkeys(filter(None, (*likeliest, staying)))
 
 
-def _resize(call: Call, sizes: Sizes, rng: torch.Generator, follow: bool) -> Call | None:
+def _resize(call: Call, sizes: Sizes, rng: torch.Generator, following: set[int]) -> Call | None:
     shapes = shapes_at(call, sizes)
     extents = {}
     for i, t in call.tensors.items():
@@ -89,7 +91,7 @@ def _resize(call: Call, sizes: Sizes, rng: torch.Generator, follow: bool) -> Cal
         if t.ndim > 2
     ]
     for i, value in integers(call).items():
-        if follow and value in extents:
+        if i in following and value in extents:
             values[i] = extents[value]
             continue
         limits.append((value, value))

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from opwright.auditing.calls import FLOATS, INDICES, Call, Role
 
-_INDEX = re.compile(r"ind(ex|ices)|idx|(^|_)(ids?|slots?|labels?|targets?|batch)($|_)", re.I)
+_INDEX = re.compile(
+    r"ind(ex|ices)|idx|(^|_)(ids?|slots?|labels?|targets?|batch|perm|order)($|_)", re.I
+)
 _OFFSETS = re.compile(r"offset|ptr|^cu_|cumu|cumsum|splits|bounds|(^|_)(starts?|ends?)($|_)", re.I)
 _LENGTHS = re.compile(r"len(gth)?s?($|_)|counts?($|_)|sizes|shapes|(^|_)num_|repeats|_per_", re.I)
 _COORDINATES = re.compile(r"box|(^|_)rois?($|_)|coord", re.I)
@@ -66,6 +68,8 @@ def _integer_role(call: Call, i: int) -> Role:
         one_a_row = any(o.shape[:1] == t.shape for j, o in call.inexact.items() if j != i)
         if rising and int(t[-1]) in known and not (one_a_row and (t.diff() <= 1).all()):
             return "offsets"
+        if t.sort().values.tolist() == list(range(len(t))):
+            return "index"
         if t.min() >= 0 and int(t.sum()) in known and int(t.sum()) > t.max() and not one_a_row:
             return "lengths"
     return "index" if t.max() <= max(extents(call), default=0) or _INDEX.search(name) else "data"

@@ -11,7 +11,7 @@ from opwright.auditing.calls import INDICES, Call, Change
 from opwright.auditing.inputs.binding import MAX_ELEMENTS, Maker
 from opwright.auditing.inputs.resizing import resized, shapes_at, sizes_of
 from opwright.auditing.inputs.roles import integers
-from opwright.auditing.inputs.values import generator, vary
+from opwright.auditing.inputs.values import generator, same_results, vary, widen
 from opwright.auditing.inputs.work import BUDGET, work_of
 from opwright.auditing.state import several_threads
 from opwright.auditing.subject import Run, Subject
@@ -58,6 +58,7 @@ class Survey:
         self._powers: dict[Axis, list[int]] = {}
         """For each size, the power of it with which each input and output was seen to grow."""
 
+        self._by_chance = not maker and all(map(self._runs_without_following, self.axes))
         self.free = []
         for axis, size in self.axes.items():
             if [odd for odd in (7, 67) if self._add({axis: odd if odd != size else odd + 2})]:
@@ -85,25 +86,25 @@ class Survey:
     @cached_property
     def large(self) -> list[Variant]:
         """Each size alone, and all together: just past the usual largest block, and two grains."""
-        found = []
-        for axis in self.free:
-            # Many short rows take another path through a kernel than many long ones.
-            others = [other for other in self.free if other != axis and self.axes[other] > 16]
-            short = {other: 5 + 2 * rank for rank, other in enumerate(others)}
-            grown = self._grow([axis], short) or self._grow([axis], {})
-            # One very long row, unless the budget ran out sooner.
-            if (
-                grown
-                and grown[-1].sizes[axis] < 2 * GRAIN < grown[-1].largest
-                and grown[-1].is_cheap
-            ):
-                ones = {other: 1 for other in self.free if other != axis}
-                grown += [v for v in self._grow([axis], ones) if v.sizes[axis] > 2 * GRAIN]
-            found += grown
+        found = [variant for axis in self.free for variant in self._along(axis)]
         found += self._grow(self.free, {}) if len(self.free) > 1 else []
         for axis in self.axes.keys() - self.free if not found else ():  # It may need a multiple.
             found += self._grow([axis], {}, multiple=self.axes[axis])
         return sorted(dict.fromkeys(found), key=lambda variant: variant.call.numel)
+
+    def _along(self, axis: Axis) -> list[Variant]:
+        # Many short rows take another path through a kernel than many long ones.
+        others = [other for other in self.free if other != axis]
+        short = {other: 5 + 2 * n for n, other in enumerate(others) if self.axes[other] > 16}
+        grown = self._grow([axis], short) or self._grow([axis], {})
+        for total in others if not grown else ():  # More segments need more rows.
+            if len(together := self._grow([axis, total], {})) > 1:
+                return together
+        # One very long row, unless the budget ran out sooner.
+        if grown and grown[-1].sizes[axis] < 2 * GRAIN < grown[-1].largest and grown[-1].is_cheap:
+            longest = self._grow([axis], dict.fromkeys(others, 1))
+            grown += [variant for variant in longest if variant.sizes[axis] > 2 * GRAIN]
+        return grown
 
     def derive(self, sizes: Sizes) -> Iterator[Call]:
         """Yield the valid calls at these sizes, without running the operator."""
@@ -117,8 +118,23 @@ class Survey:
                 call = replace(made, slots=self.sample.slots, changes=(kind,))
                 yield from filter(self.is_valid, [call])
         elif sum(map(math.prod, shapes_at(self.sample, sizes).values())) <= 2 * MAX_ELEMENTS:
-            for call in filter(self.is_valid, resized(self.sample, sizes, self.subject.seed)):
+            for call in filter(
+                self.is_valid, resized(self.sample, sizes, self.subject.seed, self._by_chance)
+            ):
                 yield call if self.subject.reference else self._unconfirmed(call)
+
+    def _runs_without_following(self, size: Axis) -> bool:
+        """Whether a larger tensor needs no larger integer, which then equals a size by chance."""
+        likeliest = next(resized(self.sample, {size: 2 * size}, self.subject.seed), None)
+        if likeliest is None or (call := likeliest.rival) is None:
+            return True
+        try:
+            outputs = self.subject.run(call) if self.is_valid(call) else None
+        except (Refused, Fault, Avoided):
+            return False
+        if self.subject.reference is not None:
+            return same_results(outputs, self.subject.expected(call), rtol=0.05)
+        return outputs is not None and not any(widen(t).isnan().any() for t in outputs.values())
 
     def _unconfirmed(self, call: Call) -> Call:
         """Without a reference, nothing says that the integers still mean what they should."""
@@ -207,11 +223,11 @@ class Survey:
         largest = _extrapolation(low.largest, high.largest)
         doublings = 0
         while power << doublings < 2 * GRAIN:
-            past_a_block = power << doublings >= 1024 or len(group) > 1
+            past_a_block = power << doublings >= 1024
             if work(doublings + 1) > BUDGET * (1 if past_a_block else 4):
                 break
             # A square grows too fast to wait for a long side, and its work faster still.
-            enough = past_a_block or high.largest > 3 * low.largest
+            enough = past_a_block or largest(doublings + 1) > 3 * largest(doublings)
             if largest(doublings) > (2 * GRAIN if enough else MAX_ELEMENTS // 4):
                 break
             doublings += 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opwright.auditing.calls import COMPLEX, FLOATS, Call, Change
+from opwright.auditing.calls import COMPLEX, FLOATS, Call, Change, Outputs
 
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FULLY_SUPPORTED = (*FLOATS, *COMPLEX, *_INTEGERS)
@@ -55,6 +55,14 @@ def magnitude(t: Tensor) -> float:
     t = widen(t)
     finite = t[t.isfinite()]
     return finite.square().mean().sqrt().item() if finite.numel() else 0.0
+
+
+def same_results(a: Outputs | None, b: Outputs | None, rtol: float = 0.0) -> bool:
+    """A rough comparison, to choose inputs by. It never judges an operator."""
+    if a is None or b is None or [t.shape for t in a.values()] != [t.shape for t in b.values()]:
+        return False
+    pairs = zip(map(widen, a.values()), map(widen, b.values()), strict=True)
+    return all(x.allclose(y, rtol, rtol * magnitude(y), equal_nan=True) for x, y in pairs)
 
 
 def matrix_structure(t: Tensor) -> str | None:
