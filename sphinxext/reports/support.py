@@ -20,7 +20,7 @@ def table(records: Records) -> str:
             parts += _outcomes([a for a in record.audits.values() if a.device == device])
         if "cuda" not in devices and any(e.kind == "CUDA" for e in record.kernels.values()):
             parts.append(
-                "The CUDA kernels were not audited, since that needs them to run on a GPU. "
+                "The CUDA kernels were not audited, since the template does that only on a GPU. "
                 "[Kernels](kernels.md) says how they were tested.\n"
             )
     return "\n".join([*parts, describe_tools(), ""])

@@ -204,3 +204,14 @@ def test_the_reference_page_lists_every_check():
     page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
     rows = "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     assert CHECKS.keys() <= set(re.findall(r"`(\w+)`", rows))
+
+
+@pytest.mark.slow
+def test_the_whole_examples_of_the_reference_page_run():
+    page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
+    examples = re.findall(r"```python\n(import torch\n.*?)```", page, re.DOTALL)
+    assert len(examples) == 2
+    for example in examples:
+        names = {}
+        exec(example, names)
+        assert names["report"].outcomes["sizes"] == "passed"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -51,10 +52,10 @@ def large_offsets(trial: Trial) -> str:
     for sample in samples:
         controls |= zip(far.far_apart(sample), far.far_apart(sample, 2**12), strict=True)
     tried = trial.search(controls, lambda c: _strided(trial, c, controls[c]), optional=True)
-    for sample in samples:
+    for sample, survey in zip(samples, trial.inputs.surveys, strict=True):
         for size in far.leading_sizes(sample):
             with suppress(NotRun, Unsupported):
-                tried += _contiguous(trial, sample, size)
+                tried += _contiguous(trial, sample, size, survey.by_chance)
     if not tried:
         raise NotRun("it refuses such inputs, or they would not be cheap for this kernel")
     return f"no fault in {tried} call{'s' * (tried > 1)} with offsets past 2**31"
@@ -105,16 +106,17 @@ def _strided(trial: Trial, call: Call, control: Call) -> None:
         raise Failed("the result changes when a row lies past 2**31 elements", call, mismatch)
 
 
-def _contiguous(trial: Trial, sample: Call, size: int) -> int:
+def _contiguous(trial: Trial, sample: Call, size: int, by_chance: bool) -> int:
     """Grow one size until a tensor has 2**31 elements, and run only the last block."""
-    shifts = (n for n in far.index_shifts(sample, size) if _is_right(trial, sample, size, n))
+    doubled = partial(far.grown, sample, size, 2 * size, by_chance=by_chance)
+    shifts = (n for n in far.index_shifts(sample, size) if _is_right(trial, doubled(n)))
     if (shift := next(shifts, None)) is None:
         return 0
     guess = f"its indices point into the size {size}" * bool(shift and not trial.subject.reference)
 
     def at(elements: int, more: int = 0) -> Call:
         rows = far.rows_for(sample, size, elements) + more
-        return far.grown(sample, size, rows, shift).swap({}, guess=guess)
+        return far.grown(sample, size, rows, shift, by_chance).swap({}, guess=guess)
 
     def probe(call: Call) -> None:
         with _past_the_limit(call):
@@ -166,9 +168,8 @@ def _last_block(trial: Trial, call: Call, backward: bool) -> _Block:
     return _Block(STATE.accesses.total() - before, any(widen(end).any() for end in ends))
 
 
-def _is_right(trial: Trial, sample: Call, size: int, shift: int) -> bool:
-    """Whether the sample grows in this way at all, tried at twice its size."""
-    call = far.grown(sample, size, 2 * size, shift)
+def _is_right(trial: Trial, call: Call) -> bool:
+    """Whether the sample grows in this way at all."""
     with suppress(Verdict):
         if trial.inputs.is_valid(call):
             got = trial.subject.run(call)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opwright.auditing.calls import Call, Change
 from opwright.auditing.inputs.resizing import shapes_at
-from opwright.auditing.inputs.roles import integers
+from opwright.auditing.inputs.roles import integers, named_as_a_size
 from opwright.auditing.internals import Spy, poisoned_memory, pytree
 from opwright.auditing.verdicts import NotRun
 
@@ -107,7 +107,7 @@ def zeros(like: Tensor, shape: list[int]) -> Tensor:
     return t
 
 
-def grown(call: Call, size: int, rows: int, shift: int = 0) -> Call:
+def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call:
     """Return the call with `rows` in place of `size`. The sample's rows are the last ones.
 
     Each index moves by `shift` for every new row, so that it still points at them.
@@ -122,6 +122,8 @@ def grown(call: Call, size: int, rows: int, shift: int = 0) -> Call:
             values[i] = torch.where(t < 0, t, t + shift * (rows - size))
     counts = {t.numel(): values[i].numel() for i, t in call.tensors.items() if i in values}
     counts[size] = rows
-    values |= {i: counts[value] for i, value in integers(call).items() if value in counts}
+    for i, value in integers(call).items():
+        if value in counts and (named_as_a_size(call, i) or not by_chance):
+            values[i] = counts[value]
     values |= {i: value + shift * (rows - size) for i, value in _positions(call, size).items()}
     return call.copy().swap(values, f"size {size} grown to {rows}", Change.SIZE, Change.FAR)

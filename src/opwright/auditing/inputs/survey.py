@@ -58,7 +58,8 @@ class Survey:
         self._powers: dict[Axis, list[int]] = {}
         """For each size, the power of it with which each input and output was seen to grow."""
 
-        self._by_chance = not maker and all(map(self._runs_without_following, self.axes))
+        self.by_chance = not maker and all(map(self._runs_without_following, self.axes))
+        """Whether an integer that equals a size, and is not named like one, does so by chance."""
         self.free = []
         for axis, size in self.axes.items():
             if [odd for odd in (7, 67) if self._add({axis: odd if odd != size else odd + 2})]:
@@ -119,7 +120,7 @@ class Survey:
                 yield from filter(self.is_valid, [call])
         elif sum(map(math.prod, shapes_at(self.sample, sizes).values())) <= 2 * MAX_ELEMENTS:
             for call in filter(
-                self.is_valid, resized(self.sample, sizes, self.subject.seed, self._by_chance)
+                self.is_valid, resized(self.sample, sizes, self.subject.seed, self.by_chance)
             ):
                 yield call if self.subject.reference else self._unconfirmed(call)
 
