@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Builds two libraries: _cpu, and _cuda where it can. They are apart so that one wheel also
 imports under CPU-only torch. USE_CUDA, DEBUG and TORCH_CUDA_ARCH_LIST are in the README."""
 

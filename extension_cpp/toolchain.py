@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Finds the compilers for setup.py, and says what to do when one is missing or does not fit."""
 
 import importlib.util

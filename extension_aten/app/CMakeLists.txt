@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 # C++ programs that use the operators with no Python: one for each .cpp file in this folder.
 
 cmake_minimum_required(VERSION 3.20)

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // vmap rules, each written once for a whole family of operators.
 //
 // Inside vmap a tensor is a wrapper. It shows one sample's shape, and holds the physical tensor,

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Checks of arguments. The CPU and Meta kernels share them, so both raise the same errors.
 
 #pragma once

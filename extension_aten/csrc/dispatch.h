@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Calling an operator through the dispatcher.
 
 #pragma once

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // The CPU loop of a pointwise operator. TensorIterator handles broadcasting, strides and threads.
 
 #pragma once

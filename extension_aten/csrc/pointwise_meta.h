@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // The output of a pointwise operator: its dtype, device, sizes and strides, by PyTorch's rules.
 //
 // Under torch.compile and torch.export the sizes here are symbols. sizes(), numel() and a cast to

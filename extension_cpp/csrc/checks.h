@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Argument checks. _checks.py gives the fake kernels the same ones, in the same words.
 #pragma once
 

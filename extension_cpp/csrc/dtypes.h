@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // The four dtypes that every kernel serves, and the type that each is computed in.
 #pragma once
 

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Questions about strides, and the copy that a kernel needs when the answer is no.
 #pragma once
 

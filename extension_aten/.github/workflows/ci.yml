@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 name: CI
 
 on: [push, pull_request]

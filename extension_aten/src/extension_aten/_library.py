@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Find the shared library, check that this torch built it, and load it."""
 
 import re

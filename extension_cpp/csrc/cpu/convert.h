@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Vector types, and moving them to and from memory: `widen` loads, `narrow` rounds and stores.
 //
 // Vectors are passed by reference. By value they travel in different registers with and without

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // The loop that every elementwise CPU operator shares.
 #pragma once
 

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Vector instructions, chosen at run time.
 //
 // A kernel is written once, as a lambda that takes a `simd` argument. `vectorized` compiles it for

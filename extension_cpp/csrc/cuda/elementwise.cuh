@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // The kernel and launcher that every elementwise CUDA operator shares.
 #pragma once
 

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // 16-byte loads and stores, and the sizes of a launch.
 #pragma once
 

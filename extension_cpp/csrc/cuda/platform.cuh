@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Everything that needs the CUDA runtime.
 #pragma once
 

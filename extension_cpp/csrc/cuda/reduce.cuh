@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // Sums across the threads of a warp and of a block, in a fixed order.
 #pragma once
 

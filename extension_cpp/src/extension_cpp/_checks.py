@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Argument checks in Python, for fake kernels and wrappers."""
 
 from typing import NoReturn

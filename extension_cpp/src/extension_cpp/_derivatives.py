@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Autograd kernels. Every private PyTorch name that this package uses is in this file.
 
 With `torch.library.register_autograd` alone, `torch.func.grad` raises and forward mode gives zeros

@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """The rules that elementwise operators share: broadcasting, promotion, autocast and vmap.
 
 Their kernels take tensors of one shape, dtype and device. These functions bring the arguments

@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Loads the compiled libraries, and explains a kernel that is not there."""
 
 import json

@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """Lets PyTorch trace kernels that Triton interprets. Imported only under TRITON_INTERPRET=1.
 
 Neither library has a public way to do this, so this file replaces a few of their private functions.

@@ -1,3 +1,4 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
 """What every launch needs: a device that can run it, the right layout, and exact scalars."""
 
 import contextlib

@@ -1,3 +1,4 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
 // torch's vmap headers include this JSON library, which torch's wheels do not ship. They name it
 // only in functions that we never call, so these declarations are enough.
 // If your project uses the real library, delete this file.
