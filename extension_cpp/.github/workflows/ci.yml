@@ -6,6 +6,10 @@ on: [push, pull_request]
 permissions:
   contents: read
 
+env:
+  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+ and a repository's URL.
+  OPWRIGHT_SOURCE: ""
+
 jobs:
   # This runner has no nvcc, so the wheel has CPU kernels only. To emulate the CUDA ones, install
   # Opwright in the job that tests.
@@ -50,4 +54,8 @@ jobs:
           name: dist
           path: dist
       - run: pip install "${{ matrix.torch }}" "$(ls dist/*.whl)[test]"
+      - if: env.OPWRIGHT_SOURCE != ''
+        run: pip install "opwright @ $OPWRIGHT_SOURCE"
+      - if: env.OPWRIGHT_SOURCE == ''
+        run: echo "::warning::To run Opwright's audit, fill in OPWRIGHT_SOURCE in .github/workflows/ci.yml."
       - run: pytest
