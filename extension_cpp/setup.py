@@ -2,10 +2,13 @@
 """Builds two libraries: _cpu, and _cuda where it can. They are apart so that one wheel also
 imports under CPU-only torch. USE_CUDA, DEBUG and TORCH_CUDA_ARCH_LIST are in the README."""
 
+import contextlib
+import gc
 import json
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -102,9 +105,6 @@ def prepare() -> dict[str, Any]:
     }
     toolchain.find_ninja()
     cuda = toolchain.find_cuda() if sources("cuda/*.cu") else "there are no CUDA sources"
-    # setuptools packs whatever these hold, even a module that has since been deleted.
-    for staging in (*BUILD.glob("lib.*"), *BUILD.glob("bdist.*")):
-        shutil.rmtree(staging)
     if isinstance(cuda, str):
         return info | {"no_cuda": cuda}
     os.environ["CUDA_HOME"] = str(cuda.home)  # torch.utils.cpp_extension reads it at import
@@ -118,18 +118,45 @@ def compiling() -> bool:
     return any(word.startswith(commands) for word in sys.argv[1:])
 
 
-if compiling():
-    # [setup]
-    info = prepare()
-    setup(
-        ext_modules=libraries(with_cuda="nvcc" in info, debug=info["debug"]),
-        cmdclass={"build_ext": build_command(info)},
-        # The libraries use no Python API, so one wheel serves Python 3.11 and every later one.
-        options={"bdist_wheel": {"py_limited_api": "cp311"}},
-    )
-    # [/setup]
-else:
-    if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
-        toolchain.check_system()
-        toolchain.check_packages()
-    setup()
+@contextlib.contextmanager
+def exclusive_build() -> Iterator[None]:
+    """Make builds take turns, because each packs whatever it finds in the same folders. The system
+    frees this kind of lock when its process ends, even if that was killed."""
+    if sys.platform == "win32" or "develop" in sys.argv:  # develop runs this file again, inside
+        yield
+        return
+    import fcntl
+
+    folder = os.open(ROOT, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"waiting for another build in {ROOT}", file=sys.stderr, flush=True)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        # These may hold a module that has since been deleted, or half of a killed build's work.
+        for pattern in ("lib", "lib.*", "bdist.*"):
+            for staging in ROOT.glob(f"build/{pattern}"):
+                shutil.rmtree(staging)
+        yield
+    finally:
+        os.close(folder)
+
+
+with exclusive_build():
+    if compiling():
+        # [setup]
+        info = prepare()
+        setup(
+            ext_modules=libraries(with_cuda="nvcc" in info, debug=info["debug"]),
+            cmdclass={"build_ext": build_command(info)},
+            # The libraries use no Python API, so one wheel serves Python 3.11 and every later one.
+            options={"bdist_wheel": {"py_limited_api": "cp311"}},
+        )
+        # [/setup]
+        gc.freeze()  # or Python spends half a second at its exit on collecting torch's objects
+    else:
+        if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
+            toolchain.check_system()
+            toolchain.check_packages()
+        setup()
