@@ -9,6 +9,9 @@ import pytest
 
 from scripts.sources import ROOT
 
+# That suite sets TRITON_INTERPRET for its whole process, so it runs only when it is named.
+collect_ignore = ["examples"]
+
 
 class QuietHandler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *args):

@@ -1,86 +1,14 @@
-"""Settings and fixtures for every operator's tests."""
-
 import os
-import subprocess
-import sys
-import textwrap
 
-# Otherwise the compiler's cache serves the old gradient after a backward is edited.
+# The compiler's caches do not notice an edited backward or fake, and would serve the old one.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-# These graphs are tiny: a pool of compile workers would cost more than it saves.
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the graphs are too small for a pool
 
 import pytest
 import torch
 
-import extension_aten
-
-LAYOUTS = {
-    "contiguous": lambda x: x,
-    "transposed": lambda x: x.mT.contiguous().mT,
-    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
-    "gapped": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
-    "expanded": lambda x: x[:, :1].expand(x.shape),
-}
-
 
 @pytest.fixture(autouse=True)
-def fresh_state():
-    """Seed, and make a missing vmap rule an error instead of a slow loop."""
+def seed():
     torch.manual_seed(0)
-    torch._C._functorch._set_vmap_fallback_enabled(False)
-    yield
-    torch._C._functorch._set_vmap_fallback_enabled(True)
-
-
-@pytest.fixture(params=[torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
-def dtype(request):
-    return request.param
-
-
-@pytest.fixture(params=LAYOUTS)
-def layout(request):
-    """A function that puts a 4-D tensor into one memory layout."""
-    return LAYOUTS[request.param]
-
-
-@pytest.fixture
-def compile_counting():
-    """torch.compile with dynamic shapes. Returns the function, and a counter of its graphs."""
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    def compile(function, backend="aot_eager"):
-        torch.compiler.reset()
-        counter = CompileCounterWithBackend(backend)
-        return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
-
-    return compile
-
-
-@pytest.fixture
-def audit():
-    """Opwright's audit, which finds the faults that opcheck passes."""
-    reason = "the audit needs Opwright: run `pip install .` in an Opwright checkout"
-    return pytest.importorskip("opwright", reason=reason).audit
-
-
-@pytest.fixture(scope="session")
-def run_on_bare_library(tmp_path_factory):
-    """Run code in a new process that has loaded the library, and cannot import the package."""
-
-    def run(code):
-        script = tmp_path_factory.mktemp("bare") / "script.py"
-        script.write_text(
-            "import sys, torch\n"
-            "sys.modules['extension_aten'] = None\n"
-            "torch.ops.load_library(sys.argv[1])\n"
-            "torch._C._functorch._set_vmap_fallback_enabled(False)\n"
-            "ops = torch.ops.extension_aten\n" + textwrap.dedent(code)
-        )
-        command = [sys.executable, script, extension_aten.library_path()]
-        done = subprocess.run(command, cwd=script.parent, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return script.parent
-
-    return run

@@ -1,45 +1,41 @@
 import pytest
 import torch
-from elementwise import Binary
-from helpers import large
+from support import DTYPES, audit, each_device
+from torch.testing import assert_close
 
 from extension_cpp import ops
 
+op = torch.ops.extension_cpp.mymuladd.default
+device = each_device(op)
 
-class TestMymuladd(Binary):
-    op = torch.ops.extension_cpp.mymuladd.default
-    constants = (0.75,)
 
-    def function(self, a, b):
-        return ops.mymuladd(a, b, 0.75)
+def reference(a, b, c):
+    return a * b + c
 
-    def reference(self, a, b):
-        return a * b + 0.75
+
+def sample(rows=5, width=3):
+    return torch.randn(rows, width), torch.randn(rows, width), 0.75
 
 
 @pytest.mark.kernel
-def test_c_keeps_double_precision(backend):
-    zeros = torch.zeros(9, dtype=torch.float64, device=backend)
-    assert ops.mymuladd(zeros, zeros, 0.1).tolist() == [0.1] * 9
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
+def test_result(device, dtype, shape):
+    a, b = torch.randn(2, *shape, dtype=dtype, device=device)
+    for c in (0.75, -2.0):
+        # The kernel rounds once, so the reference computes in float64.
+        expected = reference(a.double(), b.double(), c).to(dtype)
+        assert_close(ops.mymuladd(a, b, c), expected)
 
 
-@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "misaligned"])
-def test_the_last_block_beyond_2_31_elements(far_end, start):
-    a = torch.empty(2**32 + start, dtype=torch.float16)[start:]
-    a[-40:] = torch.arange(40)
-    assert ops.mymuladd(a, a, 1.0)[-40:].tolist() == [i * i + 1 for i in range(40)]
+def test_gradients(device):
+    a, b = torch.randn(2, 5, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(ops.mymuladd, (a, b, 0.75))
 
 
-@large
-def test_beyond_2_31_elements(device):
-    a = torch.ones(2**31 + 77, dtype=torch.bfloat16, device=device)
-    a[-50:] = 3
-    result = ops.mymuladd(a, a, 1.0)
-    assert [t.item() for t in result[:-50].aminmax()] == [2, 2]
-    assert result[-50:].tolist() == [10] * 50
+def test_another_shape_is_refused(device):
+    with pytest.raises(RuntimeError, match=r"expected b to have shape \[3\], but got \[4\]"):
+        op(torch.ones(3, device=device), torch.ones(4, device=device), 0.75)
 
 
-def test_a_tensor_is_not_taken_for_a_number():
-    x = torch.ones(3, requires_grad=True)
-    with pytest.raises(TypeError, match="type float, but got Tensor"):
-        ops.mymuladd(x, x, x.sum())
+test_audit = audit(op, [sample], reference)

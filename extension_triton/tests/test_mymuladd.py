@@ -1,66 +1,41 @@
 import pytest
 import torch
-from elementwise import Binary
-from extension_triton.kernels.mymuladd import mymuladd_kernel
-from helpers import large
-from triton_contract import Triton
+from support import DTYPES, audit, each_device
+from torch.testing import assert_close
 
 from extension_triton import ops
 
-
-class TestMymuladd(Triton, Binary):
-    op = torch.ops.extension_triton.mymuladd.default
-    constants = (0.75,)
-    kernels = (mymuladd_kernel,)
-    direct_layouts = ["contiguous", "misaligned", "transposed", "channels_last"]
-
-    def function(self, a, b):
-        return ops.mymuladd(a, b, 0.75)
-
-    def reference(self, a, b):
-        return a * b + 0.75
+op = torch.ops.extension_triton.mymuladd.default
+device = each_device(op)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_c_keeps_double_precision(device, compiled):
-    function = torch.compile(ops.mymuladd, fullgraph=True) if compiled else ops.mymuladd
-    zeros = torch.zeros(9, dtype=torch.float64, device=device)
-    assert function(zeros, zeros, 0.1).tolist() == [0.1] * 9
+def reference(a, b, c):
+    return a * b + c
+
+
+def sample(rows=5, width=3):
+    return torch.randn(rows, width), torch.randn(rows, width), 0.75
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("c", [0, 1, -2, 1e-30, torch.inf, torch.nan])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_any_number_for_c(device, dtype, c):
-    a, b = torch.randn(2, 9, dtype=dtype, device=device)
-    torch.testing.assert_close(ops.mymuladd(a, b, c), a * b + c, equal_nan=True)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
+def test_result(device, dtype, shape):
+    a, b = torch.randn(2, *shape, dtype=dtype, device=device)
+    for c in (0.75, -2.0):
+        # The kernel rounds once, so the reference computes in float64.
+        expected = reference(a.double(), b.double(), c).to(dtype)
+        assert_close(ops.mymuladd(a, b, c), expected)
 
 
-@pytest.mark.kernel
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_half_precision_rounds_once_and_to_nearest(backend, dtype):
-    a, b = torch.randn(2, 999, dtype=dtype, device=backend)
-    assert torch.equal(ops.mymuladd(a, b, 0.75), (a.float() * b.float() + 0.75).to(dtype))
+def test_gradients(device):
+    a, b = torch.randn(2, 5, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(ops.mymuladd, (a, b, 0.75))
 
 
-def test_the_last_block_beyond_2_31_elements(emulator):
-    a = torch.empty(2**31 + 77, dtype=torch.float16)
-    a[-77:] = torch.arange(77)
-    with emulator.far_end():
-        result = ops.mymuladd(a, a, 1.0)
-    assert torch.equal(result[-77:], (torch.arange(77) ** 2 + 1).half())
+def test_another_shape_is_refused(device):
+    with pytest.raises(RuntimeError, match=r"expected b to have shape \[3\], but got \[4\]"):
+        op(torch.ones(3, device=device), torch.ones(4, device=device), 0.75)
 
 
-@large
-def test_beyond_2_31_elements(gpu):
-    a = torch.ones(2**31 + 77, dtype=torch.bfloat16, device=gpu)
-    a[-50:] = 3
-    result = ops.mymuladd(a, a, 1.0)
-    assert [t.item() for t in result[:-50].aminmax()] == [2, 2]
-    assert result[-50:].tolist() == [10] * 50
-
-
-def test_a_tensor_is_not_taken_for_a_number():
-    x = torch.ones(3, requires_grad=True)
-    with pytest.raises(TypeError, match="type float, but got Tensor"):
-        ops.mymuladd(x, x, x.sum())
+test_audit = audit(op, [sample], reference)

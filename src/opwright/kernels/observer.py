@@ -35,9 +35,11 @@ class Observer:
         kernels = self._watcher.dispatcher(package)
         self._watcher.emulator()
         # The C++ template's tests say where its CUDA kernels are, which count even if not built.
-        project = sys.modules.get("emulator")
-        if project and getattr(project, "NAMESPACE", None) == package:
-            kernels += [Kernel(f"{package}::{n}", "CUDA") for n in registered_names(project.CSRC)]
+        # They do so in support.py, or in an older project in emulator.py.
+        for project in map(sys.modules.get, ("support", "emulator")):
+            if project and getattr(project, "NAMESPACE", None) == package:
+                names = registered_names(project.CSRC)
+                kernels += [Kernel(f"{package}::{name}", "CUDA") for name in names]
         defined = {op.name() for op in overloads(package)}
         if unknown := {kernel.name for kernel in kernels} - defined:
             raise pytest.UsageError(
@@ -121,7 +123,9 @@ class Observer:
 
         def finding(session: Session, name: str) -> Finding:
             tensors = session.subject.samples[0].tensors.values()
-            key = session.operator, "cuda" if any(t.is_cuda for t in tensors) else "cpu"
+            device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
+            emulates_cuda = (session.options.emulator() or {}).get("csrc")
+            key = session.operator, "emulated" if emulates_cuda else device
             audit = self._audit = self.record.audits.setdefault(key, Audit(*key))
             try:
                 result = find(session, name)

@@ -44,6 +44,7 @@ class Entry:
 class Audit:
     operator: str
     device: str
+    """The samples' device, "cpu" or "cuda", or "emulated" for CUDA sources on CPU samples."""
     findings: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The fields of each `Finding`, by the name of its check."""
     states: set[str] = field(default_factory=set)

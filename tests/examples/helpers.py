@@ -59,17 +59,6 @@ def assert_matches(function, reference, inputs, grad_layout=lambda t: t):
         torch.testing.assert_close(after.double(), before, rtol=0, atol=0, equal_nan=True)
 
 
-def recorded(terminalreporter, name):
-    """What the tests that passed put in their reports under `name`, in whichever process."""
-    reports = terminalreporter.stats.get("passed", [])
-    return {value for report in reports for key, value in report.user_properties if key == name}
-
-
-def audit_tool():
-    reason = "the audit needs opwright: run `pip install .` in an Opwright checkout"
-    return pytest.importorskip("opwright", reason=reason)
-
-
 def large(test):
     reason = "takes up to 14 GB: set LARGE_TESTS=1 to run it"
     unless_asked = pytest.mark.skipif(os.environ.get("LARGE_TESTS") != "1", reason=reason)

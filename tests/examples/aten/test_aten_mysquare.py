@@ -4,11 +4,10 @@ import itertools
 
 import pytest
 import torch
+from extension_aten.ops import mysquare
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
-
-from extension_aten.ops import mysquare
 
 
 @pytest.mark.kernel
@@ -122,9 +121,3 @@ def test_on_the_bare_library(run_on_bare_library):
         assert_close(torch.compile(Model(), backend="aot_eager", fullgraph=True)(x), x * x)
         assert_close(torch.export.export(Model(), (x,)).module()(x), x * x)
     """)
-
-
-@pytest.mark.audit
-def test_audit(audit):
-    report = audit(mysquare, [(torch.randn(3, 5),)], reference=lambda x: x * x)
-    assert report.ok, str(report)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-APP = Path(__file__).resolve().parents[1] / "app"
+from scripts.sources import ROOT
+
+APP = ROOT / "extension_aten" / "app"
 pytestmark = pytest.mark.slow
 
 

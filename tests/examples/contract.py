@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import LAYOUTS, all_dtypes, all_layouts, assert_matches, audit_tool, leaves
+from helpers import LAYOUTS, all_dtypes, all_layouts, assert_matches, leaves
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -162,13 +162,6 @@ class Functional:
     def test_opcheck(self, device, layout):
         inputs = leaves(map(LAYOUTS[layout], self.inputs((3, 5), device)))
         torch.library.opcheck(self.op, (*inputs, *self.constants))
-
-    @pytest.mark.audit
-    def test_audit(self, device):
-        sample = (*self.inputs((4, 6), device), *self.constants)
-        count = len(sample) - len(self.constants)
-        report = audit_tool().audit(self.op, [sample], lambda *args: self.reference(*args[:count]))
-        assert report.ok, report
 
     def test_gradcheck(self, device):
         inputs = leaves(self.inputs((2, 5), device, torch.float64))

@@ -10,16 +10,22 @@ import launches
 import pytest
 import torch
 from helpers import LAYOUTS, all_dtypes, assert_matches
-from targets import TARGETS
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from triton.runtime import Autotuner
 
+from opwright.kernels.targets import TARGETS
+
 
 def vectorised(instruction, ptx):
-    """Whether most of the global "ld" or "st" instructions move 16 bytes."""
+    """Whether most of the global loads ("ld") or stores ("st") move 16 bytes."""
     found = re.findall(rf"\b{instruction}\.global\S*", ptx)
-    return 2 * sum(name.endswith((".v4.b32", ".v2.b64")) for name in found) > len(found)
+    wide = [name.endswith((".v4.b32", ".v2.b64")) for name in found]
+    if instruction == "ld":
+        # A pipelined loop loads with cp.async, whose third operand is the number of bytes.
+        sizes = re.findall(r"\bcp\.async\.c[ag]\.shared\S* *\[.*?\], *\[.*?\], *(\w+)", ptx)
+        wide += [int(size, 0) == 16 for size in sizes]
+    return 2 * sum(wide) > len(wide)
 
 
 class Triton:
@@ -107,10 +113,10 @@ class Triton:
                 inputs,
             )
 
-    @pytest.mark.slow
-    def test_cpu_tensors_need_the_interpreter(self, compiler):
+    def test_cpu_tensors_need_the_interpreter(self, monkeypatch):
+        monkeypatch.setattr("extension_triton._launch._INTERPRETED", False)
         with pytest.raises(NotImplementedError, match=f"{self.op.name()}: .*TRITON_INTERPRET=1"):
-            compiler.call_on_cpu(self.op, self.specs((2, 3), torch.float32), self.constants)
+            self.function(*self.inputs((2, 3)))
 
     @pytest.mark.slow
     @all_dtypes

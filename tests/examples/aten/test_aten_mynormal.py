@@ -2,10 +2,9 @@
 
 import pytest
 import torch
+from extension_aten.ops import mynormal
 from torch import func
 from torch.testing import assert_close
-
-from extension_aten.ops import mynormal
 
 
 def seeded(function, *args, **kwargs):
@@ -212,19 +211,6 @@ def test_on_the_bare_library(run_on_bare_library):
     """)
 
 
-@pytest.mark.audit
-def test_audit(audit):
-    report = audit(mynormal.default, [(2.0, 3.0, [3, 5])], reference=torch.normal)
-    assert report.ok, str(report)
-
-
-@pytest.mark.audit
-def test_audit_of_out(audit):
-    sample = (2.0, 3.0, [3, 5], {"out": torch.zeros(3, 5)})
-    report = audit(mynormal.out, [sample], reference=torch.normal)
-    assert report.ok, str(report)
-
-
 # What the compiler calls in place of mynormal before torch 2.14. See the end of mynormal.cpp.
 mynormal_like = getattr(torch.ops.extension_aten, "_mynormal_like", None)
 older_torch = pytest.mark.skipif(mynormal_like is None, reason="it exists only before torch 2.14")
@@ -237,10 +223,3 @@ def test_mynormal_like(dtype, mean, std):
     like = torch.empty(7, 33, dtype=dtype)
     expected = seeded(torch.normal, mean, std, like.shape, dtype=dtype)
     assert_close(seeded(mynormal_like, like, mean, std, None), expected, rtol=0, atol=0)
-
-
-@older_torch
-@pytest.mark.audit
-def test_audit_of_mynormal_like(audit):
-    report = audit(mynormal_like.default, [(torch.zeros(3, 5), 2.0, 3.0, None)])
-    assert report.ok, str(report)

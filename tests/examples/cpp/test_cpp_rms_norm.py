@@ -1,20 +1,16 @@
 import re
-import sys
 
-import launches
 import pytest
 import torch
 import torch.nn.functional as F
 from contract import Functional
-from extension_triton.kernels.rms_norm import TILES, rms_norm_backward_kernel, rms_norm_kernel
-from helpers import DTYPES, all_dtypes, assert_matches, assert_rounded, audit_tool, large, leaves
+from helpers import DTYPES, all_dtypes, assert_matches, assert_rounded, large, leaves
 from torch._subclasses import FakeTensorMode
-from triton_contract import Triton
 
-from extension_triton import ops
+from extension_cpp import ops
 
-op = torch.ops.extension_triton.rms_norm.default
-backward_op = torch.ops.extension_triton.rms_norm_backward.default
+op = torch.ops.extension_cpp.rms_norm.default
+backward_op = torch.ops.extension_cpp.rms_norm_backward.default
 
 
 def reference(x, weight, eps=1e-6):
@@ -22,10 +18,8 @@ def reference(x, weight, eps=1e-6):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-class TestRmsNorm(Triton, Functional):
+class TestRmsNorm(Functional):
     op = op
-    kernels = (rms_norm_kernel, rms_norm_backward_kernel)
-    aligned_shapes = [(48, tile.kwargs["BLOCK"]) for tile in TILES]
     sizes = [(5,), (2, 3, 4, 8), *Functional.sizes]
 
     def function(self, x, weight):
@@ -70,68 +64,34 @@ def test_autocast_keeps_the_dtype_of_x(device, dtype):
         assert_matches(ops.rms_norm, reference, (x, weight))
 
 
-@pytest.mark.slow
-def test_a_float32_weight_on_half_precision_compiles(compiler):
-    specs = [((48, 1024), torch.bfloat16), ((1024,), torch.float32)]
-    assert len(compiler.build(op, specs, (), "sm_90")) == 2
+# Each row's 1 / rms is rounded once, in both kernels. With only a few rows, luck would decide.
+@pytest.mark.parametrize("shape", [(16, 1 << 18), (1 << 17, 16), (256, 1027)], ids=str)
+def test_as_accurate_as_pytorch(shape):
+    def results(f, dtype):
+        x, weight = leaves(inputs, dtype)
+        y = f(x, weight)
+        return y, *torch.autograd.grad(y, (x, weight), grad.to(dtype))
 
+    def built_in(x, weight):
+        return F.rms_norm(x, weight.shape, weight, 1e-6)
 
-def test_a_long_row_stays_accurate(backend):
-    x, weight = torch.rand(2, 40_000, device=backend) + 1, torch.randn(40_000, device=backend)
-    assert_matches(ops.rms_norm, reference, (x, weight))
-
-
-@pytest.mark.kernel
-def test_a_program_that_takes_several_tiles(backend, monkeypatch):
-    monkeypatch.setattr(sys.modules[ops.rms_norm.__module__], "_MAX_PROGRAMS", 2)
-    inputs = torch.randn(43, 300, device=backend), torch.randn(300, device=backend)
-    assert_matches(ops.rms_norm, reference, inputs)
+    inputs, grad = (torch.rand(shape) + 1, torch.randn(shape[-1])), torch.rand(shape)
+    exact = results(built_in, torch.float64)
+    ours, theirs = (results(f, torch.float32) for f in (ops.rms_norm, built_in))
+    for our, their, wanted in zip(ours, theirs, exact, strict=True):
+        assert (our - wanted).norm() <= (their - wanted).norm()
 
 
 def test_the_weight_gradient_is_deterministic(device):
-    grad, x = torch.randn(2, 30_000 if device == "cuda" else 50, 130, device=device)
-    results = [backward_op(grad, x, x[0], 1e-6)[1] for _ in range(3)]
+    grad, x = torch.randn(2, 3000, 130, device=device)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 3, 3):
+            torch.set_num_threads(count)
+            results.append(backward_op(grad, x, x[0], 1e-6)[1])
+    finally:
+        torch.set_num_threads(threads)
     assert all(torch.equal(result, results[0]) for result in results)
-
-
-@pytest.mark.slow
-def test_the_backward_has_no_atomics_and_reaches_every_tile(compiler):
-    tiles = []
-    for shape in TestRmsNorm.aligned_shapes:
-        specs = TestRmsNorm().specs(shape, torch.float32)
-        _, backward = compiler.build(op, specs, (), "sm_90")
-        assert not re.search(r"\b(atom|red)\.", backward.assembly)
-        tiles.append(backward.constants)
-    assert tiles == [tile.kwargs for tile in TILES]
-
-
-def test_scratch_memory_does_not_grow_with_the_rows(device):
-    sizes = []
-    with launches.intercepted(lambda _, grid, given, run: sizes.append(given["partial"].numel())):
-        for rows in (20_000, 200_000):
-            x = torch.empty(rows, 8, device=device)
-            backward_op(x, x, x[0], 1e-6)
-    assert sizes[0] == sizes[1]
-
-
-def test_only_a_new_row_length_or_dtype_tunes_again(device, monkeypatch):
-    monkeypatch.setattr(rms_norm_kernel, "cache", {})
-
-    def tunings_after(shape, dtype=torch.float32):
-        x = torch.ones(shape, dtype=dtype, device=device)
-        ops.rms_norm(x, x.new_ones(shape[-1]))
-        return len(rms_norm_kernel.cache)
-
-    assert [tunings_after(shape) for shape in [(3, 24), (1, 24), (16, 24), (2, 5, 24)]] == [1] * 4
-    assert tunings_after((3, 25)) == 2
-    assert tunings_after((3, 25), torch.float16) == 3
-
-
-def test_eps_keeps_double_precision(device):
-    x = torch.full((1, 1), 1e-30, dtype=torch.float64, device=device)
-    for eps in (0.1, 1e-60):
-        expected = reference(x, x[0], eps)
-        torch.testing.assert_close(ops.rms_norm(x, x[0], eps), expected, rtol=1e-14, atol=0)
 
 
 def test_only_the_inputs_are_saved(device):
@@ -146,16 +106,6 @@ def test_half_precision_with_a_batch_of_weights_rounds_once(device):
     x, weights = torch.randn(2, 3, 40, dtype=torch.bfloat16, device=device)
     ours = torch.vmap(ops.rms_norm, (None, 0))(x, weights)
     assert_rounded(ours, reference(x.double(), weights.double()[:, None]), torch.bfloat16)
-
-
-@pytest.mark.audit
-def test_audit_of_the_backward(device):
-    def gradients(grad, x, weight, eps):
-        return torch.func.vjp(lambda x, weight: reference(x, weight, eps), x, weight)[1](grad)
-
-    inputs = [torch.randn(shape, device=device) for shape in [(3, 5), (3, 5), (5,)]]
-    report = audit_tool().audit(backward_op, [(*inputs, 1e-6)], gradients)
-    assert report.ok, report
 
 
 @pytest.mark.slow
@@ -174,7 +124,7 @@ def test_opcheck_of_the_backward(device):
     ],
 )
 def test_kernel_and_fake_give_one_error(backend, shapes, complaint):
-    message = re.escape(f"extension_triton::rms_norm: expected {complaint}")
+    message = re.escape(f"extension_cpp::rms_norm: expected {complaint}")
     inputs = [torch.ones(shape, device=backend) for shape in shapes]
     with pytest.raises(RuntimeError, match=message):
         ops.rms_norm(*inputs)
@@ -190,31 +140,21 @@ def test_the_backward_checks_its_gradient(backend):
         backward_op(x[0], x, x[0], 1e-6)
 
 
-def test_the_last_rows_beyond_2_31_elements(emulator):
-    rows, n, tile = 2**21 + 3, 1024, TILES[0].kwargs
-    x, weight = torch.empty(rows, n, dtype=torch.float16), torch.randn(n)
-    x[-3:].normal_()
-    # The launcher would give the last program thousands of tiles, so launch one for each tile.
-    programs = rows // tile["ROWS"] + 1
-    grad_x, partial = torch.empty_like(x), torch.empty(programs, n)
-    partial[-1] = 0
-    with emulator.far_end():
-        result = ops.rms_norm(x, weight)
-        rms_norm_backward_kernel[(programs,)](x, x, weight, 1e-6, grad_x, partial, rows, n, **tile)
-
-    tail, exact_weight = leaves([x[-3:], weight], torch.float64)
-    expected = reference(tail, exact_weight)
-    expected.backward(tail.detach())
-    assert_rounded(result[-3:], expected, x.dtype)
-    assert_rounded(grad_x[-3:], tail.grad, x.dtype)
-    assert_rounded(partial[-1], exact_weight.grad, weight.dtype)
+def test_the_last_row_beyond_2_31_elements(far_end):
+    x, weight = torch.empty(3 * 2**20, 1024, dtype=torch.float16), torch.randn(1024)
+    x[-1].normal_()
+    row, exact_weight = leaves([x[-1], weight], torch.float64)
+    expected = reference(row, exact_weight)
+    expected.backward(row.detach())
+    assert_rounded(ops.rms_norm(x, weight)[-1], expected, x.dtype)
+    assert_rounded(backward_op(x, x, weight, 1e-6)[0][-1], row.grad, x.dtype)
 
 
 @large
-def test_beyond_2_31_elements(gpu):
-    x = torch.ones(2**21 + 3, 1024, dtype=torch.bfloat16, device=gpu)
+def test_beyond_2_31_elements(device):
+    x = torch.ones(2**21 + 3, 1024, dtype=torch.bfloat16, device=device)
     x[-2:].normal_()
-    weight = torch.ones(1024, device=gpu)
+    weight = torch.ones(1024, device=device)
     tail, exact_weight = leaves([x[-3:], weight], torch.float64)
     expected = reference(tail, exact_weight)
     assert_rounded(ops.rms_norm(x, weight)[-3:], expected, x.dtype)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from contract import Functional
-from helpers import DTYPES, LAYOUTS, all_dtypes, all_layouts, audit_tool
+from helpers import DTYPES, LAYOUTS, all_dtypes, all_layouts
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -147,14 +147,3 @@ def test_a_view_under_compile(device):
 @pytest.mark.slow
 def test_opcheck(device):
     torch.library.opcheck(op, tuple(torch.randn(3, 5, device=device) for _ in range(3)))
-
-
-@pytest.mark.audit
-def test_audit(device):
-    def reference(a, b, out):
-        torch.add(a, b, out=out)
-
-    report = audit_tool().audit(
-        op, [tuple(torch.randn(4, 6, device=device) for _ in range(3))], reference
-    )
-    assert report.ok, report

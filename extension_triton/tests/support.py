@@ -1,0 +1,74 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
+"""Runs an operator's tests on a GPU or in Triton's interpreter, and compiles its kernels."""
+
+import contextlib
+import functools
+import importlib.util
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+pytest.importorskip("triton", reason="Triton is not installed: run `pip install triton`")
+
+import extension_triton
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+TARGETS = ["sm_80", "sm_90", "gfx942"]  # the A100, the H100 and the MI300
+NEEDS_OPWRIGHT = "this needs Opwright: README.md says where to get it"
+
+
+def each_device(op):
+    """Return a fixture whose value is the device to put the tensors of `op` on.
+
+    That is "cuda", or "cpu" if the kernels are interpreted. If Opwright is installed, its emulator
+    then checks that every load and store stays inside its tensor.
+    """
+
+    @pytest.fixture(params=[extension_triton.kernel_device()])
+    def device(request):
+        request.node.user_properties.append(("device", request.param))  # for the closing summary
+        checked = contextlib.nullcontext()
+        if request.param == "cpu" and importlib.util.find_spec("opwright"):
+            checked = importlib.import_module("opwright.emulator").emulate()
+        with checked:
+            yield request.param
+
+    return device
+
+
+def audit(op, samples, reference=None, **options):
+    """Return a test that runs `opwright.audit` on `op`, and one for each of the TARGETS.
+
+    Those compile the forward and backward kernels, which needs no GPU. The interpreter accepts code
+    that the compiler refuses, so a kernel that has only been interpreted may not work on a GPU.
+    Each sample is a tuple of arguments on the CPU, or a function that makes one for given sizes.
+    """
+    samples = [samples] if callable(samples) else list(samples)
+    compiled = [pytest.param(target, marks=pytest.mark.slow) for target in TARGETS]
+
+    @pytest.mark.audit
+    @pytest.mark.parametrize("place", [extension_triton.kernel_device(), *compiled])
+    def test(place, request):
+        opwright = pytest.importorskip("opwright", reason=NEEDS_OPWRIGHT)
+        facts = request.node.user_properties
+        if place in TARGETS:
+            from opwright.kernels.targets import build_samples
+
+            builds = build_samples(place, op, samples, **options)
+            if not builds:
+                pytest.skip(f"{op.name()} is no triton_op that launches through wrap_triton")
+            facts += {("compiled", (build.name, place)) for build in builds}
+        else:
+            facts.append(("device", place))
+            given = [_on_gpu(sample) for sample in samples] if place == "cuda" else samples
+            report = opwright.audit(op, given, reference, **options)
+            assert report.ok, str(report)
+
+    return test
+
+
+def _on_gpu(sample):
+    if callable(sample):  # `wraps` keeps the parameters, which the audit reads
+        return functools.wraps(sample)(lambda **sizes: _on_gpu(sample(**sizes)))
+    return tree_map_only(torch.Tensor, torch.Tensor.cuda, sample)

@@ -1,0 +1,155 @@
+"""Compiles an operator's Triton kernels for real GPUs, with no GPU and no driver.
+
+Triton cannot compile in a process that interprets, so this happens in a second one. There the
+operator is traced on meta tensors, forward and backward, as `torch.compile` would trace it, and
+each launch in the graphs is compiled with the arguments that the launcher gave it.
+"""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import pickle
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from opwright.auditing.session import Session
+from opwright.kernels.watch import overload, tensors_in
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+
+class Build(NamedTuple):
+    name: str  # the kernel's, with its module
+    kernel: str
+    constants: dict[str, Any]  # the constexpr arguments
+    written: list[str]  # the arguments that PyTorch's analysis finds the kernel to write
+    not_const: list[str]  # the tensor arguments that are not marked tl.const
+    assembly: str
+    binary: bytes
+
+
+def build_samples(target: str, op: OpOverload, samples: Any, **options: Any) -> list[Build]:
+    """`build` for each of an audit's samples. The audit's options say what has a gradient."""
+    session, builds = Session(op, samples, **options), []
+    for call in session.subject.samples:
+        trains = session.options.purpose != "inference" and not call.written
+        wanted = call.differentiable if trains else []
+        leaves = {i: call.values[i].detach().requires_grad_() for i in wanted}
+        builds += build(target, op, *call.swap(leaves).arguments())
+    return builds
+
+
+def build(
+    target: str,
+    op: OpOverload,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    every_config: bool = False,
+) -> list[Build]:
+    """Compile each launch of `op(*args, **kwargs)`, and of its backward if a tensor requires grad.
+
+    Importing the package that is named like the operator's namespace must register the operator.
+    Of an autotuner's configs the first is compiled, or `every_config`.
+    """
+    if target not in TARGETS:
+        raise ValueError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
+    arguments = pickle.dumps(pytree.tree_map_only(torch.Tensor, _on_meta, (args, kwargs)))
+    try:
+        return _process().submit(_build, target, op.name(), arguments, every_config).result()
+    except BrokenProcessPool as error:
+        _process.cache_clear()  # so that the next operator gets a new process
+        raise RuntimeError(f"compiling {op.name()} for {target} crashed the compiler") from error
+
+
+@functools.cache
+def _process() -> ProcessPoolExecutor:
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        process.submit(int).result()  # the process starts here, and inherits the environment
+    return process
+
+
+def _on_meta(t: torch.Tensor) -> torch.Tensor:
+    meta = torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+    return meta.requires_grad_(t.requires_grad)
+
+
+def _build(target: str, name: str, arguments: bytes, every_config: bool) -> list[Build]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    importlib.import_module(name.partition("::")[0])
+    # All that Triton asks of a driver until it launches. It keeps one cache for each "device".
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    launches = _launches(overload(name), *pickle.loads(arguments))
+    return [each for launch in launches for each in _compile(launch, every_config)]
+
+
+def _launches(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.fx.Node]:
+    from functorch.compile import aot_function, make_boxed_func
+
+    nodes: list[torch.fx.Node] = []
+    values, structure = pytree.tree_flatten((args, kwargs))
+    tensors = tensors_in(values)
+
+    def call(*traced: torch.Tensor) -> list[torch.Tensor]:
+        given = iter(traced)
+        replaced = [next(given) if torch.is_tensor(value) else value for value in values]
+        args, kwargs = pytree.tree_unflatten(replaced, structure)
+        return tensors_in(op(*args, **kwargs))
+
+    def collect(graph: torch.fx.GraphModule, example_inputs: Any) -> Any:
+        nodes.extend(node for node in graph.graph.nodes if "kernel_idx" in node.kwargs)
+        return make_boxed_func(graph)
+
+    try:
+        results = aot_function(call, collect)(*tensors)
+    except RuntimeError as error:
+        if "no autograd formula was registered" not in str(error):
+            raise
+        results = aot_function(call, collect)(*(t.detach() for t in tensors))
+    if outputs := [t for t in results if t.requires_grad]:
+        torch.autograd.backward(outputs, [torch.empty_like(t) for t in outputs])
+    return nodes
+
+
+def _compile(launch: Any, every_config: bool) -> Iterator[Build]:
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+    from triton.runtime import Autotuner
+
+    kernel: Any = kernel_side_table.get_kernel(launch.kwargs["kernel_idx"])
+    configs: list[dict[str, Any]] = [{}]
+    if isinstance(kernel, Autotuner):
+        kernel, configs = kernel.fn, [config.all_kwargs() for config in kernel.configs]
+    arguments = {
+        **torch.fx.node.map_arg(launch.kwargs["kwargs"], lambda node: _on_meta(node.meta["val"])),
+        **kernel_side_table.get_constant_args(launch.kwargs["constant_args_idx"]),
+    }
+    pointers = [p for p in kernel.params if torch.is_tensor(arguments.get(p.name))]
+    for config in configs if every_config else configs[:1]:
+        given = arguments | config
+        code = kernel.run(**given, grid=(1,), warmup=True).asm
+        text, binary = ("ptx", "cubin") if "ptx" in code else ("amdgcn", "hsaco")
+        yield Build(
+            f"{kernel.fn.__module__}.{kernel.__name__}",
+            kernel.__name__,
+            {p.name: given.get(p.name, p.default) for p in kernel.params if p.is_constexpr},
+            sorted(launch.kwargs["tensors_to_clone"]),
+            sorted(p.name for p in pointers if not p.is_const),
+            code[text],
+            code[binary],
+        )
