@@ -10,7 +10,9 @@ $(error Opwright does not build on Windows itself. Run make in WSL, the Windows 
 endif
 
 PY = "$(VENV)/bin/python"
-SUITES = extension_cpp extension_triton extension_aten tests
+TEMPLATES = extension_cpp extension_triton extension_aten
+# tests/examples sets TRITON_INTERPRET for its whole process, so it is a suite of its own.
+SUITES = tests/examples tests
 WORKFLOWS = .github/workflows/*.yml extension_*/.github/workflows/*.yml
 NATIVE = find benchmarks docs extension_cpp extension_aten src tests -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \)
@@ -23,11 +25,12 @@ export TORCHINDUCTOR_COMPILE_THREADS ?= 1
 # Each page runs in a fork, and macOS may otherwise end a fork that uses a system framework.
 export OBJC_DISABLE_INITIALIZE_FORK_SAFETY = YES
 
-# Runs the tests that the marker expression $(1) selects. The tests of one file share their builds,
-# so they stay in one process. OpenMP's idle threads must sleep, or they take the others' cores.
-PYTEST = status=0; for suite in $(SUITES); do echo "== $$suite"; \
-	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -q -n $(JOBS) --dist loadfile -m "$(1)" $$suite \
-	|| status=1; done; exit $$status
+# Runs the tests that the marker expression $(2) selects in each suite of $(1). The tests of one
+# file share their builds, so they stay in one process. OpenMP's idle threads must sleep, or they
+# take the others' cores.
+PYTEST = for suite in $(1); do echo "== $$suite"; \
+	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -q -n $(JOBS) --dist loadfile -m "$(2)" $$suite \
+	|| status=1; done
 
 .PHONY: help html test check lint bench matrix gpu-check serve clean environment extensions
 .NOTPARALLEL:
@@ -44,13 +47,14 @@ html: extensions ## build the extensions, run the tutorials, write _build/html (
 	@$(PY) -m sphinx -W -a -b html -d _build/doctrees -D page="$(PAGE)" . _build/html
 	@touch _build/html.ok
 
-# The site's build has run the kernel tests and the audits, provided that it was whole.
+# The site's build has run the templates' kernel tests and audits, provided that it was whole.
 test: override PAGE =
 test: html ## the same, then every other test
-	@$(call PYTEST,not (kernel or audit))
+	@status=0; $(call PYTEST,$(TEMPLATES),not (kernel or audit)); \
+	$(call PYTEST,$(SUITES),); exit $$status
 
 check: lint extensions ## lint and the quick tests, with no site
-	@$(call PYTEST,not (slow or audit))
+	@status=0; $(call PYTEST,$(TEMPLATES) $(SUITES),not (slow or audit)); exit $$status
 
 lint: environment ## ruff, mypy, clang-format, and actionlint if it is on PATH
 	$(PY) -m ruff check .

@@ -72,11 +72,11 @@ def _places(op):
 
     status = extension_cpp.cuda_status()
     reason = "needs a GPU" if status == "loaded" else f"the CUDA kernels are {status}"
-    needs_gpu = pytest.mark.skipif(extension_cpp.kernel_device() != "cuda", reason=reason)
+    runs = status == "loaded" and torch.cuda.is_available()
     return [
         *(["cpu"] if op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU) else []),
         pytest.param("emulated", marks=pytest.mark.emulated),
-        pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu]),
+        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not runs, reason=reason)]),
     ]
 
 

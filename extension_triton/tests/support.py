@@ -4,16 +4,21 @@
 import contextlib
 import functools
 import importlib.util
+import os
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+# Triton reads the variable when it is imported. Set it yourself to interpret beside a GPU.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton", reason="Triton is not installed: run `pip install triton`")
 
 import extension_triton
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+DEVICE = "cpu" if extension_triton.kernel_mode() == "interpreted" else "cuda"
 TARGETS = ["sm_80", "sm_90", "gfx942"]  # the A100, the H100 and the MI300
 NEEDS_OPWRIGHT = "this needs Opwright: README.md says where to get it"
 
@@ -25,7 +30,7 @@ def each_device(op):
     then checks that every load and store stays inside its tensor.
     """
 
-    @pytest.fixture(params=[extension_triton.kernel_device()])
+    @pytest.fixture(params=[DEVICE])
     def device(request):
         request.node.user_properties.append(("device", request.param))  # for the closing summary
         checked = contextlib.nullcontext()
@@ -48,7 +53,7 @@ def audit(op, samples, reference=None, **options):
     compiled = [pytest.param(target, marks=pytest.mark.slow) for target in TARGETS]
 
     @pytest.mark.audit
-    @pytest.mark.parametrize("place", [extension_triton.kernel_device(), *compiled])
+    @pytest.mark.parametrize("place", [DEVICE, *compiled])
     def test(place, request):
         opwright = pytest.importorskip("opwright", reason=NEEDS_OPWRIGHT)
         facts = request.node.user_properties

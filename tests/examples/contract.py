@@ -1,6 +1,7 @@
 """What every functional operator must do, tested against its plain PyTorch expression.
 
-Subclass `Functional` in a test_NAME.py, and give it `op`, `function`, `reference` and `shapes`.
+This holds only what the audit in the template's own tests does not check, or checks with a wider
+tolerance. Subclass `Functional`, and give it `op`, `function`, `reference` and `shapes`.
 """
 
 import io
@@ -11,7 +12,6 @@ import pytest
 import torch
 from helpers import LAYOUTS, all_dtypes, all_layouts, assert_matches, leaves
 from torch import func
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -123,9 +123,8 @@ class Functional:
 
     @pytest.mark.kernel
     @all_layouts
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-    def test_layouts(self, backend, layout, dtype):
-        plain = self.inputs((2, 3, 2, 24), backend, dtype)
+    def test_layouts_in_half_precision(self, backend, layout):
+        plain = self.inputs((2, 3, 2, 24), backend, torch.bfloat16)
         assert_matches(self.function, self.reference, [layout(t) for t in plain], layout)
         assert_matches(self.function, self.reference, plain, layout)
         for i in every(plain):
@@ -140,50 +139,6 @@ class Functional:
         x[0, 1], x[1, 2], x[2, 18], x[3] = torch.nan, torch.inf, -torch.inf, 0
         expected = self.reference(*(t.double() for t in inputs)).to(dtype)
         assert_close(self.function(*inputs), expected, equal_nan=True)
-
-    @all_layouts
-    @pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 1, 3, 1), (2, 0, 3), (1,)], ids=str)
-    def test_fake_and_meta_match_the_kernel(self, device, layout, shape):
-        def describe(t):
-            return t.shape, t.stride(), t.dtype
-
-        inputs = [layout(t) for t in self.inputs(shape, device)]
-        real = self.function(*inputs)
-        with FakeTensorMode() as mode:
-            fake = self.function(*map(mode.from_tensor, inputs))
-        meta = self.function(
-            *(torch.empty_strided(t.shape, t.stride(), device="meta") for t in inputs)
-        )
-        assert describe(fake) == describe(meta) == describe(real)
-        assert fake.device == real.device
-
-    @pytest.mark.slow
-    @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
-    def test_opcheck(self, device, layout):
-        inputs = leaves(map(LAYOUTS[layout], self.inputs((3, 5), device)))
-        torch.library.opcheck(self.op, (*inputs, *self.constants))
-
-    def test_gradcheck(self, device):
-        inputs = leaves(self.inputs((2, 5), device, torch.float64))
-        assert torch.autograd.gradcheck(
-            self.function, inputs, check_forward_ad=True, check_batched_grad=True
-        )
-        assert torch.autograd.gradgradcheck(self.function, inputs, check_fwd_over_rev=True)
-
-    def test_gradient_for_one_input(self, device):
-        inputs = self.inputs((2, 5), device)
-        for t in inputs:
-            t.requires_grad_()
-            ours, expected = (scalar(f)(*inputs) for f in (self.function, self.reference))
-            assert_close(torch.autograd.grad(ours, t), torch.autograd.grad(expected, t))
-            t.requires_grad_(False)
-
-    def test_editing_a_saved_input_raises(self, device):
-        inputs = [t.clone() for t in leaves(self.inputs((2, 5), device))]
-        result = self.function(*inputs)
-        inputs[0].add_(1)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            result.sum().backward()
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_checkpoint(self, device, reentrant):
@@ -202,6 +157,12 @@ class Functional:
         result = checkpoint(block, *leaves(self.inputs((3, 5), device)), use_reentrant=False)
         assert result.requires_grad
         assert all(reference() is None for reference in references)
+
+    def test_meta_tensors(self, device):
+        inputs = [LAYOUTS["transposed"](t) for t in self.inputs((2, 3, 4), device)]
+        real, meta = self.function(*inputs), self.function(*(t.to("meta") for t in inputs))
+        assert meta.is_meta
+        assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
 
     @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
     def test_transforms(self, device, transform):
@@ -233,16 +194,6 @@ class Functional:
             assert_close(result, torch.vmap(self.reference, in_dims)(*inputs))
             calls = [event for event in profile.function_events if event.name == self.op.name()]
             assert 0 < len(calls) < 4, "the rule loops over the batch"
-
-    def test_nested_vmap(self, device):
-        shapes = self.shapes((2, 5))
-        first, *rest = (torch.randn(*s, 3, 4, device=device) for s in shapes)
-        for inner, outer, others in [(-1, -1, rest), (-1, None, [t[..., 0] for t in rest])]:
-            ours, expected = (
-                torch.vmap(torch.vmap(f, (-1, *[inner] * len(rest))), (-1, *[outer] * len(rest)))
-                for f in (self.function, self.reference)
-            )
-            assert_close(ours(first, *others), expected(first, *others))
 
     @pytest.mark.slow
     def test_inductor_makes_one_graph_for_all_sizes(self, device):
@@ -278,7 +229,6 @@ class Functional:
         with torch.inference_mode():
             inputs = self.inputs((3, 5), device)
             assert_close(self.function(*inputs), self.reference(*inputs))
-        assert_close(self.op(*inputs, *self.constants), self.reference(*inputs))
 
     @pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.complex64], ids=str)
     def test_other_dtypes_raise(self, backend, dtype):

@@ -136,9 +136,8 @@ class Triton:
                     assert not re.search(r"\.f32|approx", build.assembly), f"{where} loses bits"
 
     @pytest.mark.slow
-    @pytest.mark.kernel
-    @pytest.mark.parametrize("target", TARGETS)
-    def test_each_target(self, compiler, target):
+    @pytest.mark.parametrize("target", sorted(set(TARGETS) - {"sm_90"}))
+    def test_bfloat16_on_the_other_targets(self, compiler, target):
         specs = self.specs(self.aligned_shapes[0], torch.bfloat16)
         builds = compiler.build(self.op, specs, self.constants, target)
         assert {build.kernel for build in builds} == self.names()

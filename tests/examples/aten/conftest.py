@@ -1,14 +1,8 @@
-"""Settings and fixtures for every operator's tests."""
+"""The dtypes, layouts and compilers that extension_aten's examples are tested with."""
 
-import os
 import subprocess
 import sys
 import textwrap
-
-# Otherwise the compiler's cache serves the old gradient after a backward is edited.
-os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-# These graphs are tiny: a pool of compile workers would cost more than it saves.
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch
@@ -26,9 +20,8 @@ LAYOUTS = {
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
-    """Seed, and make a missing vmap rule an error instead of a slow loop."""
-    torch.manual_seed(0)
+def no_vmap_fallback():
+    """Make a missing vmap rule an error instead of a slow loop."""
     torch._C._functorch._set_vmap_fallback_enabled(False)
     yield
     torch._C._functorch._set_vmap_fallback_enabled(True)
@@ -56,13 +49,6 @@ def compile_counting():
         return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
 
     return compile
-
-
-@pytest.fixture
-def audit():
-    """Opwright's audit, which finds the faults that opcheck passes."""
-    reason = "the audit needs Opwright: run `pip install .` in an Opwright checkout"
-    return pytest.importorskip("opwright", reason=reason).audit
 
 
 @pytest.fixture(scope="session")

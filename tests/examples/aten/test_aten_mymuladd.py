@@ -211,12 +211,6 @@ def test_nested_vmap_and_its_backward():
 
 
 @pytest.mark.slow
-def test_opcheck(dtype):
-    a, b = torch.randn(5, 3, dtype=dtype).T, torch.randn(5, dtype=dtype)
-    torch.library.opcheck(mymuladd, (a.requires_grad_(), b.requires_grad_(), 0.5))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)], ids=str)
 def test_one_inductor_graph_serves_all_sizes(compile_counting, order):
     compiled, counter = compile_counting(model, backend="inductor")

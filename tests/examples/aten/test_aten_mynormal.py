@@ -185,12 +185,6 @@ def test_export_keeps_the_size_symbolic():
 
 
 @pytest.mark.slow
-def test_opcheck():
-    torch.library.opcheck(mynormal.default, (1.0, 0.0, (3, 4)), {"dtype": torch.float64})
-    torch.library.opcheck(mynormal.out, (1.0, 0.0, (3, 4)), {"out": torch.zeros(3, 4)})
-
-
-@pytest.mark.slow
 def test_on_the_bare_library(run_on_bare_library):
     run_on_bare_library("""
         class Model(torch.nn.Module):

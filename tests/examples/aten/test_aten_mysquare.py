@@ -6,7 +6,6 @@ import pytest
 import torch
 from extension_aten.ops import mysquare
 from torch import func
-from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 
@@ -33,13 +32,6 @@ def test_nan_and_infinity(dtype):
 def test_other_dtypes_are_refused(device):
     with pytest.raises(RuntimeError, match="mysquare: expected dtype float32.*but got Long"):
         mysquare(torch.arange(3, device=device))
-
-
-@pytest.mark.kernel
-def test_first_and_second_derivatives():
-    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(mysquare, x, check_batched_grad=True)
-    assert gradgradcheck(mysquare, x)
 
 
 @pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, func.hessian])
@@ -81,11 +73,6 @@ def test_backward_through_vmap():
     x = torch.randn(3, 4, requires_grad=True)
     func.vmap(mysquare, 1)(x).sum().backward()
     assert_close(x.grad, 2 * x)
-
-
-@pytest.mark.slow
-def test_opcheck():
-    torch.library.opcheck(mysquare, (torch.randn(5, 3).T.requires_grad_(),))
 
 
 @pytest.mark.slow

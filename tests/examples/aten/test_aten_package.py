@@ -15,12 +15,6 @@ def registered():
     return [name for name in names if name.startswith("extension_aten::")]
 
 
-def test_the_package_names_every_public_operator():
-    for name in registered():
-        short = name.partition("::")[2].partition(".")[0]
-        assert short.startswith("_") or hasattr(ops, short), f"add {short} to ops.py"
-
-
 def test_each_kernel_has_its_own_dispatch_key():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in registered():

@@ -142,8 +142,3 @@ def test_a_view_under_compile(device):
         compiled(a, b, buffer)
         assert_close(buffer, expected)
         assert buffer._version > 0
-
-
-@pytest.mark.slow
-def test_opcheck(device):
-    torch.library.opcheck(op, tuple(torch.randn(3, 5, device=device) for _ in range(3)))

@@ -108,12 +108,6 @@ def test_half_precision_with_a_batch_of_weights_rounds_once(device):
     assert_rounded(ours, reference(x.double(), weights.double()[:, None]), torch.bfloat16)
 
 
-@pytest.mark.slow
-def test_opcheck_of_the_backward(device):
-    inputs = leaves(torch.randn(shape, device=device) for shape in [(3, 5), (3, 5), (5,)])
-    torch.library.opcheck(backward_op, (*inputs, 1e-6))
-
-
 @pytest.mark.parametrize(
     ("shapes", "complaint"),
     [

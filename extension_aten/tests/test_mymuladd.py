@@ -1,0 +1,41 @@
+import pytest
+import torch
+from support import DTYPES, audit, each_device
+from torch.testing import assert_close
+
+from extension_aten import ops
+
+op = torch.ops.extension_aten.mymuladd.default
+device = each_device(op)
+
+
+def reference(a, b, c):
+    return a * b + c
+
+
+def sample(rows=5, width=3):
+    return torch.randn(rows, width), torch.randn(rows, width), 0.75
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
+def test_result(device, dtype, shape):
+    a, b = torch.randn(2, *shape, dtype=dtype, device=device)
+    for c in (0.75, -2.0):
+        # The kernel rounds once, so the reference computes in float64.
+        expected = reference(a.double(), b.double(), c).to(dtype)
+        assert_close(ops.mymuladd(a, b, c), expected)
+
+
+def test_gradients(device):
+    a, b = torch.randn(2, 5, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(ops.mymuladd, (a, b, 0.75))
+
+
+def test_shapes_that_do_not_broadcast_are_refused(device):
+    with pytest.raises(RuntimeError, match=r"broadcast.*\[3\] and \[4\]"):
+        op(torch.ones(3, device=device), torch.ones(4, device=device), 0.75)
+
+
+test_audit = audit(op, [sample], reference)

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from support import DTYPES, audit, each_device
+from torch.testing import assert_close
+
+from extension_cpp import ops
+
+op = torch.ops.extension_cpp.mymul.default
+device = each_device(op)
+
+
+def reference(a, b):
+    return a * b
+
+
+def sample(rows=5, width=3):
+    return torch.randn(rows, width), torch.randn(rows, width)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
+def test_result(device, dtype, shape):
+    a, b = torch.randn(2, *shape, dtype=dtype, device=device)
+    assert_close(ops.mymul(a, b), reference(a, b))
+
+
+def test_gradients(device):
+    a, b = torch.randn(2, 5, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(ops.mymul, (a, b))
+
+
+def test_another_shape_is_refused(device):
+    with pytest.raises(RuntimeError, match=r"expected b to have shape \[3\], but got \[4\]"):
+        op(torch.ones(3, device=device), torch.ones(4, device=device))
+
+
+test_audit = audit(op, [sample], reference)

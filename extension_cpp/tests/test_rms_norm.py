@@ -1,0 +1,50 @@
+import pytest
+import torch
+from support import DTYPES, audit, each_device
+from torch.testing import assert_close
+
+from extension_cpp import ops
+
+op = torch.ops.extension_cpp.rms_norm.default
+backward_op = torch.ops.extension_cpp.rms_norm_backward.default
+device = each_device(op)
+
+
+def reference(x, weight, eps):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def backward_reference(grad, x, weight, eps):
+    return torch.func.vjp(lambda x, weight: reference(x, weight, eps), x, weight)[1](grad)
+
+
+def sample(rows=5, width=3):
+    return torch.randn(rows, width), torch.randn(width), 1e-6
+
+
+def backward_sample(rows=5, width=3):
+    return torch.randn(rows, width), *sample(rows, width)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
+def test_result_and_gradients(device, dtype, shape):
+    grad, x = torch.randn(2, *shape, dtype=dtype, device=device)
+    weight = torch.randn(shape[-1], dtype=dtype, device=device)
+    for eps in (1e-6, 0.5):
+        inputs = x.requires_grad_(), weight.requires_grad_()
+        result = ops.rms_norm(x, weight, eps)
+        # The kernels round once, so the reference computes in float64.
+        expected = reference(x.double(), weight.double(), eps).to(dtype)
+        assert_close(result, expected)
+        assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (result, expected)))
+
+
+def test_a_weight_of_another_length_is_refused(device):
+    with pytest.raises(RuntimeError, match=r"expected weight to have shape \[3\], but got \[4\]"):
+        op(torch.ones(2, 3, device=device), torch.ones(4, device=device))
+
+
+test_audit = audit(op, [sample], reference)
+test_audit_of_the_backward = audit(backward_op, [backward_sample], backward_reference)
