@@ -392,7 +392,7 @@ assert "tied.so needs unstable symbols of torch" in problems_in(stand_in)
 # - A CUDA library also needs the major version of CUDA that built it, and a GPU that
 #   ``TORCH_CUDA_ARCH_LIST`` covers. Ship one wheel for each major version.
 # - The wheel needs a C and C++ runtime at least as new as this machine's, and PyPI refuses a plain
-#   ``linux`` tag. To publish, build in a manylinux image and run ``auditwheel repair`` with
-#   ``--exclude`` for each library of torch and CUDA. This page does not run that step.
+#   ``linux`` tag. The project's ``python make_wheel.py`` makes and tests a wheel with a tag that
+#   PyPI accepts. This page does not run it; see :doc:`/docs/wheels`.
 #
 # Next, :doc:`/course/ship/train_a_transformer` puts an operator to work in a real model.

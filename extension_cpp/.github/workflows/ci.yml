@@ -11,17 +11,22 @@ env:
   OPWRIGHT_SOURCE: ""
 
 jobs:
-  # This runner has no nvcc, so the wheel has CPU kernels only. To emulate the CUDA ones, install
-  # Opwright in the job that tests.
   wheel:
     runs-on: ubuntu-latest
+    container: quay.io/pypa/manylinux_2_28_x86_64 # the oldest glibc that torch runs on
+    env:
+      USE_CUDA: "1"
+      CUDA_HOME: /opt/python/cp311-cp311/lib/python3.11/site-packages/nvidia/cu13
     steps:
       - uses: actions/checkout@v7
-      - uses: actions/setup-python@v7
-        with:
-          python-version: "3.12"
-      - run: pip install build abi3audit torch-abi-audit
-      - run: python -m build
+      - run: echo /opt/python/cp311-cp311/bin >> "$GITHUB_PATH"
+      # Compiling needs no GPU. This torch uses CUDA 13.0, and pip picks the nvcc that goes with it.
+      - run: |
+          pip install "torch==2.11.*" "cuda-toolkit[nvcc,nvvm,crt,cccl]" "setuptools>=77" ninja
+          pip install auditwheel patchelf twine pytest numpy build abi3audit torch-abi-audit
+          ln -s libcudart.so.13 "$CUDA_HOME/lib/libcudart.so" # the name that the linker looks for
+      - run: python make_wheel.py -m "not slow"
+      - run: python -m build --sdist --no-isolation
       # [audit]
       - name: Audit the wheel against the stable ABIs of Python and of torch
         run: |
@@ -34,7 +39,8 @@ jobs:
           name: dist
           path: dist
 
-  # The same file, on the oldest and the newest torch.
+  # The same file, on the oldest and the newest torch. A test fails if the CUDA kernels do not load,
+  # as they will not once torch moves to another major version of CUDA.
   test:
     needs: wheel
     runs-on: ubuntu-latest
@@ -59,3 +65,20 @@ jobs:
       - if: env.OPWRIGHT_SOURCE == ''
         run: echo "::warning::To run Opwright's audit, fill in OPWRIGHT_SOURCE in .github/workflows/ci.yml."
       - run: pytest
+
+  # Pushing a tag such as v0.1.0 publishes, once PyPI lists this workflow as a trusted publisher.
+  publish:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: test
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v8
+        with:
+          name: dist
+          path: dist
+      - name: Check that the tag names the version in pyproject.toml
+        run: ls dist/*-"${GITHUB_REF_NAME#v}".tar.gz
+      - uses: pypa/gh-action-pypi-publish@release/v1

@@ -11,8 +11,25 @@ env:
   OPWRIGHT_SOURCE: ""
 
 jobs:
+  # Nothing is compiled, so one wheel serves every system and needs no repair.
+  dist:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.12"
+      - run: pip install build twine
+      - run: python -m build
+      - run: twine check --strict dist/*
+      - uses: actions/upload-artifact@v7
+        with:
+          name: dist
+          path: dist
+
   # This runner has no GPU: the tests interpret the kernels, and compile them for real targets.
   test:
+    needs: dist
     runs-on: ubuntu-latest
     strategy:
       fail-fast: false
@@ -23,9 +40,30 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: pip install "${{ matrix.torch }}" ".[test]"
+      - uses: actions/download-artifact@v8
+        with:
+          name: dist
+          path: dist
+      - run: pip install "${{ matrix.torch }}" "$(ls dist/*.whl)[test]"
       - if: env.OPWRIGHT_SOURCE != ''
         run: pip install "opwright @ $OPWRIGHT_SOURCE"
       - if: env.OPWRIGHT_SOURCE == ''
         run: echo "::warning::To run Opwright's audit, fill in OPWRIGHT_SOURCE in .github/workflows/ci.yml."
       - run: pytest
+
+  # Pushing a tag such as v0.1.0 publishes, once PyPI lists this workflow as a trusted publisher.
+  publish:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: test
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v8
+        with:
+          name: dist
+          path: dist
+      - name: Check that the tag names the version in pyproject.toml
+        run: ls dist/*-"${GITHUB_REF_NAME#v}".tar.gz
+      - uses: pypa/gh-action-pypi-publish@release/v1
