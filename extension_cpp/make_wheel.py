@@ -13,6 +13,8 @@ import venv
 from importlib.metadata import distributions
 from pathlib import Path
 
+from toolchain import DEFAULT_ARCHITECTURES
+
 ROOT = Path(__file__).resolve().parent
 # auditwheel copies the libraries that ours need into the wheel. These come with torch or the GPU's
 # driver, and a second copy in the process would clash with the first.
@@ -43,8 +45,6 @@ missing = [name for name in tools if not importlib.util.find_spec(name)]
 if missing := missing + ([] if shutil.which("patchelf") else ["patchelf"]):
     sys.exit(f"error: some tools are missing. Run `pip install {' '.join(missing)}`.")
 if not os.environ.get("TORCH_CUDA_ARCH_LIST"):  # the wheel is for more GPUs than this machine's
-    from toolchain import DEFAULT_ARCHITECTURES
-
     os.environ["TORCH_CUDA_ARCH_LIST"] = " ".join(DEFAULT_ARCHITECTURES)
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import setuptools
-
 OLDEST = {"torch": "2.11", "setuptools": "77"}
 # Without a GPU to ask: Turing to Hopper, and PTX that the driver compiles for anything newer.
 DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0+PTX")
@@ -58,7 +56,7 @@ def check_packages() -> str:
     torch, _ = torch_versions()
     installed = {"torch": torch}
     if "build_ext" not in sys.argv:  # compiling in place needs nothing recent of setuptools
-        installed["setuptools"] = setuptools.__version__
+        installed["setuptools"] = importlib.import_module("setuptools").__version__
     for name, found in installed.items():
         if _release(found) < _release(OLDEST[name]):
             stop(
