@@ -54,6 +54,10 @@ def scatter(method):
     return lambda src, index, size: method(src.new_zeros(size, src.shape[1]), 0, index, src)
 
 
+def only_when_deterministic(right, wrong):
+    return lambda *args: (right if torch.are_deterministic_algorithms_enabled() else wrong)(*args)
+
+
 def segment_means(x, offsets, least):
     pairs = zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)
     return torch.stack([x[a:b].sum(0) / max(b - a, least) for a, b in pairs])
@@ -186,6 +190,21 @@ PAIRS = {
     ),
     "a repeated index overwrites": edge(
         scatter(torch.index_copy), scatter(torch.index_add), X, torch.tensor([3, 0, 2, 1]), 6
+    ),
+    "a repeated index overwrites on the fast path": edge(
+        only_when_deterministic(scatter(torch.index_add), scatter(torch.index_copy)),
+        scatter(torch.index_add),
+        *(X, torch.tensor([3, 0, 2, 1]), 6),
+    ),
+    "the fast path is wrong": Pair(
+        "reference", only_when_deterministic(torch.sin, torch.cos), torch.sin, (X,), torch.sin
+    ),
+    "the fast path leaves out a tail": Pair(
+        "sizes",
+        only_when_deterministic(lambda x: x.sum(1), lambda x: x[:, :4096].sum(1)),
+        lambda x: x.sum(1),
+        (X,),
+        lambda x: x.sum(1),
     ),
     "an unused index divides by zero": edge(
         lambda x, ids, size: (

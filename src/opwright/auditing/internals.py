@@ -95,12 +95,16 @@ class Spy(TorchDispatchMode):
 
 @contextmanager
 def poisoned_memory(enabled: bool) -> Iterator[None]:
-    """Have `torch.empty` and its kin, in C++ too, fill new memory with NaN, or not."""
+    """Have `torch.empty` and its kin, in C++ too, fill new memory with NaN, or not.
+
+    Only deterministic mode fills. An operator may take another path in that mode, so what is to
+    try its usual path must turn this off.
+    """
     mode = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     fill = torch._C._get_deterministic_fill_uninitialized_memory()
     # The public switch would also change Inductor's settings.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_algorithms(enabled, warn_only=True)
     torch._C._set_deterministic_fill_uninitialized_memory(enabled)
     try:
         yield

@@ -9,6 +9,7 @@ from opwright.auditing.checks.results import reference
 from opwright.auditing.checks.sizes import sizes
 from opwright.auditing.inputs.casts import in_float64
 from opwright.auditing.inputs.edges import Edge, Kind
+from opwright.auditing.internals import poisoned_memory
 from opwright.auditing.oracles.compare import metadata_mismatch, not_finite
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
@@ -52,6 +53,9 @@ def edge_cases(trial: Trial) -> str:
     def probe(call: Call) -> None:
         try:
             mismatch = wrong_result(trial, edges[call])
+            if not mismatch and edges[call].kind == "index":  # Repeats tell the two modes apart.
+                with poisoned_memory(False):
+                    mismatch = wrong_result(trial, edges[call])
         except Refused:
             refused.add(call)
             raise

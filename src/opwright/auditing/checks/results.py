@@ -8,6 +8,7 @@ from opwright.auditing.calls import Call, Change, Outputs
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.inputs.layouts import contiguous, relayouts
 from opwright.auditing.inputs.values import generator, vary
+from opwright.auditing.internals import poisoned_memory
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.gradients import functional, with_grad
 from opwright.auditing.trial import Trial
@@ -73,7 +74,8 @@ def reference(trial: Trial) -> str:
 
     def probe(call: Call) -> None:
         against_reference(trial, call, first.get(call))
-        against_reference(trial, call)
+        with poisoned_memory(False):
+            against_reference(trial, call)
 
     trial.search(trial.samples, probe)
     return "equals the reference on the samples"

@@ -40,8 +40,8 @@ def sizes(trial: Trial) -> str:
             _all_written(trial, variant.first)
             if subject.reference is not None:
                 against_reference(trial, call, variant.first.outputs)
-                if variant.largest <= GRAIN and variant.is_cheap:  # An autotuner has now chosen.
-                    against_reference(trial, call)
+                if variant.is_cheap:
+                    _again(trial, variant.first)
                 compared += 1
             elif not trial.random and not trial.target.tagged_random:
                 _repeatable(trial, variant.first)
@@ -130,6 +130,14 @@ def _poisoned(t: Tensor) -> Tensor:
     if t.dtype in INDICES:
         return t == torch.iinfo(t.dtype).max
     return t.isnan() if t.dtype in FLOATS + COMPLEX else t.new_zeros(t.shape, dtype=torch.bool)
+
+
+def _again(trial: Trial, run: Run) -> None:
+    """Call again, now that an autotuner has chosen, and outside deterministic mode."""
+    with poisoned_memory(False):
+        got = trial.subject.run(run.call)
+        if trial.compare.plainly(got, run.outputs, run.call):
+            against_reference(trial, run.call, got)
 
 
 def _repeatable(trial: Trial, run: Run) -> None:
