@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "dtypes.h"
 
@@ -13,10 +14,14 @@ namespace extension_cpp {
 
 using torch::stable::Tensor;
 
-inline std::string shape_of(const Tensor& t) {
+inline std::string shape_text(torch::headeronly::IntHeaderOnlyArrayRef shape) {
   std::string text;
-  for (const int64_t size : t.sizes()) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
+}
+
+inline std::string shape_of(const Tensor& t) {
+  return shape_text(t.sizes());
 }
 
 inline std::string dtype_of(const Tensor& t) {
@@ -28,6 +33,7 @@ inline std::string dtype_of(const Tensor& t) {
     case ScalarType::BFloat16: return "torch.bfloat16";
     case ScalarType::Long: return "torch.int64";
     case ScalarType::Int: return "torch.int32";
+    case ScalarType::Char: return "torch.int8";
     case ScalarType::Byte: return "torch.uint8";
     case ScalarType::Bool: return "torch.bool";
     case ScalarType::ComplexFloat: return "torch.complex64";
@@ -48,16 +54,27 @@ inline std::string device_of(const Tensor& t) {
                            ", but got " + actual);
 }
 
-inline void check_floating(const char* op, const char* argument, const Tensor& t) {
+// The dispatcher lets None through as a tensor that is not defined.
+inline void check_tensor(const char* op, const char* argument, const Tensor& t) {
+  if (!t.defined()) fail(op, argument, "type Tensor", "None");
+}
+
+inline bool is_floating(const Tensor& t) {
   const ScalarType dtype = t.scalar_type();
-  if (dtype != ScalarType::Float && dtype != ScalarType::Double && dtype != ScalarType::Half &&
-      dtype != ScalarType::BFloat16) {
+  return dtype == ScalarType::Float || dtype == ScalarType::Double || dtype == ScalarType::Half ||
+         dtype == ScalarType::BFloat16;
+}
+
+inline void check_floating(const char* op, const char* argument, const Tensor& t) {
+  check_tensor(op, argument, t);
+  if (!is_floating(t)) {
     fail(op, argument, "dtype float32, float64, float16 or bfloat16", dtype_of(t));
   }
 }
 
 inline void check_device(const char* op, const char* argument, const Tensor& t,
                          const Tensor& like) {
+  check_tensor(op, argument, t);
   if (t.is_cuda() != like.is_cuda() || t.get_device_index() != like.get_device_index()) {
     fail(op, argument, "device " + device_of(like), device_of(t));
   }
@@ -69,6 +86,26 @@ inline void check_like(const char* op, const char* argument, const Tensor& t, co
     fail(op, argument, "dtype " + dtype_of(like), dtype_of(t));
   }
   if (!t.sizes().equals(like.sizes())) fail(op, argument, "shape " + shape_of(like), shape_of(t));
+}
+
+// The values of indices are left to the kernel: on a GPU, reading them here would wait for it.
+inline void check_indices(const char* op, const char* argument, const Tensor& t,
+                          const Tensor& like) {
+  check_tensor(op, argument, t);
+  if (t.scalar_type() != ScalarType::Int && t.scalar_type() != ScalarType::Long) {
+    fail(op, argument, "dtype int32 or int64", dtype_of(t));
+  }
+  check_device(op, argument, t, like);
+  if (t.dim() != 1) fail(op, argument, "one dimension", "shape " + shape_of(t));
+}
+
+inline void check_has_rows(const char* op, const char* argument, const Tensor& t) {
+  if (t.dim() == 0) fail(op, argument, "at least one dimension", "shape []");
+}
+
+inline void check_shape(const char* op, const char* argument, const Tensor& t,
+                        const std::vector<int64_t>& shape) {
+  if (!t.sizes().equals(shape)) fail(op, argument, "shape " + shape_text(shape), shape_of(t));
 }
 
 }  // namespace extension_cpp

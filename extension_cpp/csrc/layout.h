@@ -45,6 +45,7 @@ inline Tensor laid_out_like(const Tensor& t, const Tensor& dense) {
 }
 // [/laid_out_like]
 
+// `t` itself if it is contiguous and has this dtype, or else such a copy.
 inline Tensor contiguous_as(const Tensor& t, torch::headeronly::ScalarType dtype) {
   if (t.is_contiguous() && t.scalar_type() == dtype) return t;
   Tensor copy = torch::stable::new_empty(t, t.sizes(), dtype);

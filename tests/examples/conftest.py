@@ -19,7 +19,7 @@ if not importlib.util.find_spec("triton").origin:
 import pytest
 import torch
 
-pytest.register_assert_rewrite("contract", "elementwise", "helpers", "launches", "triton_contract")
+pytest.register_assert_rewrite("contract", "elementwise", "helpers", "indexed", "triton_contract")
 
 # Triton reads the variable when it is imported. Set it yourself to interpret beside a GPU.
 if not torch.cuda.is_available():

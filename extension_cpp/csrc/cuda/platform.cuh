@@ -7,6 +7,8 @@
 #include <torch/csrc/stable/macros.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <type_traits>
+
 namespace extension_cpp {
 
 // The largest grid that is launched. Kernels stride over whatever is left. Tests make it smaller.
@@ -27,12 +29,26 @@ inline cudaStream_t current_stream(const torch::stable::Tensor& t) {
   return static_cast<cudaStream_t>(stream);
 }
 
-// Every launch goes through here, so none can forget the stream or the check.
+// The same as kernel<<<grid, block, shared_bytes, stream>>>(arguments...), with its error checked.
+// `shared_bytes` is the size of the kernel's `extern __shared__` array.
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
-            Arguments... arguments) {
-  kernel<<<grid, block, 0, stream>>>(arguments...);
+std::enable_if_t<sizeof...(Parameters) == sizeof...(Arguments)> launch(
+    void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+    Arguments... arguments) {
+  if (shared_bytes > 32 * 1024) {  // with its fixed arrays it may pass 48 KB, which needs consent
+    STD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        static_cast<int>(shared_bytes)));
+  }
+  kernel<<<grid, block, shared_bytes, stream>>>(arguments...);
   STD_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+// Without dynamic shared memory.
+template <typename... Parameters, typename... Arguments>
+std::enable_if_t<sizeof...(Parameters) == sizeof...(Arguments)> launch(
+    void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
+    Arguments... arguments) {
+  launch(kernel, grid, block, size_t{0}, stream, arguments...);
 }
 // [/platform]
 

@@ -17,14 +17,35 @@ def fail(op: str, argument: str, expected: object, actual: object) -> NoReturn:
     raise RuntimeError(message(op, argument, expected, actual))
 
 
-def check_floating(op: str, argument: str, t: Tensor) -> None:
+def check_tensor(op: str, argument: str, t: Tensor) -> None:
     if not isinstance(t, Tensor):
         raise TypeError(message(op, argument, "type Tensor", type(t).__name__))
+    if t.is_nested:
+        raise NotImplementedError(message(op, argument, "a dense layout", "a nested tensor"))
+
+
+def check_floating(op: str, argument: str, t: Tensor) -> None:
+    check_tensor(op, argument, t)
     if t.dtype not in FLOATING:
         fail(op, argument, "dtype float32, float64, float16 or bfloat16", t.dtype)
 
 
-def check_number(op: str, argument: str, value: float) -> None:
+def check_indices(op: str, argument: str, t: Tensor, like: Tensor) -> None:
+    """A fake kernel cannot see the values of indices, so only the real kernel checks those."""
+    check_tensor(op, argument, t)
+    if t.dtype not in (torch.int32, torch.int64):
+        fail(op, argument, "dtype int32 or int64", t.dtype)
+    check_device(op, argument, t, like)
+    if t.dim() != 1:
+        fail(op, argument, "one dimension", f"shape {list(t.shape)}")
+
+
+def check_has_rows(op: str, argument: str, t: Tensor) -> None:
+    if t.dim() == 0:
+        fail(op, argument, "at least one dimension", "shape []")
+
+
+def check_number(op: str, argument: str, value: float | None) -> None:
     # The dispatcher would take a tensor's value, and drop its derivative.
     if isinstance(value, Tensor):
         raise TypeError(message(op, argument, "type float", "Tensor"))

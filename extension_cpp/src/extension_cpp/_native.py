@@ -79,6 +79,20 @@ def explain_missing_kernels(op: Any) -> None:
     torch.library.impl(op.name(), "CompositeExplicitAutograd", refuse)
 
 
+def obey_determinism(op: Any) -> None:
+    """Set the operator's keyword-only argument `deterministic` whenever the user has called
+    `torch.use_deterministic_algorithms(True)`. A kernel on the stable ABI cannot ask that."""
+
+    def tell(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.are_deterministic_algorithms_enabled():
+            kwargs["deterministic"] = True
+        return op.redispatch(keyset.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+    # This key comes last before the kernel, so compiled and exported programs pass it too.
+    _LIBRARY.impl(op.name(), tell, "BackendSelect", with_keyset=True)
+
+
+_LIBRARY = torch.library.Library("extension_cpp", "FRAGMENT")
 _INFO = build_info()
 _load("_cpu")
 _CUDA_STATUS = _load_cuda(_INFO)

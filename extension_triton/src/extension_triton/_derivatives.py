@@ -4,41 +4,44 @@
 With `torch.library.register_autograd` alone, `torch.func.grad` raises and forward mode gives zeros
 without a warning. The kernels here do what those of built-in operators do: record the derivative
 for the transform that is running, then pass the call down to the next transform or to the backend.
-That has no public API, so a torch without the names below gets the public one and a warning.
 """
 
+import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
 
-try:
+try:  # torch.func needs these. A torch without them gets a warning, and errors in place of zeros.
     # An autograd.Function that records for one transform only, and the permission to use it.
     from torch._functorch.utils import enable_single_level_autograd_function
     from torch.autograd.function import _SingleLevelFunction
 
-    # Calls made under these guards skip the Autograd key, or that and the version counter's key.
-    _below_autograd = torch._C._AutoDispatchBelowAutograd
-    _below_version_counter = torch._C._AutoDispatchBelowADInplaceOrView
     # Forward mode's counterparts of set_grad_enabled and is_grad_enabled.
     _set_forward_enabled = forward_ad._set_fwd_grad_enabled
     _is_forward_enabled = torch._C._is_fwd_grad_enabled
-    # Quick answers to "is anything being differentiated?"
-    _any_requires_grad = torch._C._any_requires_grad
     _in_transform = torch._C._are_functorch_transforms_active
-    _unpack_dual = torch._unpack_dual
-    _untraced = torch._C._DisableTorchDispatch
-    from torch.autograd.forward_ad import _current_level  # noqa: F401  (it changes: see `call`)
-
     _MISSING = None
 except (ImportError, AttributeError) as error:
     _MISSING = str(error)
 
-_caller = threading.local()
+# These only save work. Calls under the guards skip the Autograd key, or the version counter's key
+# too, or are left out of a trace.
+_below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", nullcontext)
+_below_version_counter: Any = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)
+_untraced: Any = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
+_any_requires_grad: Any = getattr(torch._C, "_any_requires_grad", lambda *args: True)
+_unpack_dual: Any = getattr(torch, "_unpack_dual", forward_ad.unpack_dual)
+
+_AUTOGRAD = torch.DispatchKeySet(DispatchKey.AutogradFunctionality)
+_AUTOGRAD = _AUTOGRAD.add(DispatchKey.AutogradOther).add(DispatchKey.AutogradNestedTensor)
+_caller = threading.local()  # what the kernel tells `forward`, which takes the arguments alone
+_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
 def call(op: Any, *args: Any) -> Any:
@@ -48,7 +51,7 @@ def call(op: Any, *args: Any) -> Any:
         torch.compiler.is_compiling()
         or _MISSING
         or (_any_requires_grad(*args) and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
+        or getattr(forward_ad, "_current_level", 0) >= 0
         or _in_transform()
         or torch.overrides.has_torch_function(args)
     ):
@@ -57,134 +60,198 @@ def call(op: Any, *args: Any) -> Any:
         return op(*args)
 
 
-def _differentiated(args: tuple[Any, ...]) -> bool:
-    if torch.is_grad_enabled() and _any_requires_grad(*args):
-        return True
-    # Look for the tangents themselves, since a compiled graph does not set `_current_level`.
-    # Looking makes a view, which must not end up in a trace.
-    with _untraced():
-        for x in args:
-            if isinstance(x, Tensor) and x.layout is torch.strided:
-                _, tangent = _unpack_dual(x, 0)
-                if tangent is not None:
-                    return True
-    return False
-
-
 def register_derivatives(
     op: Any,
     backward: Callable[..., Any],
-    jvp: Callable[[tuple[Any, ...], tuple[Any, ...]], Any],
+    jvp: Callable[[tuple[Any, ...], tuple[Any, ...]], Any] | None = None,
     *,
-    setup_context: Callable[..., None],
+    setup_context: Callable[..., None] | None = None,
     keys: tuple[str, ...] = ("Autograd",),
 ) -> None:
     """`torch.library.register_autograd`, with forward mode and all of `torch.func`.
 
     `backward` and `setup_context` are as there, except that the gradient of an unused output is
     None. `jvp(inputs, tangents)` returns the outputs' tangents; an input without one has None.
+    Without a `jvp`, forward mode raises an error.
     """
-    if _MISSING:
-        _warn(op, "forward mode will give zeros, and torch.func.grad, jacrev and hessian raise")
-        torch.library.register_autograd(op, backward, setup_context=setup_context)
-        return
     if not isinstance(op, torch._ops.OpOverload):
         raise TypeError(f"expected an overload, such as torch.ops.my_ops.name.default, got {op!r}")
-    arguments = op._schema.arguments
-    if any(a.kwarg_only or "List[Tensor]" in str(a.type) for a in arguments):
-        raise TypeError(f"{op.name()}: keyword-only arguments and tensor lists are not supported")
-    defaults = tuple(a.default_value for a in arguments)
+    name, arguments, results = op.name(), op._schema.arguments, len(op._schema.returns)
+    defaults = tuple(a.default_value for a in arguments if not a.kwarg_only)
+    keywords = {a.name: a.default_value for a in arguments if a.kwarg_only}
+    no_jvp = None if jvp else "register_derivatives was given no jvp"
+    if _MISSING:
+        no_jvp = f"torch {torch.__version__} lacks a private name ({_MISSING})"
+        warning = f"{name}: {no_jvp}, so forward mode and torch.func will raise errors."
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+
+    def save(ctx: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if setup_context and keywords:
+            setup_context(ctx=ctx, inputs=args, keyword_only_inputs=kwargs, output=output)
+        elif setup_context:
+            setup_context(ctx, args, output)
 
     # [function]
-    def below(*args: Any) -> Any:
-        with _below_autograd():
-            return op(*args)
-
-    def forward(*args: Any) -> Any:
-        if not _in_transform():
-            return below(*args)
-        # `apply` has turned both modes off, but the transforms below this one need them.
-        with torch.set_grad_enabled(_caller.reverse), _set_forward_enabled(_caller.forward):
-            return below(*args)
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def forward(ctx: Any, *flat: Any) -> Any:
+        below, args, kwargs, ctx.input_lengths, output_lengths, modes = _caller.call
+        _caller.call = None
+        if modes:  # `apply` has turned both modes off, but the transforms below this one need them
+            with torch.set_grad_enabled(modes[0]), _set_forward_enabled(modes[1]):
+                output = below()
+        else:
+            output = below()
         ctx.set_materialize_grads(False)  # a made-up zero times an infinite input would be NaN
-        ctx.save_for_forward(*[x if isinstance(x, Tensor) else None for x in inputs])
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
-        setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*[x if isinstance(x, Tensor) else None for x in flat])
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in flat]
+        _with_lists(save, ctx, args, kwargs, output)
+        outputs = (output,) if results == 1 else output
+        ctx.output_lengths = _lengths(outputs)
+        output_lengths += ctx.output_lengths
+        return _spread(outputs, ctx.output_lengths)
 
     def pull(ctx: Any, *grads: Tensor | None) -> Any:
         if all(grad is None for grad in grads):
-            return (None,) * len(defaults)
-        return backward(ctx, *grads)
+            return (None,) * len(ctx.constants)
+        found = _with_lists(backward, ctx, *_regroup(grads, ctx.output_lengths))
+        found = found if isinstance(found, tuple) else (found,)
+        if keywords and len(found) == len(defaults):
+            # Keyword-only arguments may be left out, unless one of them needs a gradient.
+            given = len(_spread(found, ctx.input_lengths[: len(found)], f"{name}: the backward"))
+            found += () if any(ctx.needs_input_grad[given:]) else (None,) * len(keywords)
+        return _spread(found, ctx.input_lengths, f"{name}: the backward")
 
     def push(ctx: Any, *tangents: Tensor | None) -> Any:
+        if no_jvp or not jvp:
+            raise NotImplementedError(f"{name} has no forward-mode derivative, because {no_jvp}")
         # Drop this level's tangents but keep the outer ones, or jacfwd(jacfwd(f)) would be zero.
-        inputs = tuple(
-            constant if t is None else _unpack_dual(t, 0)[0]
+        inputs = [
+            constant if t is None else _unpack_dual(t, level=0)[0]
             for t, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
-        )
+        ]
         with _set_forward_enabled(True):
-            return jvp(inputs, tangents)
+            found = jvp(_regroup(inputs, ctx.input_lengths), _regroup(tangents, ctx.input_lengths))
+        return _spread((found,) if results == 1 else found, ctx.output_lengths, f"{name}: the jvp")
 
-    methods = {"forward": forward, "setup_context": save, "backward": pull, "jvp": push}
-    function: Any = type(
-        op.name().replace("::", "_"),  # what grad_fn is called
-        (_SingleLevelFunction,),
-        {name: staticmethod(method) for name, method in methods.items()},
-    )
+    def function(base: type) -> Any:
+        methods = {"forward": forward, "backward": pull, "jvp": push}
+        grad_fn = name.replace("::", "_").replace(".", "_")
+        return type(grad_fn, (base,), {key: staticmethod(f) for key, f in methods.items()})
 
-    def kernel(*args: Any) -> Any:
-        if not _differentiated(args):
-            return below(*args)
-        args += defaults[len(args) :]  # the dispatcher leaves out those that equal their defaults
-        if not _in_transform():
-            return function.apply(*args)
-        _caller.reverse, _caller.forward = torch.is_grad_enabled(), _is_forward_enabled()
-        with enable_single_level_autograd_function():
-            return function.apply(*args)
+    ordinary = function(torch.autograd.Function)
+    single_level = None if _MISSING else function(_SingleLevelFunction)
+
+    def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        below = functools.partial(_pass_down, op, keyset, args, kwargs)
+        # The dispatcher leaves out the arguments that equal their defaults.
+        args, kwargs = args + defaults[len(args) :], keywords | kwargs
+        lengths = _lengths(values := (*args, *kwargs.values()))
+        if not _differentiated(flat := _spread(values, lengths)):
+            return below()
+        output_lengths: list[int | None] = []
+        if single_level and _in_transform():
+            modes = torch.is_grad_enabled(), _is_forward_enabled()
+            _caller.call = below, args, kwargs, lengths, output_lengths, modes
+            with enable_single_level_autograd_function():
+                outputs = single_level.apply(*flat)
+        else:
+            _caller.call = below, args, kwargs, lengths, output_lengths, None
+            outputs = ordinary.apply(*flat)
+        outputs = _regroup(outputs, output_lengths)
+        return outputs[0] if results == 1 else outputs
+        # [/function]
 
     for key in keys:
-        torch.library.impl(op.name(), key, kernel)
-    # [/function]
+        _register(op, key, kernel)
 
 
 def register_out_rules(op: Any) -> None:
     """Treat an operator that writes to its arguments as autograd treats `out=` functions."""
-    if _MISSING:
-        _warn(op, "autograd will not notice its writes, so gradients may be silently wrong")
-        return
-    written = [i for i, a in enumerate(op._schema.arguments) if a.is_write]
+    names = [a.name for a in op._schema.arguments]
+    written = {a.name for a in op._schema.arguments if a.is_write}
 
-    def refuse_derivatives(*args: Any) -> Any:
-        if _differentiated(args):
+    def refuse_derivatives(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _differentiated(_tensors((*args, *kwargs.values()))):
             raise RuntimeError(
                 f"{op.name()}: functions with out= arguments don't support automatic "
-                "differentiation, but one of the arguments requires grad or has a tangent"
+                "differentiation, but one of the arguments requires grad or has a tangent. "
+                "Detach it, or call the operator under torch.no_grad()."
             )
-        with _below_autograd():
-            return op(*args)
+        return _pass_down(op, keyset, args, kwargs)
 
-    def bump_versions(*args: Any) -> Any:
-        outputs = [args[i] for i in written]
+    def bump_versions(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        outputs = _tensors([given.get(name) for name in written])
         if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in outputs):
             raise RuntimeError(
                 f"{op.name()}: cannot write to an inference tensor outside inference mode"
             )
         with _below_version_counter():
-            result = op(*args)
+            result = op.redispatch(keyset.remove(DispatchKey.ADInplaceOrView), *args, **kwargs)
         # This is how a backward that saved one of them learns that it has changed.
         torch.autograd.graph.increment_version(outputs)
         return result
 
-    torch.library.impl(op.name(), "Autograd", refuse_derivatives)
-    torch.library.impl(op.name(), "ADInplaceOrView", bump_versions)
+    _register(op, "Autograd", refuse_derivatives)
+    _register(op, "ADInplaceOrView", bump_versions)
 
 
-def _warn(op: Any, lost: str) -> None:
-    warnings.warn(
-        f"{op.name()}: torch {torch.__version__} lacks a private name ({_MISSING}). "
-        f"Falling back to register_autograd and the public API: {lost}.",
-        RuntimeWarning,
-        stacklevel=3,
-    )
+def _register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
+    _libraries.append(torch.library.Library(op.namespace, "FRAGMENT"))
+    _libraries[-1].impl(op.name(), kernel, key, with_keyset=True)
+
+
+def _pass_down(op: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Go on to the kernel that comes after autograd's."""
+    with _below_autograd():
+        return op.redispatch(keyset - _AUTOGRAD, *args, **kwargs)
+
+
+def _differentiated(values: Sequence[Any]) -> bool:
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        return True
+    # Look for the tangents themselves, since a compiled graph does not say that it has any.
+    with _untraced():
+        dense = (t for t in tensors if t.layout is torch.strided and not t.is_nested)
+        return any(_unpack_dual(t, level=0)[1] is not None for t in dense)
+
+
+# Autograd does not look into lists. So a list of tensors is spread out among its neighbours, and
+# `lengths` has, for each value, the length of such a list or else None.
+def _lengths(values: Sequence[Any]) -> list[int | None]:
+    return [
+        len(v) if isinstance(v, list) and all(x is None or torch.is_tensor(x) for x in v) else None
+        for v in values
+    ]
+
+
+def _spread(values: Sequence[Any], lengths: Sequence[int | None], source: str = "") -> Any:
+    if len(values) != len(lengths):
+        raise RuntimeError(f"{source} returned {len(values)} values, but {len(lengths)} are needed")
+    flat: list[Any] = []
+    for value, n in zip(values, lengths, strict=True):
+        if n is not None and value is not None and (torch.is_tensor(value) or len(value) != n):
+            raise RuntimeError(f"{source} must return a list of {n} for a list of {n} tensors")
+        flat += [value] if n is None else value or [None] * n
+    return tuple(flat)
+
+
+def _regroup(flat: Sequence[Any], lengths: Sequence[int | None]) -> tuple[Any, ...]:
+    rest = iter(flat)
+    return tuple([next(rest) if n is None else [next(rest) for _ in range(n)] for n in lengths])
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    return [x for x in _spread(values, _lengths(values)) if isinstance(x, Tensor)]
+
+
+def _with_lists(function: Callable[..., Any], ctx: Any, *args: Any) -> Any:
+    """Call `function(ctx, *args)` while `ctx.needs_input_grad` has one entry for each argument."""
+    if all(n is None for n in ctx.input_lengths):
+        return function(ctx, *args)
+    flat = ctx.needs_input_grad
+    ctx.needs_input_grad = _regroup(flat, ctx.input_lengths)
+    try:
+        return function(ctx, *args)
+    finally:
+        ctx.needs_input_grad = flat

@@ -20,8 +20,8 @@ def alike(a: Tensor, b: Tensor) -> bool:
         return False  # comparing symbolic sizes would tie the graph to the answer
     try:
         return a.shape == b.shape and a.dtype is b.dtype and a.device == b.device
-    except AttributeError:
-        return False  # not a tensor, which `broadcast_and_promote` reports
+    except (AttributeError, RuntimeError, torch.fx.proxy.TraceError):
+        return False  # no dense tensor, which `broadcasting_call` deals with
 
 
 def broadcast_and_promote(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
@@ -49,6 +49,7 @@ def broadcast_and_promote(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor
     return a, b, dtype
 
 
+@torch.fx.wrap  # torch.fx.symbolic_trace knows no shapes, so it records this call whole
 def broadcasting_call(op: Any, name: str, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     """Call a binary operator with the broadcasting and type promotion of `a * b`."""
     a, b, dtype = broadcast_and_promote(name, a, b)

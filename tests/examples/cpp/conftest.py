@@ -1,5 +1,7 @@
 """The places where extension_cpp's kernels run."""
 
+import functools
+
 import pytest
 import torch
 
@@ -16,6 +18,8 @@ GPU = pytest.mark.skipif(
 CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, GPU])
 EMULATED = pytest.param("emulated", marks=pytest.mark.emulated)
 REVERSE = pytest.param("emulated_reverse", marks=[pytest.mark.emulated, pytest.mark.reverse])
+# With so few blocks, a small input takes a kernel round its grid-stride loop.
+FEW_BLOCKS = ["-DEXTENSION_CPP_MAX_BLOCKS=5"]
 
 
 def emulate(**options):
@@ -41,13 +45,17 @@ def backend(request):
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     request.addfinalizer(lambda: torch._C._set_deterministic_algorithms(False))
     if request.param.startswith("emulated"):
-        # With so few blocks, a small input takes a kernel round its grid-stride loop.
-        flags = ["-DEXTENSION_CPP_MAX_BLOCKS=5"]
-        with emulate(reverse=request.param.endswith("reverse"), flags=flags) as calls:
+        with emulate(reverse=request.param.endswith("reverse"), flags=FEW_BLOCKS) as calls:
             yield "cpu"
         assert calls, "no CUDA kernel ran: does the operator have a .cu file?"
     else:
         yield request.param
+
+
+@pytest.fixture(params=[EMULATED])
+def emulated():
+    """Gives `emulate`, for a test that runs only a part of itself in the emulator."""
+    return functools.partial(emulate, flags=FEW_BLOCKS)
 
 
 @pytest.fixture(params=[EMULATED])

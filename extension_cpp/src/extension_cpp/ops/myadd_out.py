@@ -14,7 +14,12 @@ def myadd_out(a: Tensor, b: Tensor, out: Tensor) -> None:
     """Write `a + b` to `out`, as `torch.add(a, b, out=out)` does, but never resize `out`."""
     if alike(a, b) and alike(a, out):
         _op(a, b, out)
-        return
+    else:
+        _broadcast_and_add(a, b, out)
+
+
+@torch.fx.wrap  # torch.fx.symbolic_trace knows no shapes, so it records this call whole
+def _broadcast_and_add(a: Tensor, b: Tensor, out: Tensor) -> None:
     a, b, dtype = broadcast_and_promote(_NAME, a, b)
     check_floating(_NAME, "out", out)
     if a.dim() == 0 and a.is_cpu:

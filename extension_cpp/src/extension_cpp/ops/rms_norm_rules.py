@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_device, check_floating, check_shape, fail
+from .._checks import check_device, check_floating, check_has_rows, check_shape
 from .._derivatives import call, register_derivatives
 
 
@@ -17,9 +17,16 @@ def check_arguments(op: str, x: Tensor, weight: Tensor) -> None:
     check_floating(op, "x", x)
     check_floating(op, "weight", weight)
     check_device(op, "weight", weight, x)
-    if x.dim() == 0:
-        fail(op, "x", "at least one dimension", "shape []")
+    check_has_rows(op, "x", x)
     check_shape(op, "weight", weight, x.shape[-1:])
+
+
+def call_with_defaults(op: Any, x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    """Call the operator with what the built-in puts in the place of None."""
+    check_floating(op.name(), "x", x)
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    return op(x, x.new_ones(x.shape[-1:]) if weight is None else weight, eps)
 
 
 def _mean(t: Tensor) -> Tensor:

@@ -9,19 +9,25 @@ from .._checks import check_like, check_number
 from .._derivatives import call
 from .._launch import AUTOGRAD_KEYS, check_runnable, is_empty, on_device_of, scalar_for
 from ..kernels.rms_norm import TILES, rms_norm_backward_kernel, rms_norm_kernel
-from .rms_norm_rules import check_arguments, register_rules
+from .rms_norm_rules import call_with_defaults, check_arguments, register_rules
 
 _NAME = "extension_triton::rms_norm"
 _BACKWARD_NAME = "extension_triton::rms_norm_backward"
 _MAX_PROGRAMS = 512  # enough to fill a large GPU; it bounds the backward's scratch memory
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+torch.fx.wrap("call_with_defaults")  # torch.fx.symbolic_trace cannot look inside it
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None = 1e-6) -> Tensor:
     """Return `F.rms_norm(x, weight.shape, weight, eps)` for a 1-D weight of any floating dtype.
 
-    The result is contiguous and has the dtype of `x`, under autocast too.
+    The result is contiguous and has the dtype of `x`, under autocast too. As in the built-in, None
+    stands for a weight of ones, or for the machine epsilon.
     """
     check_number(_NAME, "eps", eps)
+    if weight is None or eps is None:
+        return call_with_defaults(_op, x, weight, eps)
     return call(_op, x, weight, eps)
 
 

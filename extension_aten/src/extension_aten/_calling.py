@@ -1,0 +1,67 @@
+# Support file: `opwright update` replaces it, unless you have edited it.
+"""Two things that `torch.sin` has and an object under `torch.ops` lacks, and C++ cannot give it.
+
+It can be pickled. And it does not take a tensor that needs a derivative in the place of a `float`:
+PyTorch would pass on its value before any C++ of ours runs, and so drop the derivative.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd.forward_ad import unpack_dual
+
+
+def improve(values: Iterable[object]) -> None:
+    """Do so for each operator among `values`. They stay the very objects under `torch.ops`."""
+    for value in values:
+        packet: Any = value.overloadpacket if isinstance(value, OpOverload) else value
+        if not isinstance(packet, OpOverloadPacket):
+            continue
+        overloads = [getattr(packet, name) for name in packet.overloads()]
+        # A call of the packet may mean any overload, so it checks what is a float in all of them.
+        shared = set.intersection(*map(_floats, overloads))
+        for op in (packet, *overloads):
+            floats = shared if op is packet else _floats(op)
+            op.__class__ = _Packet if op is packet else _Overload
+            op.float_arguments = sorted(floats)
+
+
+def _floats(op: OpOverload) -> set[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return {(i, a.name) for i, a in arguments if str(a.type) in ("float", "Optional[float]")}
+
+
+def _find(name: str) -> Any:
+    namespace, operator, *overload = name.split(".")
+    packet = getattr(getattr(torch.ops, namespace), operator)
+    return getattr(packet, overload[0]) if overload else packet
+
+
+class _Improved:
+    float_arguments: list[tuple[int, str]]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for i, name in self.float_arguments:
+            value = args[i] if i < len(args) else kwargs.get(name)
+            if isinstance(value, torch.Tensor) and (
+                (value.requires_grad and torch.is_grad_enabled())
+                or unpack_dual(value).tangent is not None
+            ):
+                raise TypeError(
+                    f"{self}: expected {name} to have type float, but got a Tensor that needs a "
+                    "derivative, and a float has none. Detach it if you want none."
+                )
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (str(self),)  # loading imports this package, which loads the library
+
+
+class _Overload(_Improved, OpOverload):
+    pass
+
+
+class _Packet(_Improved, OpOverloadPacket):
+    pass

@@ -1,0 +1,72 @@
+// kv_cache_write puts row i of `values` into slot slots[i] of a paged cache, in place.
+#include "kv_cache_write.h"
+
+#include <torch/csrc/stable/library.h>
+
+namespace extension_cpp {
+namespace {
+
+// [loop]
+// The rows are written in order, so of two with the same slot the later one stays.
+template <typename C, typename T>
+void write_rows(C* cache, const KvCacheWriteLayout& layout, const T* values, const int64_t* slots,
+                Acc<T> scale, int64_t rows, int64_t width) {
+  // A row is made of runs of evenly spaced elements. In a contiguous cache it is one run.
+  const int64_t run = layout.dims == 2 ? 1 : layout.sizes[layout.dims - 1];
+  const int64_t stride = layout.strides[layout.dims - 1];
+  for (int64_t row = 0; row < rows; ++row) {
+    if (slots[row] == -1) continue;  // padding
+    for (int64_t column = 0; column < width; column += run) {
+      const T* from = values + row * width + column;
+      C* to = cache + layout.row_offset(slots[row]) + layout.column_offset(column);
+      for (int64_t i = 0; i < run; ++i) to[i * stride] = to_cache<C>(from[i], scale);
+    }
+  }
+}
+// [/loop]
+
+// [kernel]
+void kv_cache_write_cpu(const Tensor& cache, const Tensor& values, const Tensor& slots,
+                        const std::optional<Tensor>& scale) {
+  check_kv_cache_write(cache, values, slots, scale);
+  const KvCacheWriteLayout layout(cache);
+  const Tensor dense_slots = contiguous_as(slots, ScalarType::Long);
+  const int64_t* targets = dense_slots.const_data_ptr<int64_t>();
+  const int64_t rows = slots.size(0);
+
+  // Check every slot before the first write, so that a call that fails leaves the cache as it was.
+  for (int64_t row = 0; row < rows; ++row) {
+    if (targets[row] < -1 || targets[row] >= layout.slots()) {
+      fail(kKvCacheWrite, "slots", "values in [-1, " + std::to_string(layout.slots()) + ")",
+           std::to_string(targets[row]) + " at position " + std::to_string(row));
+    }
+  }
+  if (values.numel() == 0) return;
+
+  const Tensor source = kv_cache_write_source(cache, values);
+  const double divisor =
+      scale ? *contiguous_as(*scale, ScalarType::Double).const_data_ptr<double>() : 1;
+  EXTENSION_CPP_DISPATCH(source.scalar_type(), kKvCacheWrite, [&] {
+    with_cache_pointer<scalar_t>(cache, [&](auto* data) {
+      write_rows(data, layout, source.const_data_ptr<scalar_t>(), targets, Acc<scalar_t>(divisor),
+                 rows, values.numel() / rows);
+    });
+  });
+}
+// [/kernel]
+
+}  // namespace
+
+// [register]
+// (a!) declares that `cache` is written to. Without it the compiler would drop or reorder the call.
+// `Tensor?` is an optional tensor, which the kernel gets as a std::optional.
+STABLE_TORCH_LIBRARY_FRAGMENT(extension_cpp, m) {
+  m.def("kv_cache_write(Tensor(a!) cache, Tensor values, Tensor slots, Tensor? scale=None) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(extension_cpp, CPU, m) {
+  m.impl("kv_cache_write", TORCH_BOX(&kv_cache_write_cpu));
+}
+// [/register]
+
+}  // namespace extension_cpp

@@ -1,0 +1,68 @@
+// scatter_add adds row i of `src` to row index[i] of a result that has `size` rows.
+#include "scatter_add.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include "layout.h"
+
+namespace extension_cpp {
+namespace {
+
+// [loop]
+// T is the C++ type of the dtype. Acc<T> is float for half precision, and otherwise T itself.
+template <typename T>
+void add_rows(const T* src, const int64_t* index, Acc<T>* sums, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* from = src + row * width;
+    Acc<T>* to = sums + index[row] * width;
+    for (int64_t column = 0; column < width; ++column) to[column] += Acc<T>(from[column]);
+  }
+}
+// [/loop]
+
+// [kernel]
+// One thread adds the rows in order, so this kernel is deterministic whether it is asked or not.
+Tensor scatter_add_cpu(const Tensor& src, const Tensor& index, int64_t size,
+                       bool /*deterministic*/) {
+  check_scatter_add(src, index, size);
+
+  // The loop knows no strides and no int32, so an input that has those is copied.
+  const Tensor dense_src = contiguous_as(src, src.scalar_type());
+  const Tensor dense_index = contiguous_as(index, ScalarType::Long);
+  const int64_t* targets = dense_index.const_data_ptr<int64_t>();
+  const int64_t rows = src.size(0), width = rows == 0 ? 0 : src.numel() / rows;
+
+  // A bad index would write to memory that is not ours.
+  for (int64_t row = 0; row < rows; ++row) {
+    if (targets[row] < 0 || targets[row] >= size) {
+      fail(kScatterAdd, "index", "values in [0, " + std::to_string(size) + ")",
+           std::to_string(targets[row]) + " at position " + std::to_string(row));
+    }
+  }
+
+  // The lambda is compiled once for each dtype, with scalar_t set to its C++ type.
+  const Tensor sums = scatter_add_zeros(src, size);
+  EXTENSION_CPP_DISPATCH(src.scalar_type(), kScatterAdd, [&] {
+    add_rows(dense_src.const_data_ptr<scalar_t>(), targets, sums.mutable_data_ptr<Acc<scalar_t>>(),
+             rows, width);
+  });
+  return contiguous_as(sums, src.scalar_type());  // half precision is rounded once, here
+}
+// [/kernel]
+
+}  // namespace
+
+// [register]
+// The schema declares the operator, for every device. The kernel gets a SymInt as an int64_t, but
+// torch.compile can keep it as a symbol. With `int` it would compile again for each size.
+STABLE_TORCH_LIBRARY_FRAGMENT(extension_cpp, m) {
+  m.def(
+      "scatter_add(Tensor src, Tensor index, SymInt size, *, bool deterministic=False) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(extension_cpp, CPU, m) {
+  m.impl("scatter_add", TORCH_BOX(&scatter_add_cpu));
+}
+// [/register]
+
+}  // namespace extension_cpp

@@ -1,0 +1,46 @@
+from itertools import pairwise
+
+import pytest
+import torch
+from support import DTYPES, audit, each_device
+from torch.testing import assert_close
+
+from extension_cpp import ops
+
+op = torch.ops.extension_cpp.segment_softmax.default
+device = each_device(op)
+
+
+def reference(x, offsets):
+    return torch.cat([x[start:end].softmax(0) for start, end in pairwise(offsets.tolist())])
+
+
+def sample(rows=9, width=3, segments=4):
+    cuts = torch.randint(rows + 1, (segments - 1,)).sort().values
+    return torch.randn(rows, width), torch.tensor([0, *cuts.tolist(), rows])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 3, 70])
+def test_result(device, dtype, width):
+    x = torch.randn(90, width, dtype=dtype, device=device)
+    offsets = torch.tensor([0, 0, 1, 4, 4, 90, 90], device=device)  # three segments are empty
+    assert_close(ops.segment_softmax(x, offsets), reference(x.double(), offsets).to(dtype))
+
+
+@pytest.mark.kernel
+def test_large_values_and_minus_infinity(device):
+    x = torch.tensor([1000, 999, -torch.inf, -1000, -1001], device=device)
+    offsets = torch.tensor([0, 3, 5], dtype=torch.int32, device=device)
+    assert_close(ops.segment_softmax(x, offsets), reference(x, offsets))
+
+
+def test_first_and_second_derivatives(device):
+    x, offsets = sample(rows=5, width=2)
+    inputs = (x.to(device, torch.float64).requires_grad_(), offsets.to(device))
+    assert torch.autograd.gradcheck(ops.segment_softmax, inputs)
+    assert torch.autograd.gradgradcheck(ops.segment_softmax, inputs, nondet_tol=1e-12)
+
+
+test_audit = audit(op, [sample], reference)
