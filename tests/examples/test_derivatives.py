@@ -4,11 +4,10 @@ import itertools
 
 import pytest
 import torch
+from extension_cpp._derivatives import register_derivatives
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
-
-from extension_cpp._derivatives import register_derivatives
 
 LIBRARY = torch.library.Library("signatures", "FRAGMENT")
 NUMBERS = itertools.count()

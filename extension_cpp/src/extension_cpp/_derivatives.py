@@ -185,6 +185,8 @@ def register_out_rules(op: Any) -> None:
             raise RuntimeError(
                 f"{op.name()}: cannot write to an inference tensor outside inference mode"
             )
+        if any(isinstance(t.storage_offset(), torch.SymInt) for t in outputs):
+            _teach_inductor_offsets()
         with _below_version_counter():
             result = op.redispatch(keyset.remove(DispatchKey.ADInplaceOrView), *args, **kwargs)
         # This is how a backward that saved one of them learns that it has changed.
@@ -193,6 +195,23 @@ def register_out_rules(op: Any) -> None:
 
     _register(op, "Autograd", refuse_derivatives)
     _register(op, "ADInplaceOrView", bump_versions)
+
+
+@functools.cache
+def _teach_inductor_offsets() -> None:
+    """Inductor has no rule for a view's offset when that depends on dynamic sizes, and takes it for
+    0. A write to `caches[layer]` would go to `caches[0]`. This adds the rule if it is missing."""
+    try:
+        from torch._inductor.lowering import V, lowerings
+
+        def offset(view: Any) -> Any:
+            traced = V.graph.current_node.meta["val"]
+            return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+
+        lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, offset)
+    except ImportError as error:
+        warning = f"With dynamic sizes, a compiled write to a view may miss its place: {error}"
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
 
 def _register(op: Any, key: str, kernel: Callable[..., Any]) -> None:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from indexed import Indexed
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from extension_cpp import ops
@@ -66,13 +67,13 @@ def test_the_order_of_the_threads_matters_unless_determinism_is_asked(
     emulated, deterministic, traced
 ):
     src, index = torch.randn(500, 3) * 100, torch.zeros(500, dtype=torch.int64)
-    function = TestScatterAdd().function
+    function = lambda src, index: ops.scatter_add(src, index, 1)  # noqa: E731
     if traced:  # before the switch is turned, which the program must still obey
-        function = torch.fx.experimental.proxy_tensor.make_fx(function)(src, index)
+        function = make_fx(function)(src, index)
 
     def run(reverse):
         with emulated(reverse=reverse):
-            return function(src, index)[:1]
+            return function(src, index)
 
     assert not torch.equal(run(False), run(True))
     deterministic(True)
