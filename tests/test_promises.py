@@ -20,6 +20,10 @@ SCHEMAS = {
         "mymul(Tensor a, Tensor b) -> Tensor",
         "myadd_out(Tensor a, Tensor b, Tensor(a!) out) -> ()",
         *RMS_NORM,
+        "scatter_add(Tensor src, Tensor index, SymInt size, *, bool deterministic=False) -> Tensor",
+        "segment_softmax(Tensor x, Tensor offsets) -> Tensor",
+        "segment_softmax_backward(Tensor grad, Tensor y, Tensor offsets) -> Tensor",
+        "kv_cache_write(Tensor(a!) cache, Tensor values, Tensor slots, Tensor? scale=None) -> ()",
     ],
     "extension_triton": [MYMULADD, *RMS_NORM],
     "extension_aten": [
@@ -58,9 +62,6 @@ def test_released_schemas_still_hold(template):
         "src/{}/_derivatives.py",
         "src/{}/_elementwise.py",
         "src/{}/ops/rms_norm_rules.py",
-        "tests/contract.py",
-        "tests/elementwise.py",
-        "tests/helpers.py",
     ],
 )
 def test_shared_files_are_identical(path):

@@ -35,18 +35,49 @@ def test_a_cuda_library_that_fails_to_load_is_reported(tmp_path):
     assert result.stdout.endswith(" 1.0\n")
 
 
-def test_without_the_private_names_it_warns_and_still_trains():
-    result = run("""
-import torch, torch._functorch.utils
-del torch._functorch.utils.enable_single_level_autograd_function
-from extension_cpp import ops
+# Each name is hidden only while the package is imported, since torch itself still uses it.
+WITHOUT = """
+import torch, torch._functorch.utils, pytest
+from torch.autograd import forward_ad
+with pytest.MonkeyPatch.context() as patch:
+    for name in {names}:
+        patch.delattr(name)
+    from extension_cpp import ops
 x, w = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(2, 3), (3,)])
-for f in (ops.rms_norm, ops.mymul, lambda x, w: ops.mymuladd(x, w, 1.0)):
+functions = ops.rms_norm, ops.mymul, lambda x, w: ops.mymuladd(x, w, 1.0)
+for f in functions:
     assert torch.autograd.gradcheck(f, (x, w)) and torch.autograd.gradgradcheck(f, (x, w))
 saved = torch.ones(3, dtype=torch.float64)
 ops.myadd_out(saved, saved, saved)
-assert saved.tolist() == [2] * 3
-""")
+assert saved.tolist() == [2] * 3 and saved._version == 1
+x, w = x.detach(), w.detach()
+"""
+
+
+def test_without_a_private_name_it_warns_trains_and_refuses_tangents():
+    names = ["torch._functorch.utils.enable_single_level_autograd_function"]
+    program = """
+for f in functions:
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="lacks a private name"):
+        f(forward_ad.make_dual(x, x), w)
+    for transform in (torch.func.jacfwd, torch.func.jacrev):
+        with pytest.raises(RuntimeError):
+            transform(f)(x, w)
+"""
+    result = run(WITHOUT.format(names=names) + program)
     assert result.returncode == 0, result.stderr
-    assert "Falling back to register_autograd" in result.stderr
-    assert "forward mode will give zeros" in result.stderr
+    assert "forward mode and torch.func will raise errors" in result.stderr
+
+
+def test_without_the_names_that_serve_speed_it_loses_nothing_else():
+    guards = "_AutoDispatchBelowAutograd", "_AutoDispatchBelowADInplaceOrView"
+    names = [f"torch._C.{n}" for n in (*guards, "_DisableTorchDispatch", "_any_requires_grad")]
+    program = """
+expected = torch.func.hessian(lambda x: torch.nn.functional.rms_norm(x, [3], w, 1e-6))(x)
+torch.testing.assert_close(torch.func.hessian(ops.rms_norm)(x, w), expected)
+with forward_ad.dual_level():
+    assert forward_ad.unpack_dual(ops.mymul(forward_ad.make_dual(x, x), w)).tangent.equal(x * w)
+"""
+    result = run(WITHOUT.format(names=[*names, "torch._unpack_dual"]) + program)
+    assert result.returncode == 0, result.stderr
+    assert "RuntimeWarning" not in result.stderr

@@ -140,6 +140,11 @@ plt.show()
 #
 # .. native:: extension_cpp/csrc/cuda/platform.cuh platform
 #
+# You can launch with ``<<<>>>`` and check afterwards, as the template's ``scatter_add`` does.
+# ``launch`` does both in one call, so that the check cannot be forgotten.
+#
+# .. native:: extension_cpp/csrc/cuda/platform.cuh launch
+#
 # Run it without a GPU
 # --------------------
 # Opwright's :doc:`emulator </docs/emulator>` compiles each ``.cu`` file unchanged with the C++

@@ -574,25 +574,6 @@ torch.library.opcheck(pick_and_log_sum, (rows, picks))
 assert gradcheck(pick_and_log_sum, (rows, picks), check_forward_ad=True)
 assert gradgradcheck(pick_and_log_sum, (rows, picks), check_fwd_over_rev=True, fast_mode=True)
 
-
-def accepts_tensor_list(tensors: list[Tensor]) -> Tensor:
-    return tensors[0].clone()
-
-
-def accepts_keyword(x: Tensor, *, scale: float) -> Tensor:
-    return x * scale
-
-
-for refused in (accepts_tensor_list, accepts_keyword):
-    torch.library.custom_op(f"course::{refused.__name__}", refused, mutates_args=())
-    overload = getattr(torch.ops.course, refused.__name__).default
-    try:
-        register_derivatives(overload, backward, muladd_jvp, setup_context=setup_context)
-    except TypeError as error:
-        assert "not supported" in str(error)
-    else:
-        raise AssertionError(f"register_derivatives took {refused.__name__}")
-
 for no_overload in (muladd, torch.ops.course.muladd):
     try:
         register_derivatives(no_overload, backward, muladd_jvp, setup_context=setup_context)
@@ -608,16 +589,13 @@ for no_overload in (muladd, torch.ops.course.muladd):
 #   documentation that forward mode gives zeros, because PyTorch will not.
 # * The public fix protects only callers of the wrapper. Anyone who calls the operator through
 #   ``torch.ops`` gets the first column of the table.
-# * ``register_derivatives`` raises a ``TypeError`` for an operator with a keyword-only argument or
-#   a ``list[Tensor]`` argument. Make a keyword-only argument positional in the operator, and keep
-#   the ``*`` in a Python function that calls it. An optional tensor and default values are fine.
-# * Do not use ``register_derivatives`` on an operator that returns a list of tensors, or that needs
-#   derivatives for a ``list[Tensor | None]`` argument. It raises no error for those, but the
-#   tensors in the list get no derivative in either mode.
+# * You can leave out the ``jvp``. Reverse mode and ``torch.func.grad`` then work, and forward mode
+#   raises an error. :ref:`The reference <derivatives>` says how lists of tensors and keyword-only
+#   arguments reach your formulas.
 # * Older releases, such as torch 2.11, refuse a second registration for the same key. In a notebook
 #   there, restart Python before you run a block with ``register_derivatives`` again.
 # * ``register_derivatives`` depends on private names in PyTorch. On a release that lacks them, it
-#   falls back to ``register_autograd`` and warns that forward mode and ``torch.func`` are lost.
+#   warns. Training still works there, and forward mode and ``torch.func`` raise errors.
 #   :doc:`/docs/support` lists the releases that are tested.
 #
 # What to read next

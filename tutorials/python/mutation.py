@@ -621,7 +621,8 @@ for bad_index, bad_rows, kind in [
 #   the sizes of ``caches`` are :term:`dynamic <dynamic shape>`, Inductor can send the write to
 #   ``caches[0]`` instead, with no error. That is a fault in PyTorch, present in torch 2.13, 2.14
 #   and 2.16, and neither ``opcheck`` nor ``backend="aot_eager"`` shows it. Pass the whole of
-#   ``caches`` and the integer ``layer`` to the operator, and index inside the kernel. Two
+#   ``caches`` and the integer ``layer`` to the operator, and index inside the kernel, or
+#   :ref:`use the templates' fix <write-to-a-view>`. Two
 #   written views of one tensor, such as ``kv[0]`` and ``kv[1]``, also go wrong when they are made
 #   outside the compiled function, so allocate such caches separately.
 # * A mutating operator cannot have a gradient, so ``write_cache`` is for inference, or for tensors

@@ -13,13 +13,12 @@ env:
 jobs:
   wheel:
     runs-on: ubuntu-latest
-    container: quay.io/pypa/manylinux_2_28_x86_64 # the oldest glibc that torch runs on
+    container: python:3.11-bookworm # Debian 12. A newer system makes a wheel for fewer users.
     env:
       USE_CUDA: "1"
-      CUDA_HOME: /opt/python/cp311-cp311/lib/python3.11/site-packages/nvidia/cu13
+      CUDA_HOME: /usr/local/lib/python3.11/site-packages/nvidia/cu13
     steps:
       - uses: actions/checkout@v7
-      - run: echo /opt/python/cp311-cp311/bin >> "$GITHUB_PATH"
       # Compiling needs no GPU. This torch uses CUDA 13.0, and pip picks the nvcc that goes with it.
       - run: |
           pip install "torch==2.11.*" "cuda-toolkit[nvcc,nvvm,crt,cccl]" "setuptools>=77" ninja

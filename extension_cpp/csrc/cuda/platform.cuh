@@ -28,7 +28,9 @@ inline cudaStream_t current_stream(const torch::stable::Tensor& t) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream));
   return static_cast<cudaStream_t>(stream);
 }
+// [/platform]
 
+// [launch]
 // The same as kernel<<<grid, block, shared_bytes, stream>>>(arguments...), with its error checked.
 // `shared_bytes` is the size of the kernel's `extern __shared__` array.
 template <typename... Parameters, typename... Arguments>
@@ -50,6 +52,6 @@ std::enable_if_t<sizeof...(Parameters) == sizeof...(Arguments)> launch(
     Arguments... arguments) {
   launch(kernel, grid, block, size_t{0}, stream, arguments...);
 }
-// [/platform]
+// [/launch]
 
 }  // namespace extension_cpp
