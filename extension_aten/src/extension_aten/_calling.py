@@ -39,29 +39,24 @@ def _find(name: str) -> Any:
     return getattr(packet, overload[0]) if overload else packet
 
 
-class _Improved:
-    float_arguments: list[tuple[int, str]]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for i, name in self.float_arguments:
+def _subclass(base: Any) -> type:
+    def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for i, name in op.float_arguments:
             value = args[i] if i < len(args) else kwargs.get(name)
             if isinstance(value, torch.Tensor) and (
                 (value.requires_grad and torch.is_grad_enabled())
                 or unpack_dual(value).tangent is not None
             ):
                 raise TypeError(
-                    f"{self}: expected {name} to have type float, but got a Tensor that needs a "
+                    f"{op}: expected {name} to have type float, but got a Tensor that needs a "
                     "derivative, and a float has none. Detach it if you want none."
                 )
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        return base.__call__(op, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find, (str(self),)  # loading imports this package, which loads the library
+    def reduce(op: Any) -> tuple[Any, ...]:
+        return _find, (str(op),)  # loading imports this package, which loads the library
 
-
-class _Overload(_Improved, OpOverload):
-    pass
+    return type(base.__name__, (base,), {"__call__": call, "__reduce__": reduce})
 
 
-class _Packet(_Improved, OpOverloadPacket):
-    pass
+_Overload, _Packet = _subclass(OpOverload), _subclass(OpOverloadPacket)
