@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     audit_command.add_parser(subcommands)
     emulate_command.add_parser(subcommands)
-    new_command.add_parser(subcommands)
+    new_command.add_parsers(subcommands)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))

@@ -1,1 +1,1 @@
-"""`opwright new`: copy a template under a new name."""
+"""`opwright new`, `add` and `update`: start a project from a template, and look after it."""

@@ -1,7 +1,7 @@
-"""Which names a project can have.
+"""Which names a project or an operator can have.
 
-One name serves as Python package, distribution, operator namespace and C++ namespace, so it has
-to be free as all four. A refusal here replaces a page of compiler errors later.
+A project's name serves as Python package, distribution, operator namespace and C++ namespace, so
+it has to be free as all four. A refusal here replaces a page of compiler errors later.
 """
 
 import ast
@@ -31,7 +31,7 @@ _PYTORCH = """
     quantized_decomposed rngprims sparse static_runtime streams symm_mem torch torch_attn torchgen
 """
 # Macros, types and namespaces that the compilers or their headers define.
-_CPP_GLOBALS = """
+CPP_GLOBALS = """
     BUFSIZ EOF FILE INFINITY NAN NULL blockDim blockIdx defined dim3 double2 errno float2 float4
     gridDim half half2 int2 int4 linux main max min nv offsetof std threadIdx timespec timeval tm
     uint ulong unix ushort va_list warpSize
@@ -41,6 +41,40 @@ _PACKAGES = """
     build cmake filelock fsspec iniconfig jinja2 markupsafe mpmath networkx ninja numpy nvidia
     opwright packaging pip pluggy py pygments pytest setuptools sympy triton typing_extensions wheel
 """
+# Headers of the C library, the compilers and CUDA, which one of that name in csrc/ would replace.
+_HEADERS = """
+    alloca assert builtin_types complex cooperative_groups cpuid ctype cuda cuda_bf16 cuda_fp16
+    cuda_fp8 cuda_runtime cuda_runtime_api device_types dlfcn driver_types endian errno fcntl
+    features fenv immintrin inttypes libintl limits locale malloc math memory omp pthread sched
+    semaphore setjmp signal stdarg stdatomic stdbool stddef stdint stdio stdlib string strings
+    syscall time uchar unistd vector_functions vector_types wchar wctype
+"""
+
+
+def check_operator(name: str, template_package: str) -> None:
+    """Raise a ValueError unless `name` can be a file, a Python function and a C++ function."""
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
+        problem = (
+            "an operator's name has lower-case ASCII letters, digits and single _, starts with a "
+            "letter and does not end with _"
+        )
+    elif len(name) > 64:
+        problem = "it is longer than 64 characters"
+    elif keyword.iskeyword(name):
+        problem = "it is a Python keyword"
+    elif name in _CPP_KEYWORDS.split():
+        problem = "it is a C++ keyword"
+    elif name == "name":
+        problem = "PyTorch uses that attribute of every namespace under torch.ops"
+    elif template_package in name:
+        problem = "it holds the template's own name"
+    else:
+        return
+    raise ValueError(f"cannot use the name {name!r}: {problem}.")
+
+
+def is_system_header(stem: str) -> bool:
+    return stem in _HEADERS.split()
 
 
 def package_name(name: str, template: str, files: Files) -> str:
@@ -81,7 +115,7 @@ def _owner(package: str) -> str | None:
         return "a module of Python's standard library"
     if package.lower() in _PACKAGES.split():
         return "a package that the project needs"
-    if package in _CPP_GLOBALS.split() or package.endswith("_t") or _in_c_library(package):
+    if package in CPP_GLOBALS.split() or package.endswith("_t") or _in_c_library(package):
         return "a global name in C or C++, which a namespace cannot share"
     return None
 

@@ -1,20 +1,23 @@
-"""Reads a template, renames it in memory, and writes all of it or nothing."""
+"""Reads a template or a project, renames a template in memory, and writes it to a new folder."""
 
 import os
 import re
-from contextlib import ExitStack, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from opwright.new import writing
 from opwright.templates import template_path
 
 Files = dict[Path, bytes]
+CPP = (".cpp", ".cc", ".cu", ".h", ".hpp", ".cuh")
 
 # What building and testing leave behind. pyproject.toml keeps the same out of the tool's wheel.
 LEFTOVERS = (
     *("*.egg-info", "*.o", "*.pyc", "*.so", ".*_cache", ".DS_Store", ".git", ".venv"),
     *("__pycache__", "_build_info.json", "build", "dist", "uv.lock", "venv", "wheelhouse"),
 )
+# The comments by which the site cuts excerpts out of a source file.
+_SITE_MARKER = re.compile(rb"^[ \t]*(?://|#) \[/?\w[\w-]*\][ \t]*\n", re.M)
 
 
 def read(template: str) -> Files:
@@ -31,42 +34,43 @@ def read(template: str) -> Files:
     return files
 
 
+def plain(text: bytes) -> bytes:
+    """Return `text` without the site's markers, and with Unix line ends."""
+    return _SITE_MARKER.sub(b"", text.replace(b"\r\n", b"\n"))
+
+
+def read_plain(template: str) -> Files:
+    return {path: plain(text) for path, text in read(template).items()}
+
+
+def read_sources(root: Path, folders: list[str]) -> Files:
+    """Return the C++, CUDA and Python files in these folders of a project."""
+    paths = (path for folder in folders for path in sorted((root / folder).rglob("*")))
+    sources = (path for path in paths if path.suffix in (*CPP, ".py") and path.is_file())
+    return {path.relative_to(root): path.read_bytes() for path in sources}
+
+
+def spellings(package: str) -> list[bytes]:
+    """The name as that of a package, a distribution and a macro."""
+    return [name.encode() for name in (package, package.replace("_", "-"), package.upper())]
+
+
 def rename(files: Files, template: str, package: str) -> Files:
     """Put `package` wherever the template's name is, in paths and in contents."""
-    spellings = {
-        f"extension_{template}".encode(): package,
-        f"extension-{template}".encode(): package.replace("_", "-"),
-        f"extension_{template}".upper().encode(): package.upper(),
-    }
-    old = re.compile(b"|".join(spellings))
+    new = dict(zip(spellings(f"extension_{template}"), spellings(package), strict=True))
+    old = re.compile(b"|".join(new))
 
     def renamed(text: bytes) -> bytes:
-        return old.sub(lambda match: spellings[match[0]].encode(), text)
+        return old.sub(lambda match: new[match[0]], text)
 
     return {Path(os.fsdecode(renamed(bytes(path)))): renamed(text) for path, text in files.items()}
 
 
 def write(files: Files, folder: Path) -> None:
-    """Write into a new or empty folder. After a failure or Ctrl-C, all is as it was before."""
+    """Write into a new or empty folder. After a failure or a signal, all is as it was before."""
     folder = Path(os.path.realpath(folder))
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} exists and is not a folder. Choose another with --dir.")
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty. Choose a new or empty folder with --dir.")
-
-    with ExitStack() as undo:
-        for name, content in files.items():
-            path = folder / name
-            for parent in reversed(path.parents):
-                if not parent.is_dir():
-                    parent.mkdir()
-                    undo.callback(_remove_if_empty, parent)
-            with path.open("xb") as file:
-                undo.callback(path.unlink)
-                file.write(content)
-        undo.pop_all()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+    writing.write(folder, files, {})

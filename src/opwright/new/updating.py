@@ -1,0 +1,89 @@
+"""`opwright update`: today's support files, wherever the user's are as Opwright wrote them."""
+
+import difflib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opwright.new import examples, origin, project, record, sources
+from opwright.new.project import Files
+
+_SOURCES = ["csrc", "src", "tests"]
+
+
+@dataclass
+class Update:
+    created: Files = field(default_factory=dict)
+    replaced: Files = field(default_factory=dict)
+    edited: dict[Path, str] = field(default_factory=dict)  # with the difference
+    waiting: dict[Path, str] = field(default_factory=dict)  # with what for
+    deleted: list[Path] = field(default_factory=list)
+
+
+def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
+    """Return what to write and what to report, and bring `made` up to date.
+
+    `sources_only` leaves the build and the workflow as they are.
+    """
+    files = project.read_plain(made.template)
+    bare = project.rename(examples.select(files, []), made.template, made.package)
+    source = origin.source() or made.source
+    support = examples.support(project.rename(files, made.template, made.package))
+    support = origin.filled_in(support, source)
+    if sources_only:
+        support = {path: text for path, text in support.items() if path.parts[0] in _SOURCES}
+
+    update, present, missing = Update(), {}, {}
+    for path, new in support.items():
+        if (state := made.state(root, path, new)) == "missing":
+            missing[path] = new
+            continue
+        text = present[path] = (root / path).read_bytes()
+        value = origin.setting(text)
+        if value and value not in (b'""', origin.quoted(made.source)):  # the user filled it in
+            new = origin.with_setting(new, value)
+        if b"\r\n" in text:
+            new = new.replace(b"\n", b"\r\n")
+        if state == "edited":
+            update.edited[path] = _difference(path, text, new)
+        elif state == "outdated":
+            update.replaced[path] = new
+        elif (wanted := origin.setting(new)) and wanted != value:
+            update.replaced[path] = origin.with_setting(text, wanted)
+        else:
+            made.note({path: new})
+
+    # A file that the user deleted stays away, unless something includes or imports it.
+    fresh = {p: text for p, text in missing.items() if p in bare and p.as_posix() not in made.files}
+    users = project.read_sources(root, _SOURCES) | present | update.replaced | fresh
+    update.created = fresh | sources.needed(users, missing)
+    update.deleted = [p for p in missing if p in bare and p not in update.created]
+    _hold_back(update, support, present)
+
+    made.note({path: support[path] for path in update.created | update.replaced})
+    if not sources_only:
+        made.opwright, made.source = origin.version(), source
+    return update
+
+
+def _hold_back(update: Update, support: Files, present: Files) -> None:
+    """Do not write a file that needs something new from a file that stays as it is."""
+    for planned in (update.created, update.replaced):
+        for path, text in planned.items():
+            for other, new in sources.needed({path: text}, support).items():
+                if other not in update.edited and other not in update.waiting:
+                    continue
+                if lacking := sources.lacking({path: text}, other, new, present.get(other, b"")):
+                    update.waiting[path] = f"{', '.join(lacking)} from {other}"
+                    del planned[path]
+                    return _hold_back(update, support, present)
+
+
+def _difference(path: Path, theirs: bytes, ours: bytes) -> str:
+    """A patch, which turns the user's file into the template's."""
+    old, new = (
+        [line.decode(errors="replace") for line in text.splitlines(keepends=True)]
+        for text in (theirs, ours)
+    )
+    lines = difflib.unified_diff(old, new, f"a/{path.as_posix()}", f"b/{path.as_posix()}")
+    end = "\n\\ No newline at end of file\n"
+    return "".join(line if line.endswith("\n") else line + end for line in lines)
