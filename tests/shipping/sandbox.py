@@ -12,6 +12,8 @@ import zipfile
 from pathlib import Path
 
 from opwright.cli import main
+from opwright.new import examples
+from opwright.new.project import read_plain
 
 ROOT = Path(__file__).resolve().parents[2]
 QUICK = "not (slow or audit)"
@@ -79,36 +81,43 @@ class Environment:
         return int(re.search(r"(\d+) passed", output.splitlines()[-1])[1])
 
 
-def new(name, folder, template="cpp"):
-    assert main(["new", name, "--template", template, "--dir", str(folder)]) == 0
+def new(name, folder, template="cpp", examples="all"):
+    options = ["--template", template, "--examples", examples, "--dir", str(folder)]
+    assert main(["new", name, *options]) == 0
     return folder
+
+
+def add(project, name, like):
+    assert main(["add", name, "--like", like, "--dir", str(project)]) == 0
+
+
+def update(project):
+    assert main(["update", "--dir", str(project)]) == 0
+
+
+def remove(project, name):
+    """Remove an operator as the README says: the files named after it, and its line."""
+    for folder in ("csrc", "src", "tests", "app"):
+        for pattern in (f"{name}.*", f"{name}_rules.*", f"test_{name}.*"):
+            for path in list((project / folder).rglob(pattern)):
+                path.unlink()
+    (index,) = [*project.glob("src/*/ops/__init__.py"), *project.glob("src/*/ops.py")]
+    index.write_text(re.sub(rf"(?m)^(from \.)?{name}\b.*\n", "", index.read_text()))
+
+
+def stems(template):
+    return list(examples.entries(read_plain(template)))
+
+
+def files(folder):
+    """Everything below `folder`. A folder's content is None."""
+    found = sorted(folder.rglob("*"))
+    return {p.relative_to(folder): p.read_bytes() if p.is_file() else None for p in found}
 
 
 def plain_copy(template, parent):
     """What `cp -r` makes, leftovers and all."""
     return shutil.copytree(ROOT / f"extension_{template}", parent / f"extension_{template}")
-
-
-def _section(project, title):
-    return (project / "README.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
-
-
-def add_an_operator(project):
-    """Do as the README says, and return the test file that it adds."""
-    section = _section(project, "Add an operator")
-    steps = re.findall(r"^(Create|Append to) `(.+?)`:\n\n```\w+\n(.*?)^```", section, re.M | re.S)
-    assert len(steps) == section.count("```") / 2, "a code block does not name its file"
-    for verb, name, code in steps:
-        assert (project / name).exists() == (verb == "Append to"), name
-        with (project / name).open("a") as file:
-            file.write(code)
-    (test,) = (name for _, name, _ in steps if name.startswith("tests/"))
-    return test
-
-
-def remove_the_examples(project):
-    (script,) = re.findall(r"```sh\n(.*?)```", _section(project, "Remove the examples"), re.S)
-    subprocess.run(["sh", "-ec", script], cwd=project, check=True)
 
 
 def git_url(folder):

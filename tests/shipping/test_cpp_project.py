@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from sandbox import QUICK, Environment, add_an_operator, contents, git_url, new, remove_the_examples
+from sandbox import QUICK, Environment, add, contents, git_url, new, remove, stems
 
 from scripts.sources import ROOT
 
@@ -13,13 +13,20 @@ pytestmark = pytest.mark.slow
 
 USE = """
 import torch, {0}
-assert {0}.ops.mygate(torch.tensor([2.0]), torch.tensor([3.0])).item() == 18
+assert {0}.ops.my_gather(torch.tensor([2.0, 3.0]), torch.tensor([1, 1]), 2).tolist() == [0, 5]
 print({0}.__file__)
 """
+COPIES = {stem: f"copy_no{i}" for i, stem in enumerate(stems("cpp")) if stem != "scatter_add"}
 
 
 def compiled(log):
     return sorted(re.findall(r"\[\d+/\d+\] .* -c '?.*?/csrc/cpu/(\w+)\.cpp", log))
+
+
+def small_project(name, folder):
+    project = new(name, folder, examples="none")
+    add(project, "my_gather", "scatter_add")
+    return project
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +34,9 @@ def history(env, home):
     """One project's life. Each step needs the last, so they run here, and the tests judge them.
 
     It is built with DEBUG=1, which tests that switch and compiles faster."""
-    project = new("my-ops", home / "my-ops")
-    add_an_operator(project)
+    project = small_project("my-ops", home / "my-ops")
+    for stem, name in COPIES.items():
+        add(project, name, stem)
     history = {"project": project}
 
     def install():
@@ -39,43 +47,45 @@ def history(env, home):
             file.write("// edited\n")
 
     history["old wheel"] = contents(env.wheel(project, home / "old wheel", DEBUG="1"))
-    edit("cpu/mygate.cpp")
+    edit("cpu/my_gather.cpp")
     history["after a kernel"] = install()
-    edit("myadd_out.h")
+    edit("my_gather.h")
     history["after a header"] = install()
-    history["passed with examples"] = env.pytest(project, "-m", "kernel and not emulated")
-    remove_the_examples(project)
+    history["plain pytest"] = env.module("pytest", "-v", cwd=project)
+    for name in COPIES.values():
+        remove(project, name)
     history["new wheel"] = contents(env.wheel(project, home / "new wheel", DEBUG="1"))
     (project / "src/my_ops/_cuda.abi3.so").touch()  # as if it had once been built with CUDA
     history["after removal"] = install()
     return history
 
 
-def test_the_renamed_examples_pass_their_tests(history):
-    assert history["passed with examples"] >= 5 * 4  # operators times dtypes
+def test_a_copy_of_each_example_passes_its_tests(history):
+    passing = re.findall(r"^tests/test_(\w+)\.py.* PASSED", history["plain pytest"], re.M)
+    assert set(passing) == {"package", "my_gather", *COPIES.values()}
 
 
 def test_editing_a_kernel_recompiles_that_file(history):
-    assert history["after a kernel"] == ["mygate"]
+    assert history["after a kernel"] == ["my_gather"]
 
 
 def test_editing_a_header_recompiles_its_users(history):
-    assert history["after a header"] == ["myadd_out"]
+    assert history["after a header"] == ["my_gather"]
 
 
-def test_removed_examples_leave_nothing_behind(history):
+def test_removed_operators_leave_nothing_behind(history):
     def mentions(wheel):
         package = {name: data for name, data in wheel.items() if name.startswith("my_ops/")}
-        return [name for name, data in package.items() if b"mymuladd" in data]
+        return [name for name, data in package.items() if b"copy_no" in data]
 
-    assert {"my_ops/_cpu.abi3.so", "my_ops/ops/mymuladd.py"} <= set(mentions(history["old wheel"]))
+    assert {"my_ops/_cpu.abi3.so", "my_ops/ops/copy_no0.py"} <= set(mentions(history["old wheel"]))
     assert mentions(history["new wheel"]) == []
     assert history["after removal"] == []
     project = history["project"]
     assert not list(project.glob("src/my_ops/_cuda*"))
     for folder in ("csrc", "src", "tests"):
         names = [p.name for p in (project / folder).rglob("*") if "__pycache__" not in p.parts]
-        assert not [name for name in names if re.search("mymul|myadd|rms_norm|bak", name)]
+        assert not [name for name in names if "copy_no" in name]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS leaves them in the object files")
@@ -83,11 +93,10 @@ def test_a_debug_build_has_symbols(history):
     assert b".debug_info" in history["new wheel"]["my_ops/_cpu.abi3.so"]
 
 
-def test_the_added_operator_passes_its_tests(env, history):
-    with_the_tool = env.pytest(history["project"], "-m", QUICK, PYTHONPATH=ROOT / "src")
-    assert with_the_tool > 100
-    # Without Opwright the emulated tests skip, and the others still pass.
-    assert 0 < env.pytest(history["project"], "-m", QUICK) < with_the_tool
+def test_with_the_tool_the_added_operator_is_emulated_too(env, history):
+    assert "emulated)" not in history["plain pytest"]
+    output = env.module("pytest", "-m", QUICK, cwd=history["project"], PYTHONPATH=ROOT / "src")
+    assert "CUDA kernels: ran on the CPU (emulated)" in output
 
 
 def test_building_and_testing_leave_only_ignored_files(env, history, home):
@@ -103,19 +112,13 @@ def test_a_cuda_tensor_is_told_that_the_build_is_cpu_only(env, history):
 import torch, my_ops
 with torch._subclasses.FakeTensorMode():
     x = torch.empty(3, device="cuda")
-torch.ops.my_ops.mygate.default.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CUDA), x, x)
+keys = torch._C.DispatchKeySet(torch.DispatchKey.CUDA)
+torch.ops.my_ops.my_gather.default.redispatch(keys, x, x, 3)
 """
     assert (
-        "my_ops::mygate: got a CUDA tensor, but the CUDA kernels were not built, because "
+        "my_ops::my_gather: got a CUDA tensor, but the CUDA kernels were not built, because "
         "USE_CUDA=0 was set. Reinstall with USE_CUDA=1"
     ) in env.code(code, fails=True)
-
-
-def small_project(name, folder):
-    project = new(name, folder)
-    add_an_operator(project)
-    remove_the_examples(project)
-    return project
 
 
 def test_uv_installs_from_a_git_subdirectory_beside_another_project(env, history, tmp_path):
@@ -128,7 +131,7 @@ def test_uv_installs_from_a_git_subdirectory_beside_another_project(env, history
 
 
 def test_pip_installs_an_sdist_even_with_no_operator(tmp_path):
-    env, project = Environment(tmp_path / "env"), new("no-ops", tmp_path / "no-ops")
-    remove_the_examples(project)
+    env, project = Environment(tmp_path / "env"), new("no-ops", tmp_path / "no-ops", "cpp", "none")
     env.install(env.sdist(project, tmp_path / "dist"), USE_CUDA=None)
     assert "there are no CUDA sources" in env.code("import no_ops; print(no_ops.cuda_status())")
+    assert env.pytest(project) == 1

@@ -1,6 +1,8 @@
 """`opwright new`: what it writes, and what it refuses. Nothing is compiled here."""
 
 import ast
+import datetime
+import json
 import re
 import subprocess
 import tomllib
@@ -9,10 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from sandbox import ROOT, git_url, new, plain_copy
+from sandbox import ROOT, git_url, new, plain_copy, stems
 
 from opwright.cli import main
-from opwright.new import project
+from opwright.new import examples, project
 from opwright.templates import TEMPLATES
 
 all_templates = pytest.mark.parametrize("template", TEMPLATES)
@@ -39,9 +41,10 @@ def test_by_default_the_cpp_template_goes_to_a_folder_of_that_name(capsys):
 @all_templates
 def test_the_new_name_is_everywhere_and_the_old_one_nowhere(template, tmp_path, capsys):
     written = files(new("my-ops", tmp_path / "a b" / "c", template))
-    assert len(written) == len(project.read(template))
+    assert len(written) == len(project.read(template)) + 1  # with the record
     for path, text in written.items():
         assert not re.search(r"extension.?(cpp|triton|aten)", f"{path}\n{text}", re.I), path
+        assert not re.search(r"(//|#) \[/?[\w-]+\]", text), f"{path} has a marker of the site"
         if path.suffix == ".py":
             ast.parse(text)
     assert tomllib.loads(written[Path("pyproject.toml")])["project"]["name"] in ("my-ops", "my_ops")
@@ -67,7 +70,73 @@ def test_exactly_what_git_would_keep_is_copied(template, tmp_path, monkeypatch):
     monkeypatch.setattr(project, "template_path", lambda _: copy)
     written = files(new(f"extension_{template}", tmp_path / "out", template))
     tracked = subprocess.check_output(["git", "ls-files"], cwd=copy, text=True).splitlines()
-    assert set(map(str, written)) == set(tracked)
+    assert set(map(str, written)) == {*tracked, ".opwright.json"}
+
+
+def named_in(text, template):
+    return [stem for stem in stems(template) if re.search(rf"\b{stem}\b", text)]
+
+
+@all_templates
+def test_a_project_with_no_examples_is_small_and_speaks_of_none(template, tmp_path):
+    written = files(new("my-ops", tmp_path / "out", template, "none"))
+    assert sum(len(text.splitlines()) for text in written.values()) <= 1800
+    for path, text in written.items():
+        assert named_in(f"{path} {text}", template) == [], path
+    assert "## The operators" not in written[Path("README.md")]
+
+
+@pytest.mark.parametrize(("template", "stem"), [(t, s) for t in TEMPLATES for s in stems(t)])
+def test_one_example_comes_with_its_files_and_its_part_of_the_readme(template, stem, tmp_path):
+    written = files(new("my-ops", tmp_path / "out", template, stem))
+    assert named_in(" ".join(str(p).replace("test_", "") for p in written), template) == [stem]
+    assert Path(f"tests/test_{stem}.py") in written
+    readme = written[Path("README.md")]
+    assert named_in(readme, template) == [stem]
+    assert f"|---|\n| `{stem}(" in readme and readme.count("```") % 2 == 0
+    assert json.loads(written[Path(".opwright.json")])["examples"] == [stem]
+
+
+def test_stems_are_separated_by_spaces_or_commas(tmp_path):
+    assert main(["new", "my-ops", "--examples", "mymul", "rms_norm", "--dir", "a"]) == 0
+    assert main(["new", "my-ops", "--examples", "rms_norm,mymul", "--dir", "b"]) == 0
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+    assert sorted(p.stem for p in Path("a/csrc/cpu").glob("*.cpp")) == ["mymul", "rms_norm"]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (["attention"], "the cpp template has no example 'attention'. It has .*mymuladd"),
+        (["none", "mymul"], "either `all`, or `none`, or the stems"),
+        ([""], "either `all`, or `none`, or the stems"),
+    ],
+)
+def test_a_wrong_choice_of_examples_is_refused(given, cause, tmp_path, capsys):
+    assert main(["new", "my-ops", "--examples", *given]) == 2
+    assert re.search(cause, capsys.readouterr().err)
+    assert not any(tmp_path.iterdir())
+
+
+@all_templates
+def test_the_readme_and_the_help_list_every_example(template, capsys):
+    lessons = examples.lessons(project.read_plain(template))
+    assert sorted(lessons) == stems(template)
+    with pytest.raises(SystemExit, match="0"):
+        main(["add", "--help"])
+    assert named_in(capsys.readouterr().out, template) == stems(template)
+
+
+@all_templates
+def test_the_licence_and_the_record_are_the_users(template, tmp_path):
+    written = files(new("my-ops", tmp_path / "out", template))
+    holders = re.findall(r"Copyright \(c\) (.*)", written[Path("LICENSE")])
+    assert holders[0] == f"{datetime.date.today().year} The my_ops authors"
+    assert holders[1].endswith("The Opwright contributors, for the code from its template")
+    record = json.loads(written[Path(".opwright.json")])
+    assert (record["template"], record["package"]) == (template, "my_ops")
+    marked = {str(path) for path, text in written.items() if "Support file:" in text[:20]}
+    assert set(record["files"]) == marked | {"src/my_ops/__init__.py"}
 
 
 def test_the_wheel_and_the_command_agree_on_what_a_leftover_is():
@@ -99,7 +168,7 @@ def test_a_name_that_holds_the_old_one_is_put_in_once(tmp_path):
         ("gamma", "a global name in C or C++"),
         ("index", "a global name in C or C++"),
         ("size_t", "a global name in C or C++"),
-        ("helpers", "tests/helpers.py"),
+        ("support", "tests/support.py"),
         ("toolchain", "toolchain.py"),
         ("info", "a variable in the template's tests/conftest.py"),
         ("3d-ops", "starts with a digit"),

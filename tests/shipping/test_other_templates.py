@@ -1,7 +1,9 @@
-"""The Triton and ATen templates: copied, and renamed with their READMEs' steps followed."""
+"""The Triton and ATen templates: copied plainly, and grown with `opwright add`."""
+
+import re
 
 import pytest
-from sandbox import QUICK, add_an_operator, contents, git_url, new, plain_copy, remove_the_examples
+from sandbox import QUICK, add, contents, git_url, new, plain_copy, stems
 
 pytestmark = pytest.mark.slow
 
@@ -24,14 +26,13 @@ def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(env, home):
     assert env.pytest(project, "-m", QUICK) > 0
 
 
-@pytest.mark.parametrize("template", ["triton", "aten"])
-def test_the_readme_adds_an_operator_and_removes_the_examples(template, env, home):
-    if template == "triton":
-        pytest.importorskip("triton", reason="this torch comes without Triton")
-    project = new(f"my-{template}", home / f"my-{template}", template)
-    test = add_an_operator(project)
-    remove_the_examples(project)
+def test_a_copy_of_each_triton_example_passes_its_tests(env, home):
+    pytest.importorskip("triton", reason="this torch comes without Triton")
+    project = new("my-triton", home / "my-triton", "triton", "none")
     env.install("-e", project)
-    output = env.module("pytest", "-v", "-m", QUICK, cwd=project)
-    assert [line for line in output.splitlines() if line.startswith(test) and "PASSED" in line]
-    assert "mymuladd" not in output
+    assert env.pytest(project) == 1
+    names = [f"copy_no{i}" for i, _ in enumerate(stems("triton"))]
+    for name, stem in zip(names, stems("triton"), strict=True):
+        add(project, name, stem)
+    output = env.module("pytest", "-v", "-k", "not float16 and not float64", cwd=project)
+    assert set(re.findall(r"^tests/test_(copy\w+)\.py.* PASSED", output, re.M)) == set(names)

@@ -1,12 +1,13 @@
 """The tool, installed outside the checkout, with the templates inside it."""
 
+import json
 import re
 import shutil
 import tarfile
 from email import message_from_bytes
 
 import pytest
-from sandbox import ROOT, Environment, contents, git_url
+from sandbox import ROOT, Environment, contents, files, git_url, new
 
 from opwright.new import project
 from opwright.templates import TEMPLATES
@@ -42,14 +43,14 @@ def wheel(env, checkout, home):
 
 
 def test_the_wheel_holds_the_templates_and_no_leftovers(wheel):
-    files = contents(wheel)
-    assert {name: text for name, text in files.items() if "/_templates/" in name} == {
+    packed = contents(wheel)
+    assert {name: text for name, text in packed.items() if "/_templates/" in name} == {
         f"opwright/_templates/extension_{template}/{path}": text
         for template in TEMPLATES
         for path, text in project.read(template).items()
     }
-    assert "opwright/py.typed" in files
-    assert all(re.match(r"opwright(/|-.*\.dist-info/)", name) for name in files)
+    assert {"opwright/py.typed", "opwright/new/first_release.json"} <= set(packed)
+    assert all(re.match(r"opwright(/|-.*\.dist-info/)", name) for name in packed)
 
 
 def test_the_tool_needs_only_torch(wheel):
@@ -75,8 +76,14 @@ def test_the_installed_tool_writes_what_the_checkout_would(source, checkout, whe
         env.run(
             env.folder / "bin/opwright", "new", "my-ops", "--template", template, "--dir", folder
         )
-        written = {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-        assert written == project.rename(project.read(template), template, "my_ops")
+        written, expected = files(folder), files(new("my-ops", tmp_path / "ours", template))
+        shutil.rmtree(tmp_path / "ours")
+        assert written.keys() == expected.keys()
+        # Only these say where the tool came from.
+        differing = {path.name for path in written if written[path] != expected[path]}
+        assert differing <= {".opwright.json", "README.md", "ci.yml"}
+        record = json.loads((folder / ".opwright.json").read_text())
+        assert record["opwright"] == wheel.name.split("-")[1] and record["source"] is None
 
 
 def test_no_page_installs_our_packages_by_bare_name():

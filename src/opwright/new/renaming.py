@@ -34,7 +34,7 @@ class Renaming:
 
     def _ours(self, qualifier: str) -> bool:
         last = re.split(r"\.|::", qualifier)[-2:][0]
-        return last in ("", "ops", "kernels", self.package)
+        return last in ("", "ops", "_ops", "kernels", self.package)
 
     def word(self, word: str) -> str:
         """`check_rms_norm`, `kRmsNorm` and `RMS_NORM_TILE` all hold the stem `rms_norm`."""

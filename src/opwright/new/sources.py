@@ -1,6 +1,7 @@
 """What a source file includes, defines and uses, judged from its text."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ _PYTHON_PROSE = r'#.*|"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"' + r"|'(?:\\.|[^'\\\n])
 _CPP_DEFINITION = re.compile(
     r"^#define (\w+)|^(?:struct|class) (\w+)|^(?!template\b)\w[^=(\n]*?[ &*](\w+)(?:\(| =)", re.M
 )
+_IMPORT = re.compile(rb"^[ \t]*((?:from \S+ )?import (?:\([^)]*\)|.*))", re.M)
 
 
 def is_support(path: Path, text: bytes) -> bool:
@@ -65,24 +67,28 @@ def lacking(users: Files, path: Path, new: bytes, present: bytes) -> list[str]:
     return sorted(used & definitions(path, new) - words(path, present))
 
 
-def _candidates(path: Path, text: bytes) -> Iterable[Path]:
+@functools.cache
+def _candidates(path: Path, text: bytes) -> set[Path]:
+    """Every path that the file's includes or imports could mean."""
+    found = set()
     if path.suffix in CPP:
         for name in re.findall(r'^\s*#\s*include\s*"(.+?)"', text.decode(errors="replace"), re.M):
-            yield from (path.parent / name, Path("csrc", name))
+            found |= {path.parent / name, Path("csrc", name)}
     elif path.suffix == ".py":
         for level, parts in _imports(text):
             roots = path.parents[level - 1 : level] if level else (Path("src"), path.parent)
-            for root in roots:
-                yield root.joinpath(*parts, "__init__.py")
-                yield Path(f"{root.joinpath(*parts)}.py")
+            for module in (root.joinpath(*parts) for root in roots):
+                found |= {module / "__init__.py", Path(f"{module}.py")}
+    return found
 
 
 def _imports(text: bytes) -> Iterable[tuple[int, list[str]]]:
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return  # a file that the user is still writing
-    for node in ast.walk(tree):
+    # Statement by statement, since the user may still be writing the rest of the file.
+    for statement in _IMPORT.findall(text):
+        try:
+            node = ast.parse(statement).body[0]
+        except (SyntaxError, ValueError):
+            continue  # a line of prose
         if isinstance(node, ast.Import):
             yield from ((0, alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -1,0 +1,41 @@
+"""A project that the first release made still builds and passes its own tests after `opwright add`
+and `opwright update`. Each keeps one example, and leaves out the tests that take longest."""
+
+import pytest
+from sandbox import add, remove, update
+
+pytestmark = pytest.mark.slow
+
+LONG = "asan baseline compil inductor export graph opcheck sm_90 targets threads library"
+SHORT = f"not ({' or '.join(LONG.split())})"
+
+
+def test_cpp(old_project, env, home):
+    project = old_project("old-cpp", home / "old-cpp")
+    for stem in ("mymul", "myadd_out", "rms_norm"):
+        remove(project, stem)
+    add(project, "my_gather", "scatter_add")
+    env.install("-e", project, DEBUG="1")  # new sources with the old build
+    assert env.pytest(project, "tests/test_my_gather.py") > 0
+    update(project)
+    env.install("-e", project, DEBUG="1")
+    assert env.pytest(project, "-k", SHORT) > 100
+
+
+def test_triton(old_project, env, home):
+    pytest.importorskip("triton", reason="this torch comes without Triton")
+    project = old_project("old-triton", home / "old-triton", "triton")
+    update(project)
+    env.install("-e", project)
+    assert env.pytest(project, "tests/test_mymuladd.py", "-k", SHORT) > 50
+
+
+def test_aten(old_project, env, home):
+    project = old_project("old-aten", home / "old-aten", "aten")
+    for stem in ("mynormal", "mysquare"):
+        remove(project, stem)
+    update(project)
+    add(project, "my_cube", "mysquare")
+    env.install("-e", project, DEBUG="1")
+    tests = "tests/test_mymuladd.py", "tests/test_my_cube.py"
+    assert env.pytest(project, *tests, "-k", SHORT) > 50
