@@ -416,4 +416,5 @@ for where in ("cpu", "meta"):
 # What to read next
 # -----------------
 # - :doc:`/course/cpp/fast_cpu_kernel` writes an operator that is worth the trouble.
-# - :doc:`/docs/shipping` shows how ``opwright new`` copies this template under your own name.
+# - :doc:`/docs/shipping` shows how ``opwright new`` copies this template under your own name, and
+#   how ``opwright add`` starts your operator from one of its examples.
