@@ -65,6 +65,13 @@ def _convert(data: Any, source: Any, target: Any, rounding: Any) -> Any:
     return torch.tensor(data).view(torch.float32).bfloat16().view(torch.uint16).numpy()
 
 
+def _dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+    """The interpreter would multiply the bits of bfloat16 numbers as if they were integers."""
+    if a.dtype.scalar == tl.bfloat16:
+        a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
+    return _dot_first(builder, a, b, *rest)
+
+
 def _patch_tensor(tensor: Any, scope: Any) -> None:
     """Triton 3.6 cannot loop over `range(n)` with NumPy 2.4 and later."""
     _patch_tensor_first(tensor, scope)
@@ -74,9 +81,11 @@ def _patch_tensor(tensor: Any, scope: Any) -> None:
 _analyse = kernel_wrap.get_mutated_tensors
 _export_keeps_it = export_trace.custom_triton_ops_decomposition_disabled
 _truncate = interpreter._convert_float
+_dot_first = interpreter.InterpreterBuilder.create_dot
 _patch_tensor_first = interpreter._patch_lang_tensor
 
 kernel_wrap.get_mutated_tensors = _written  # type: ignore[assignment]
 export_trace.custom_triton_ops_decomposition_disabled = _stays_whole
 interpreter._convert_float = _convert
+interpreter.InterpreterBuilder.create_dot = _dot
 interpreter._patch_lang_tensor = _patch_tensor

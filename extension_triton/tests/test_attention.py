@@ -1,0 +1,52 @@
+import pytest
+import torch
+from support import DTYPES, audit, each_device
+
+from extension_triton import ops
+
+op = torch.ops.extension_triton.attention.default
+backward_op = torch.ops.extension_triton.attention_backward.default
+
+
+def wide(t):
+    return t.to(torch.promote_types(t.dtype, torch.float32))
+
+
+def scores(q, k, causal):
+    all_pairs = wide(q) @ wide(k).mT / max(q.shape[-1], 1) ** 0.5
+    later = torch.ones_like(all_pairs, dtype=torch.bool).triu(1)
+    return all_pairs.masked_fill(later, -torch.inf) if causal else all_pairs
+
+
+def reference(q, k, v, causal=False):
+    s = scores(q, k, causal)
+    return (s.softmax(-1) @ wide(v)).to(q.dtype), s.logsumexp(-1)
+
+
+def backward_reference(grad, q, k, v, logsumexp, mean, causal):
+    weights = (scores(q, k, causal) - logsumexp[..., None]).exp()
+    scaled = weights * (wide(grad) @ wide(v).mT - mean[..., None]) / max(q.shape[-1], 1) ** 0.5
+    grads = scaled @ wide(k), scaled.mT @ wide(q), weights.mT @ wide(grad)
+    return tuple(t.to(q.dtype) for t in grads)
+
+
+def sample(heads=2, queries=5, keys=7, width=3, v_width=4):
+    if max(width, v_width) > 128:
+        return None  # the audit then tries no such size
+    shapes = (queries, width), (keys, width), (keys, v_width)
+    return *(torch.randn(1, heads, *shape) for shape in shapes), True
+
+
+def backward_sample(heads=2, queries=5, keys=7, width=3, v_width=4):
+    if (arguments := sample(heads, queries, keys, width, v_width)) is None:
+        return None
+    q, k, v, causal = arguments
+    out, logsumexp = reference(q, k, v, causal)
+    grad = torch.randn_like(out)
+    return grad, q, k, v, logsumexp, (grad * out).sum(-1), causal
+
+
+device = each_device(op)
+
+test_audit = audit(op, [sample], reference)
+test_backward_audit = audit(backward_op, [backward_sample], backward_reference, purpose="inference")
