@@ -49,7 +49,7 @@ def sanitize(tool: str, folder: Path, deadline: float) -> Result:
     if status or complaint:
         cause = complaint[1] if complaint else f"exit status {status}"
         return not_run(f"it refused a program with none of our kernels: {cause}")
-    command += [*PYTEST, "-m", "kernel and gpu"]
+    command += [*PYTEST, "-m", "kernel and gpu", "tests/examples/cpp"]
     return run_step(f"compute-sanitizer {tool}", command, folder, deadline)
 
 
@@ -88,20 +88,23 @@ def check(work: Path, path: Path, facts: dict[str, Any], gigabytes: float) -> li
     tests: dict[str, Step] = {}
     large: dict[str, Step] = {}
     # The CPU kernels are tested too, since every kernel must be. The emulator has no place here.
-    for folder, wanted, huge in [
-        (cpp, "gpu or (kernel and not emulated)", "large and gpu"),
-        (triton, "not large", "large"),
+    for folder, wanted, proved, huge in [
+        (cpp, "gpu or (kernel and not emulated)", "gpu and not large", "large and gpu"),
+        (triton, "not slow", "not large", "large"),
     ]:
         command = [*PYTEST, *spread, "-m", wanted, "-p", "opwright.kernels.plugin"]
         command += [f"--check-kernels={folder.name}", f"--kernel-record={folder}.json"]
         tests |= step(f"{folder.name} tests", command, folder, folder)
+        proofs = f"tests/examples/{folder.name.removeprefix('extension_')}"
+        command = [*PYTEST, *spread, "-m", proved, proofs]
+        tests |= step(f"{folder.name} against the built-ins", command, ROOT, folder)
         name = f"{folder.name} beyond 2^31 elements"
-        large |= step(name, ["env", "LARGE_TESTS=1", *PYTEST, "-m", huge], folder, folder)
+        large |= step(name, ["env", "LARGE_TESTS=1", *PYTEST, "-m", huge, proofs], ROOT, folder)
         if gigabytes < LARGE_GB:
             large[name] = lambda _: not_run(f"it needs a GPU with {LARGE_GB} GB")
 
     pages = {
-        f"compute-sanitizer {tool}": needing(cpp, partial(sanitize, tool, cpp))
+        f"compute-sanitizer {tool}": needing(cpp, partial(sanitize, tool, ROOT))
         for tool in ("memcheck", "racecheck")
     }
     command = [

@@ -68,12 +68,12 @@ def nvcc() -> bool:
 
 
 def wheel_row(torch: str) -> str:
-    """All of extension_cpp's tests, on the one wheel."""
+    """All of extension_cpp's tests, and the proofs of its examples, on the one wheel."""
     wheel, python = the_wheel(), with_torch(torch)
     run(*UV, "pip", "install", "--python", python, "--no-deps", "--reinstall", wheel)
     built_with = ask(python, "import extension_cpp as e; print(e.build_info()['torch'])")
     digest = hashlib.sha256(wheel.read_bytes()).hexdigest()[:8]
-    result = pytest(python, wheel.parents[1])
+    result = f"{pytest(python, wheel.parents[1])}; {pytest(python, ROOT, 'tests/examples/cpp')}"
     return f"{versions(python)}: wheel {digest}, built with {built_with}: {result}"
 
 
@@ -85,6 +85,7 @@ def source_row(torch: str) -> str:
         options = ["--python", str(python), "--no-build-isolation", "--no-deps", "--reinstall"]
         run(*UV, "pip", "install", *options, folder)
         results.append(f"{template}: {pytest(python, folder, *KERNEL_TESTS)}")
+    results.append(f"examples: {pytest(python, ROOT, 'tests/examples', *KERNEL_TESTS)}")
     results.append(f"emulator: {pytest(python, ROOT, 'tests/emulator')}")
     results.append(f"audit: {pytest(python, ROOT, 'tests/audit')}")
     return f"{versions(python)}: {'; '.join(results)}"
@@ -168,7 +169,10 @@ def arm_row() -> str:
     machine = run(*python, "-c", code).strip()
     check = ["-p", "opwright.kernels.plugin", "--check-kernels=extension_cpp"]
     output = run(*python, "-m", "pytest", "-q", "-m", "kernel", *check, cwd=folder, **variables)
-    return f"{machine} under qemu: {output.splitlines()[-1].rpartition(' in ')[0]}"
+    command = [*python, "-m", "pytest", "-q", *KERNEL_TESTS, "tests/examples/cpp"]
+    outputs = output, run(*command, cwd=ROOT, **variables)
+    results = [text.splitlines()[-1].rpartition(" in ")[0] for text in outputs]
+    return f"{machine} under qemu: {'; '.join(results)}"
 
 
 def torchvision_row() -> str:

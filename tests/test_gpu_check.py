@@ -116,6 +116,8 @@ def test_the_plan(tmp_path, monkeypatch, builds):
     assert not [step for step in record["results"] if "was stopped" in step["detail"]]
     assert "--numprocesses=8" in commands["extension_triton tests"]
     assert "LARGE_TESTS=1" in commands["extension_triton beyond 2^31 elements"]
+    for name in ("against the built-ins", "beyond 2^31 elements"):
+        assert commands[f"extension_triton {name}"].endswith(" tests/examples/triton")
     assert "tutorial triton_rms_norm" in commands
     assert commands["the emulator's test kernels"].endswith("-m gpu tests/emulator")
     for name in ("extension_cpp tests", "tutorial cuda_kernel", "benchmark"):

@@ -37,7 +37,7 @@ def gpu_without_nvcc(tmp_path_factory):
 @pytest.mark.slow
 def test_without_nvcc_every_gpu_test_skips_and_says_why(gpu_without_nvcc):
     output = gpu_without_nvcc("-m", "pytest", "-q", "-m", "gpu", cwd=ROOT / "extension_cpp")
-    assert re.match(r"\d{3} skipped, \d+ deselected", output.splitlines()[-1])
+    assert re.match(r"\d{2,} skipped, \d+ deselected", output.splitlines()[-1])
     assert "the CUDA kernels are not built, because nvcc was not found" in output
     assert "ran on a GPU" not in output
 
@@ -60,7 +60,7 @@ def test_the_stand_in_hides_from_a_page_that_only_mentions_a_template(gpu_withou
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_triton_may_be_interpreted_beside_a_gpu(gpu_without_nvcc):
-    test = "tests/test_mymuladd.py::test_any_number_for_c"
+    test = "tests/test_mymuladd.py::test_gradients"
     output = gpu_without_nvcc(
         "-m", "pytest", "-q", test, cwd=ROOT / "extension_triton", TRITON_INTERPRET="1"
     )
@@ -92,7 +92,7 @@ def test_nothing_that_uses_a_template_picks_its_own_device():
         for folder in ("tutorials", "sphinxext", "benchmarks")
         for p in ROOT.glob(f"{folder}/**/*.py")
     ]
-    files += ROOT.glob("extension_*/tests/*.py")
+    files += [*ROOT.glob("extension_*/tests/*.py"), *ROOT.glob("tests/examples/*/*.py")]
     users = [p for p in files if re.search(r"(import|from) extension_(cpp|triton)", p.read_text())]
     assert len(users) > 20
     picks = r"""["']cuda["'] if .*is_available|= torch\.cuda\.is_available"""

@@ -1,11 +1,13 @@
 import pytest
 import torch
 from support import DTYPES, audit, each_device
+from torch.testing import assert_close
 
 from extension_triton import ops
 
 op = torch.ops.extension_triton.attention.default
 backward_op = torch.ops.extension_triton.attention_backward.default
+device = each_device(op)
 
 
 def wide(t):
@@ -46,7 +48,31 @@ def backward_sample(heads=2, queries=5, keys=7, width=3, v_width=4):
     return grad, q, k, v, logsumexp, (grad * out).sum(-1), causal
 
 
-device = each_device(op)
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_results_and_gradients(device, dtype, causal):
+    *tensors, _ = sample(heads=2, queries=67, keys=45, width=20, v_width=7)
+    inputs = [t.to(device, dtype).requires_grad_() for t in tensors]
+    results = op(*inputs, causal)
+    expected = reference(*(t.double() for t in inputs), causal)
+    grads = [torch.randn_like(t) for t in results]
+    results += torch.autograd.grad(results, inputs, grads)
+    expected += torch.autograd.grad(expected, inputs, [t.double() for t in grads])
+    for ours, exact in zip(results, expected, strict=True):
+        # The weights are rounded before they multiply, so the error follows the largest element.
+        steps = 2 if ours.element_size() == 2 else 32
+        atol = steps * torch.finfo(ours.dtype).eps * exact.abs().max().item()
+        assert_close(ours.double(), exact.double(), rtol=0, atol=atol)
+
+
+def test_a_head_that_is_too_wide_is_refused(device):
+    q = torch.ones(1, 1, 1, 129, device=device)
+    with pytest.raises(RuntimeError, match="expected q to have a width of at most 128, but got"):
+        ops.attention(q, q, q)
+
 
 test_audit = audit(op, [sample], reference)
-test_backward_audit = audit(backward_op, [backward_sample], backward_reference, purpose="inference")
+test_audit_of_the_backward = audit(
+    backward_op, [backward_sample], backward_reference, purpose="inference"
+)

@@ -18,11 +18,6 @@ def table(records: Records) -> str:
         devices = sorted({audit.device for audit in record.audits.values()})
         for device in devices:
             parts += _outcomes([a for a in record.audits.values() if a.device == device])
-        if "cuda" not in devices and any(e.kind == "CUDA" for e in record.kernels.values()):
-            parts.append(
-                "The CUDA kernels were not audited, since the template does that only on a GPU. "
-                "[Kernels](kernels.md) says how they were tested.\n"
-            )
     return "\n".join([*parts, describe_tools(), ""])
 
 
@@ -40,8 +35,9 @@ def _outcomes(audits: list[Audit]) -> list[str]:
         for check, finding in audit.findings.items()
         if finding["outcome"] != "passed"
     ]
+    device = "CUDA" if audits[0].device == "cuda" else "CPU"  # the emulator takes CPU tensors
     return [
-        f"The samples were {audits[0].device.upper()} tensors, and the kernels {where}.\n",
+        f"The samples were {device} tensors, and the kernels {where}.\n",
         markdown(["Check", *names], rows),
         ":::{dropdown} Why a check is unsupported or was not run\n",
         *reasons,

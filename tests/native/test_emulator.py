@@ -8,20 +8,26 @@ import pytest
 import torch
 
 from extension_cpp import ops
+from opwright import emulator
 from opwright.emulator import BuildError, KernelFault, far_end
 from scripts.sources import ROOT
 
 TESTS = ROOT / "extension_cpp" / "tests"
-sys.path.append(str(TESTS))
-import emulator  # noqa: E402
+CSRC = ROOT / "extension_cpp" / "csrc"
 
 pytestmark = pytest.mark.slow
+
+
+def emulate(csrc, reverse=False, few_blocks=True):
+    """With the flags of the template's tests, so that the builds are shared."""
+    flags = ["-DEXTENSION_CPP_MAX_BLOCKS=5"] if few_blocks else []
+    return emulator.emulate(csrc, reverse=reverse, flags=flags, namespaces=["extension_cpp"])
 
 
 @pytest.fixture
 def plant(tmp_path):
     def edit(file, old, new, keep="mymul.cu"):
-        csrc = shutil.copytree(emulator.CSRC, tmp_path / "csrc")
+        csrc = shutil.copytree(CSRC, tmp_path / "csrc")
         for source in set(csrc.glob("cuda/*.cu")) - set(csrc.glob(f"cuda/{keep}")):
             source.unlink()
         text = (csrc / "cuda" / file).read_text()
@@ -35,16 +41,16 @@ def plant(tmp_path):
 def test_a_dropped_tail_fails_the_templates_tests(plant, tmp_path):
     plant("elementwise.cuh", "if (tail < n)", "if (false)")
     shutil.copytree(TESTS, tmp_path / "tests")
-    command = [sys.executable, "-m", "pytest", "-qx", "tests/test_mymul.py", "-k", "test_sizes"]
+    command = [sys.executable, "-m", "pytest", "-qx", "tests/test_mymul.py", "-k", "test_result"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "FAILED tests/test_mymul.py::TestMymul::test_sizes[emulated-float32]" in result.stdout
+    assert "FAILED tests/test_mymul.py::test_result[emulated-" in result.stdout
     assert "not close" in result.stdout
 
 
 def test_a_missing_barrier_is_a_race(plant):
     csrc = plant("reduce.cuh", "__syncthreads();  // every warp has written", "//", "rms_norm.cu")
     for reverse in (False, True):
-        with emulator.emulate(reverse, csrc), pytest.raises(KernelFault, match="race.*warp_sums"):
+        with emulate(csrc, reverse), pytest.raises(KernelFault, match="race.*warp_sums"):
             ops.rms_norm(torch.randn(1, 1024), torch.randn(1024))
 
 
@@ -57,7 +63,7 @@ def test_a_missing_barrier_is_a_race(plant):
 )
 def test_a_bad_access(plant, old, new, kind):
     csrc = plant("elementwise.cuh", old, new)
-    with emulator.emulate(csrc=csrc), pytest.raises(KernelFault, match=f"^{kind}"):
+    with emulate(csrc), pytest.raises(KernelFault, match=f"^{kind}"):
         ops.mymul(torch.ones(38)[1:], torch.ones(37))
 
 
@@ -65,7 +71,7 @@ def test_an_offset_of_32_bits(plant):
     csrc = plant("elementwise.cuh", "for (int64_t i = thread * N;", "for (int i = thread * N;")
     a = torch.empty(2**32, dtype=torch.float16)
     with (
-        emulator.emulate(csrc=csrc, few_blocks=False),
+        emulate(csrc, few_blocks=False),
         far_end(),
         pytest.raises(KernelFault, match="32-bit index has overflowed"),
     ):
@@ -74,7 +80,7 @@ def test_an_offset_of_32_bits(plant):
 
 def test_inline_ptx_stops_only_the_operators_of_its_file(plant):
     csrc = plant("mymul.cu", "return x * y;", 'asm("exit;"); return x;', "mymul*.cu")
-    with emulator.emulate(csrc=csrc):
+    with emulate(csrc):
         assert ops.mymuladd(torch.ones(1), torch.ones(1), 2).item() == 3
         with pytest.raises(BuildError, match=r"cuda/mymul.cu:\d+: .*inline PTX"):
             ops.mymul(torch.ones(3), torch.ones(3))
@@ -82,12 +88,12 @@ def test_inline_ptx_stops_only_the_operators_of_its_file(plant):
 
 def test_an_operator_without_a_cuda_kernel_does_not_use_its_cpu_kernel(plant):
     csrc = plant("mymul.cu", 'm.impl("mymul"', '// m.impl("mymul"')
-    with emulator.emulate(csrc=csrc), pytest.raises(NotImplementedError, match="no CUDA kernel"):
+    with emulate(csrc), pytest.raises(NotImplementedError, match="no CUDA kernel"):
         ops.mymul(torch.ones(3), torch.ones(3))
 
 
 def test_emulation_ends_with_its_block():
-    with emulator.emulate() as calls:
+    with emulate(CSRC) as calls:
         ops.mymul(torch.ones(3), torch.ones(3))
     assert ops.mymul(torch.ones(1), torch.full((1,), 2.0)).item() == 2
     assert calls == {"mymul": 1}

@@ -25,6 +25,7 @@ from opwright.auditing.session import Session
 from opwright.kernels.watch import overload, tensors_in
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # for one program
 
 
 class Build(NamedTuple):
@@ -33,6 +34,7 @@ class Build(NamedTuple):
     constants: dict[str, Any]  # the constexpr arguments
     written: list[str]  # the arguments that PyTorch's analysis finds the kernel to write
     not_const: list[str]  # the tensor arguments that are not marked tl.const
+    shared: int  # the bytes of shared memory that one program needs
     assembly: str
     binary: bytes
 
@@ -58,7 +60,8 @@ def build(
     """Compile each launch of `op(*args, **kwargs)`, and of its backward if a tensor requires grad.
 
     Importing the package that is named like the operator's namespace must register the operator.
-    Of an autotuner's configs the first is compiled, or `every_config`.
+    Of an autotuner's configs the first is compiled, or `every_config`. A kernel that needs more
+    shared memory than the target has is an error, unless an autotuner could pass over it.
     """
     if target not in TARGETS:
         raise ValueError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
@@ -96,7 +99,7 @@ def _build(target: str, name: str, arguments: bytes, every_config: bool) -> list
     )
     triton.runtime.driver.set_active(driver)
     launches = _launches(overload(name), *pickle.loads(arguments))
-    return [each for launch in launches for each in _compile(launch, every_config)]
+    return [each for launch in launches for each in _compile(launch, target, every_config)]
 
 
 def _launches(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.fx.Node]:
@@ -127,7 +130,7 @@ def _launches(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return nodes
 
 
-def _compile(launch: Any, every_config: bool) -> Iterator[Build]:
+def _compile(launch: Any, target: str, every_config: bool) -> Iterator[Build]:
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
     from triton.runtime import Autotuner
 
@@ -142,7 +145,13 @@ def _compile(launch: Any, every_config: bool) -> Iterator[Build]:
     pointers = [p for p in kernel.params if torch.is_tensor(arguments.get(p.name))]
     for config in configs if every_config else configs[:1]:
         given = arguments | config
-        code = kernel.run(**given, grid=(1,), warmup=True).asm
+        compiled = kernel.run(**given, grid=(1,), warmup=True)
+        code, shared = compiled.asm, compiled.metadata.shared
+        if shared > SHARED_MEMORY[target] and len(configs) == 1:
+            raise RuntimeError(
+                f"{kernel.__name__} needs {shared:,} bytes of shared memory, but {target} has "
+                f"{SHARED_MEMORY[target]:,}. Use smaller tiles or fewer stages."
+            )
         text, binary = ("ptx", "cubin") if "ptx" in code else ("amdgcn", "hsaco")
         yield Build(
             f"{kernel.fn.__module__}.{kernel.__name__}",
@@ -150,6 +159,7 @@ def _compile(launch: Any, every_config: bool) -> Iterator[Build]:
             {p.name: given.get(p.name, p.default) for p in kernel.params if p.is_constexpr},
             sorted(launch.kwargs["tensors_to_clone"]),
             sorted(p.name for p in pointers if not p.is_const),
+            shared,
             code[text],
             code[binary],
         )

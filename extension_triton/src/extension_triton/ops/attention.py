@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from .._checks import message
 from .._derivatives import call
 from .._launch import AUTOGRAD_KEYS, check_runnable, is_empty, on_device_of
 from ..kernels.attention import attention_grad_kv_kernel, attention_grad_q_kernel, attention_kernel
@@ -27,6 +28,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     TF32, which keeps 10 of the 23 bits of each factor's fraction, only if `torch.matmul` may:
     see `torch.set_float32_matmul_precision`. Second derivatives and forward mode raise an error.
     """
+    if not isinstance(causal, bool):  # the dispatcher would take a mask or a number for its truth
+        raise TypeError(message(_NAME, "causal", "type bool", type(causal).__name__))
     out, _ = call(_op, q, k, v, causal)
     return out
 

@@ -102,13 +102,13 @@ def register_rules(op: Any, backward_op: Any, keys: tuple[str, ...] = ("Autograd
         return *call(backward_op, grad, q, k, v, logsumexp, mean, ctx.causal), None
 
     # There is no `jvp`, so forward mode raises an error.
-    register_derivatives(op, backward, None, setup_context=save, keys=keys)
+    register_derivatives(op, backward, setup_context=save, keys=keys)
     # [/derivatives]
 
     def refuse(ctx: Any, *grads: Tensor | None) -> NoReturn:
         raise NotImplementedError(f"{op.name()}: second derivatives are not implemented")
 
-    register_derivatives(backward_op, refuse, None, setup_context=lambda *args: None, keys=keys)
+    register_derivatives(backward_op, refuse, keys=keys)
 
     torch.library.impl(op.name(), "AutocastCPU", partial(_autocast, op, "cpu"))
     torch.library.impl(op.name(), "AutocastCUDA", partial(_autocast, op, "cuda"))
