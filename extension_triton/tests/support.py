@@ -67,7 +67,7 @@ def audit(op, samples, reference=None, **options):
         else:
             facts.append(("device", place))
             given = [_on_gpu(sample) for sample in samples] if place == "cuda" else samples
-            report = opwright.audit(op, given, reference, **options)
+            report = opwright.audit(op, given, reference, **{"emulate": place == "cpu"} | options)
             assert report.ok, str(report)
 
     return test

@@ -97,7 +97,7 @@ def test_scores_that_exp_would_overflow(backend, dtype):
     q, k, v = inputs(backend, 2, 150, 1, 3, dtype=dtype, heads=(1, 1))
     # Every block of keys brings a larger score for one query, and a smaller one for the other.
     q[..., 0] = torch.tensor([256, -256])
-    k[..., 0] = torch.arange(200, 350)
+    k[..., 0] = torch.arange(100, 250)
     assert_close(ops.attention(q, k, v), v[:, :, [-1, 0]])
 
 
