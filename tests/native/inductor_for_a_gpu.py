@@ -79,13 +79,24 @@ def model(x, weight, grad):
     return z, grad_y.cos(), grad_weight
 
 
+def attend(q, k, v):
+    out, logsumexp = torch.ops.extension_triton.attention(q, k, v, True)
+    return torch.ops.extension_triton.attention_backward(out, q, k, v, logsumexp, -logsumexp, True)
+
+
+def kernels_of(function, shapes, dtype):
+    with FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()):
+        inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes]
+        graph = make_fx(function)(*inputs)
+    built.clear()
+    torch._inductor.compile(graph, inputs)
+    return built[:]
+
+
 pretend()
 results = {}
 for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
-    with FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()) as mode:
-        shapes = [(48, 1024), (1024,), (48, 1024)]
-        inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes]
-        graph = make_fx(model)(*inputs)
-    torch._inductor.compile(graph, inputs)
-    results[str(dtype)], built[:] = built[:], []
+    results[str(dtype)] = kernels_of(model, [(48, 1024), (1024,), (48, 1024)], dtype)
+torch.set_float32_matmul_precision("high")
+results["attention"] = kernels_of(attend, [(1, 2, 1, 9), (1, 2, 7, 9), (1, 2, 7, 1)], torch.float32)
 print(json.dumps(results))

@@ -39,3 +39,9 @@ def test_float64_stays_float64_in_inductors_build_of_our_kernels(built):
     ours = [k for k in built["torch.float64"] if not k["name"].startswith("triton_")]
     assert ours
     assert not [kernel["name"] for kernel in ours if re.search(r"\.f32|approx", kernel["ptx"])]
+
+
+def test_inductor_builds_attention_with_tf32_when_that_is_allowed(built):
+    ours = [kernel for kernel in built["attention"] if kernel["name"].startswith("attention")]
+    assert len({kernel["name"] for kernel in ours}) == 3
+    assert all(re.search(r"mma\S*\.tf32", kernel["ptx"]) and kernel["cubin"] for kernel in ours)

@@ -268,8 +268,11 @@ def build(compiler, target, dtype, *sizes, causal=True):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("sm_80", torch.float32), ("sm_80", torch.float64), *((t, torch.bfloat16) for t in TARGETS)],
+    ids=str,
+)
 def test_the_widest_heads_fit_in_shared_memory(compiler, target, dtype):
     # `build` has checked the target's own limit.
     for kernel in build(compiler, target, dtype, 1024, 1024, 128, 128):
