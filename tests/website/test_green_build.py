@@ -78,7 +78,8 @@ class Site:
             )
         self.substitute("scripts/sources.py", "TEMPLATES = .*", 'TEMPLATES = ("extension_cpp",)')
         self.substitute("sphinxext/computed.py", "REPORTS = .*", "REPORTS = ()")
-        for stem in ("mymul", "myadd_out", "rms_norm"):
+        listed = (self.root / "extension_cpp/src/extension_cpp/ops/__init__.py").read_text()
+        for stem in set(re.findall(r"^from \.(\w+) import", listed, re.M)) - {"mymuladd"}:
             for file in self.root.glob(f"extension_cpp/**/*{stem}.*"):
                 file.unlink()
             self.substitute(

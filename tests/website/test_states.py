@@ -41,8 +41,11 @@ def test_every_table_shows_the_recorded_states(html, records):
 
 def test_the_support_table_has_every_overload(html, records):
     support = text(html, "docs/support")
-    assert "mynormal.out" in support and "rms_norm_backward" in support
-    assert f"CPU tensors, and the kernels {states.ON_THE_CPU}." in support
+    for name in ("mynormal.out", "scatter_add", "segment_softmax_backward", "kv_cache_write"):
+        assert name in support
+    assert ("attention_backward" in support) == ("extension_triton" in records)
+    for state in (states.ON_THE_CPU, states.EMULATED):
+        assert f"CPU tensors, and the kernels {state}." in support
 
 
 def test_a_footer_tells_of_its_own_page(html, records):

@@ -44,12 +44,18 @@ def test_an_out_kernel_that_ignores_its_mean(copy_of, monkeypatch):
     subprocess.run(build, cwd=project, check=True, capture_output=True)
     text = complaint(project)
     assert "A kernel of extension_aten is wrong" in text
-    assert "test_follows_manual_seed" in text
+    assert "test_mynormal.py::test_result" in text
 
 
 def test_kernels_without_a_test(copy_of, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "-vv --durations=0")  # much output after the causes
-    project = copy_of("extension_cpp", "test_rms_norm.py", "test_myadd_out.py", "test_mymul.py")
+    project = copy_of("extension_cpp", "test_*")
+    test = (ROOT / "extension_cpp/tests/test_mymuladd.py").read_text()
+    (project / "tests/test_mymuladd.py").write_text(test.partition("test_audit =")[0])
+    # The emulator builds every file that it finds, so leave it only those that are looked at.
+    for source in project.glob("csrc/cuda/*.cu"):
+        if source.stem not in ("mymuladd", "myadd_out"):
+            source.unlink()
     # A CUDA kernel counts whether or not it was built, and so does an overload's.
     edit(project / "csrc/cuda/myadd_out.cu", "m.impl(", 'm.impl("mymul.same", 0); m.impl(')
     assert "registers extension_cpp::mymul.same, which extension_cpp does not" in complaint(project)
@@ -57,13 +63,12 @@ def test_kernels_without_a_test(copy_of, monkeypatch):
         file.write('torch.library.define("extension_cpp::mymul.same", "(Tensor a) -> Tensor")\n')
     text = complaint(project)
     assert "A kernel of extension_cpp has no check that can fail" in text
-    for kernel in ("rms_norm_backward (CPU)", "rms_norm_backward (CUDA)", "mymul.same (CUDA)"):
+    for kernel in ("rms_norm_backward (CPU)", "myadd_out (CUDA)", "mymul.same (CUDA)"):
         assert f"UNCHECKED extension_cpp::{kernel}" in text
     assert "UNCHECKED extension_cpp::mymuladd" not in text
 
 
 def test_an_overload_without_an_audit(copy_of):
     project = copy_of("extension_aten")
-    old = "@pytest.mark.audit\ndef test_audit_of_out"
-    edit(project / "tests/test_mynormal.py", old, "def test_audit_of_out")
+    edit(project / "tests/test_mynormal.py", "test_audit_of_out =", "no_test =")
     assert "audits extension_aten::mynormal.out." in complaint(project)
