@@ -25,7 +25,13 @@ SCHEMAS = {
         "segment_softmax_backward(Tensor grad, Tensor y, Tensor offsets) -> Tensor",
         "kv_cache_write(Tensor(a!) cache, Tensor values, Tensor slots, Tensor? scale=None) -> ()",
     ],
-    "extension_triton": [MYMULADD, *RMS_NORM],
+    "extension_triton": [
+        MYMULADD,
+        *RMS_NORM,
+        "attention(Tensor q, Tensor k, Tensor v, bool causal=False) -> (Tensor, Tensor)",
+        "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor logsumexp, "
+        "Tensor mean, bool causal) -> (Tensor, Tensor, Tensor)",
+    ],
     "extension_aten": [
         MYMULADD,
         "mysquare(Tensor x) -> Tensor",

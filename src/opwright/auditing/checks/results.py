@@ -1,10 +1,11 @@
 """Is the result right, and the same in every layout and grad mode?"""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
+from torch import Tensor
 
-from opwright.auditing.calls import Call, Change, Outputs
+from opwright.auditing.calls import COMPLEX, FLOATS, INDICES, Call, Change, Outputs
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.inputs.layouts import contiguous, relayouts
 from opwright.auditing.inputs.values import generator, vary
@@ -13,6 +14,19 @@ from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.gradients import functional, with_grad
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+
+
+def poisoned(t: Tensor) -> Tensor:
+    """Which elements hold the value that `poisoned_memory` fills in."""
+    if t.dtype in INDICES:
+        return t == torch.iinfo(t.dtype).max
+    return t.isnan() if t.dtype in FLOATS + COMPLEX else t.new_zeros(t.shape, dtype=torch.bool)
+
+
+def usual_mode(first: Outputs) -> AbstractContextManager[None]:
+    """Leave deterministic mode, unless the result may have a part that is unwritten on purpose, as
+    the reference's then is. Without the filling, the two would differ there."""
+    return poisoned_memory(any(poisoned(t).any() for t in first.values()))
 
 
 def against_reference(trial: Trial, call: Call, got: Outputs | None = None) -> None:
@@ -73,8 +87,9 @@ def reference(trial: Trial) -> str:
     first = {run.call: run.outputs for run in trial.inputs.first_runs}
 
     def probe(call: Call) -> None:
-        against_reference(trial, call, first.get(call))
-        with poisoned_memory(False):
+        got = first.get(call) or trial.subject.run(call)
+        against_reference(trial, call, got)
+        with usual_mode(got):
             against_reference(trial, call)
 
     trial.search(trial.samples, probe)

@@ -2,12 +2,15 @@
 
 from contextlib import nullcontext
 
-import torch
-from torch import Tensor
-
-from opwright.auditing.calls import COMPLEX, FLOATS, INDICES, Call, Change
+from opwright.auditing.calls import Call, Change
 from opwright.auditing.checks.declaring import check
-from opwright.auditing.checks.results import against_reference, instability, reference
+from opwright.auditing.checks.results import (
+    against_reference,
+    instability,
+    poisoned,
+    reference,
+    usual_mode,
+)
 from opwright.auditing.inputs.survey import GRAIN, Variant
 from opwright.auditing.internals import poisoned_memory
 from opwright.auditing.oracles.compare import metadata_mismatch
@@ -96,19 +99,19 @@ def _all_written(trial: Trial, run: Run) -> None:
     """Find elements that are NaN only because new memory was filled with NaN."""
     if trial.target.builtin:  # Some leave an output unwritten by design, as `empty` does.
         return
-    suspects = {name: _poisoned(t) for name, t in run.outputs.items()}
+    suspects = {name: poisoned(t) for name, t in run.outputs.items()}
     if not any(mask.any() for mask in suspects.values()) or not trial.repeatable:
         return
     # A reference that leaves the same elements unwritten shows that they are meant to be.
     for name, t in (trial.subject.expected(run.call) or {}).items():
         if name in suspects and t.shape == suspects[name].shape:
-            suspects[name] &= ~_poisoned(t).to(suspects[name].device)
+            suspects[name] &= ~poisoned(t).to(suspects[name].device)
     with poisoned_memory(False):
         for _ in range(4):
             for name, t in trial.subject.invoke(run.call.copy()).items():
                 if t.shape != suspects[name].shape:
                     continue
-                if (unwritten := suspects[name] & ~_poisoned(t)).any():
+                if (unwritten := suspects[name] & ~poisoned(t)).any():
                     first = unwritten.nonzero()[0].tolist()
                     count = f"{int(unwritten.sum())} of {t.numel()} elements"
                     mismatch = Mismatch(
@@ -126,15 +129,9 @@ def _all_written(trial: Trial, run: Run) -> None:
                 t.zero_()
 
 
-def _poisoned(t: Tensor) -> Tensor:
-    if t.dtype in INDICES:
-        return t == torch.iinfo(t.dtype).max
-    return t.isnan() if t.dtype in FLOATS + COMPLEX else t.new_zeros(t.shape, dtype=torch.bool)
-
-
 def _again(trial: Trial, run: Run) -> None:
     """Call again, now that an autotuner has chosen, and outside deterministic mode."""
-    with poisoned_memory(False):
+    with usual_mode(run.outputs):
         got = trial.subject.run(run.call)
         if trial.compare.plainly(got, run.outputs, run.call):
             against_reference(trial, run.call, got)
