@@ -14,17 +14,18 @@ namespace extension_cpp {
 
 using torch::stable::Tensor;
 
-inline std::string shape_text(torch::headeronly::IntHeaderOnlyArrayRef shape) {
+// `cold` marks what only an error needs, so that the compiler spends little time on it.
+[[gnu::cold]] inline std::string shape_text(torch::headeronly::IntHeaderOnlyArrayRef shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
 }
 
-inline std::string shape_of(const Tensor& t) {
+[[gnu::cold]] inline std::string shape_of(const Tensor& t) {
   return shape_text(t.sizes());
 }
 
-inline std::string dtype_of(const Tensor& t) {
+[[gnu::cold]] inline std::string dtype_of(const Tensor& t) {
   // clang-format off
   switch (t.scalar_type()) {
     case ScalarType::Double: return "torch.float64";
@@ -42,14 +43,14 @@ inline std::string dtype_of(const Tensor& t) {
   // clang-format on
 }
 
-inline std::string device_of(const Tensor& t) {
+[[gnu::cold]] inline std::string device_of(const Tensor& t) {
   if (t.is_cuda()) return "cuda:" + std::to_string(t.get_device_index());
   return t.is_cpu() ? "cpu" : "another device";
 }
 
 // Python sees a RuntimeError.
-[[noreturn]] inline void fail(const char* op, const char* argument, const std::string& expected,
-                              const std::string& actual) {
+[[noreturn, gnu::cold]] inline void fail(const char* op, const char* argument,
+                                         const std::string& expected, const std::string& actual) {
   throw std::runtime_error(std::string(op) + ": expected " + argument + " to have " + expected +
                            ", but got " + actual);
 }
