@@ -12,7 +12,8 @@ CPP_PROSE = r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"'
 _PYTHON_PROSE = r'#.*|"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"' + r"|'(?:\\.|[^'\\\n])*'"
 # clang-format indents nothing in a namespace, so a definition starts in the first column.
 _CPP_DEFINITION = re.compile(
-    r"^#define (\w+)|^(?:struct|class) (\w+)|^(?!template\b)\w[^=(\n]*?[ &*](\w+)(?:\(| =)", re.M
+    r"^#define (\w+)|^(?:struct|class) (\w+)|^(?!template\b)[\w\[][^=(\n]*?[ &*](\w+)(?:\(| =)",
+    re.M,
 )
 _IMPORT = re.compile(rb"^[ \t]*((?:from \S+ )?import (?:\([^)]*\)|.*))", re.M)
 
