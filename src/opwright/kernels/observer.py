@@ -10,7 +10,7 @@ from dataclasses import asdict
 import pytest
 from _pytest.runner import runtestprotocol
 
-from opwright.auditing.report import Finding
+from opwright.auditing.report import Finding, Report
 from opwright.auditing.session import Session
 from opwright.emulator.cuda.project import registered_names
 from opwright.kernels import faults, states
@@ -119,19 +119,30 @@ class Observer:
             faults.spoil(run, self._fault[1])
 
     def _watch_audits(self) -> None:
-        find = Session.finding
+        find, report = Session.finding, Session.report
 
         def finding(session: Session, name: str) -> Finding:
-            tensors = session.subject.samples[0].tensors.values()
-            device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
-            emulates_cuda = (session.options.emulator() or {}).get("csrc")
-            key = session.operator, "emulated" if emulates_cuda else device
-            audit = self._audit = self.record.audits.setdefault(key, Audit(*key))
-            try:
+            with self._auditing(session) as audit:
                 result = find(session, name)
-            finally:
-                self._audit = None
             audit.findings[name] = asdict(result)
             return result
 
+        def whole_report(session: Session) -> Report:
+            with self._auditing(session):  # it runs every check before it asks for a finding
+                return report(session)
+
         Session.finding = finding  # type: ignore[method-assign, assignment]
+        Session.report = whole_report  # type: ignore[method-assign, assignment]
+
+    @contextlib.contextmanager
+    def _auditing(self, session: Session) -> Iterator[Audit]:
+        """Note where the kernels run inside the block, in the record of this session's audit."""
+        tensors = session.subject.samples[0].tensors.values()
+        device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
+        emulates_cuda = (session.options.emulator() or {}).get("csrc")
+        key = session.operator, "emulated" if emulates_cuda else device
+        outer, self._audit = self._audit, self.record.audits.setdefault(key, Audit(*key))
+        try:
+            yield self._audit
+        finally:
+            self._audit = outer
