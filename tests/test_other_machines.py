@@ -21,7 +21,8 @@ def gpu_without_nvcc(tmp_path_factory):
     folder = tmp_path_factory.mktemp("no nvcc")
     package = shutil.copytree(ROOT / "extension_cpp/src/extension_cpp", folder / "extension_cpp")
     (package / "_build_info.json").write_text(json.dumps(NO_NVCC))
-    path = os.pathsep.join(map(str, [folder, ROOT / "scripts/stand_in"]))
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    path = os.pathsep.join(map(str, [folder, ROOT / "scripts/stand_in", *inherited]))
     variables = {"PYTHONPATH": path, "STAND_IN": "gpu", "CUDA_VISIBLE_DEVICES": "0"}
 
     def run(*arguments, cwd=folder, **more):

@@ -21,7 +21,7 @@ def sample(rows=5, width=3):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
 def test_result(device, dtype, shape):
-    a, b = torch.randn(2, *shape, dtype=dtype, device=device)
+    a, b = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
     for c in (0.75, -2.0):
         # The kernel rounds once, so the reference computes in float64.
         expected = reference(a.double(), b.double(), c).to(dtype)

@@ -34,7 +34,7 @@ def backward_sample(rows=5, width=3):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
 def test_result_and_gradients(device, dtype, shape):
-    grad, x = torch.randn(2, *shape, dtype=dtype, device=device)
+    grad, x = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
     weight = torch.randn(shape[-1], dtype=dtype, device=device)
     for eps in (1e-6, 0.5):
         inputs = x.requires_grad_(), weight.requires_grad_()

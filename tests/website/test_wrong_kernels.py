@@ -1,5 +1,6 @@
 """The site's gate, on copies of the templates with a kernel that is wrong or has no check."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.slow
 def copy_of(tmp_path, monkeypatch):
     def copy(template, *unwanted):
         leftovers = shutil.ignore_patterns("build", *unwanted)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / template / "src"))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / template / "src"), prepend=os.pathsep)
         return shutil.copytree(ROOT / template, tmp_path / template, ignore=leftovers)
 
     return copy

@@ -12,6 +12,7 @@ from _pytest.runner import runtestprotocol
 
 from opwright.auditing.report import Finding, Report
 from opwright.auditing.session import Session
+from opwright.emulator.cuda.operators import is_emulated
 from opwright.emulator.cuda.project import registered_names
 from opwright.kernels import faults, states
 from opwright.kernels.record import Audit, Entry, Record
@@ -60,6 +61,10 @@ class Observer:
     def test(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[None]:
         """Stand round one test. If it is a kernel test that passes, find out what that proves."""
         self.reports, self._values = [], {}
+        if item.get_closest_marker("audit"):
+            for op in overloads(self.package):
+                if not is_emulated(op.name()):
+                    self._watcher.renew(op.name())
         yield
         seen, passed = self._values, all(report.passed for report in self.reports)
         for name, value in item.user_properties:

@@ -69,27 +69,39 @@ class Watcher:
     def __init__(self, report: Callable[[Run], None]) -> None:
         self._report = report
         self._libraries: list[torch.library.Library] = []
+        self._on_the_cpu: dict[str, Callable[..., Any]] = {}  # our stand-ins, by operator
         self._launchers: set[Kernel] = set()
         self._thread = threading.local()
 
     def dispatcher(
         self, namespace: str, keys: tuple[str, ...] = (*DEVICE_KEYS, *ANY_DEVICE_KEYS)
     ) -> list[Kernel]:
-        library, kernels = torch.library.Library(namespace, "IMPL"), []
-        self._libraries.append(library)
-        taken = set(torch.library._impls)
+        kernels = []
         for op in overloads(namespace):
             for key in keys:
                 if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
                     continue
                 kernel = Kernel(op.name(), key if key in DEVICE_KEYS else ANY_DEVICE)
                 call = functools.partial(self._dispatch, kernel, original(op, key))
-                with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                    library.impl(op, call, key, with_keyset=True, allow_override=True)
+                self._register(op.name(), key, call)
+                if key == "CPU":
+                    self._on_the_cpu[op.name()] = call
                 kernels.append(kernel)
+        return kernels
+
+    def renew(self, name: str) -> None:
+        """Stand in front of a CPU kernel again, once the emulator has left. While PyTorch traces,
+        it calls the Python kernel that was registered last, even one that has been removed."""
+        if name in self._on_the_cpu:
+            self._register(name, "CPU", self._on_the_cpu[name])
+
+    def _register(self, name: str, key: str, call: Callable[..., Any]) -> None:
+        self._libraries.append(library := torch.library.Library(name.partition("::")[0], "IMPL"))
+        taken = set(torch.library._impls)
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+            library.impl(overload(name), call, key, with_keyset=True, allow_override=True)
         # Otherwise the next override from Python, such as the emulator's, would be refused.
         torch.library._impls.intersection_update(taken)
-        return kernels
 
     def emulator(self) -> None:
         def observe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
