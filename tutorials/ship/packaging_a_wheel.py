@@ -194,16 +194,12 @@ print(stable.name, "loaded")
 #
 # Build the wheel
 # ---------------
-# ``opwright new`` copies the template under your name. To keep this page quick, it deletes all but
-# one operator, builds with the installed torch, and compiles for CUDA only if there is a GPU.
+# ``opwright new`` copies the template under your name. To be quick, this page asks for only one
+# example, builds with the installed torch, and compiles for CUDA only if there is a GPU.
 
 project = work / "my-ops"
 if not project.exists():
-    run(sys.executable, "-m", "opwright", "new", "my-ops")
-    for stem in ("mymul", "myadd_out", "rms_norm", "rms_norm_rules"):
-        for path in list(project.rglob(f"{stem}.*")):
-            path.unlink()
-    (project / "src/my_ops/ops/__init__.py").write_text("from .mymuladd import mymuladd\n")
+    run(sys.executable, "-m", "opwright", "new", "my-ops", "--examples", "mymuladd")
 
 pip = [sys.executable, "-m", "pip"]
 offline = ["--no-build-isolation", "--no-deps", "--no-index"]
