@@ -22,6 +22,7 @@ def improve(values: Iterable[object]) -> None:
         overloads = [getattr(packet, name) for name in packet.overloads()]
         # A call of the packet may mean any overload, so it checks what is a float in all of them.
         shared = set.intersection(*map(_floats, overloads))
+        op: Any
         for op in (packet, *overloads):
             floats = shared if op is packet else _floats(op)
             op.__class__ = _Packet if op is packet else _Overload

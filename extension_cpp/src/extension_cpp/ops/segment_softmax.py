@@ -92,9 +92,9 @@ def _second_backward(ctx: Any, u: Tensor) -> tuple[Tensor, Tensor, None]:
 
 def _backward_jvp(inputs: tuple[Any, ...], tangents: tuple[Any, ...]) -> Tensor:
     (grad, y, offsets), (dgrad, dy, _) = inputs, tangents
-    from_grad = 0 if dgrad is None else _backward_op(dgrad, y, offsets)
     if dy is None:
-        return from_grad
+        return _backward_op(dgrad, y, offsets)
+    from_grad = 0 if dgrad is None else _backward_op(dgrad, y, offsets)
     grad, y, dy = _widen(grad, y, dy)
     from_y = dy * (grad - _total(grad * y, offsets)) - y * _total(grad * dy, offsets)
     return (from_grad + from_y).to(inputs[0].dtype)
