@@ -176,7 +176,8 @@ def test_gather():
 def test_triton_kernels_that_are_interpreted_beside_a_gpu(tmp_path):
     (tmp_path / "theirs.py").write_text(TRITON)
     (tmp_path / "test_theirs.py").write_text(TRITON_TEST)
-    beside_a_gpu = {"PYTHONPATH": str(ROOT / "scripts/stand_in"), "STAND_IN": "gpu"}
+    path = filter(None, [str(ROOT / "scripts/stand_in"), os.environ.get("PYTHONPATH")])
+    beside_a_gpu = {"PYTHONPATH": os.pathsep.join(path), "STAND_IN": "gpu"}
     beside_a_gpu |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "0"}
     status, lines, gaps = run(tmp_path, "--check-kernels=theirs", **beside_a_gpu)
     assert (status, gaps) == (1, [f"theirs.for_long_rows (Triton): {NOT_RUN}"])
