@@ -24,9 +24,18 @@ def sample(rows=7, width=3, size=4):
 @pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=str)
 @pytest.mark.parametrize("rows", [0, 7, 200])
 def test_result(device, dtype, index_dtype, rows):
-    src, index, size = sample(rows, size=9)
+    src, index, size = sample(rows, size=9 if rows else 2)
     src, index = src.to(device, dtype), index.to(device, index_dtype)
     assert_close(ops.scatter_add(src, index, size), reference(src, index, size))
+
+
+@pytest.mark.kernel
+def test_deterministic_mode(device):
+    src, index, size = sample(rows=200)
+    src, index = src.to(device), index.to(device)
+    results = [op(src, index, size, deterministic=True) for _ in range(2)]
+    assert_close(results[0], reference(src, index, size))
+    assert torch.equal(*results)
 
 
 def test_gradients(device):

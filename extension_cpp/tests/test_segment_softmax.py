@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from extension_cpp import ops
 
 op = torch.ops.extension_cpp.segment_softmax.default
+backward_op = torch.ops.extension_cpp.segment_softmax_backward.default
 device = each_device(op)
 
 
@@ -15,9 +16,19 @@ def reference(x, offsets):
     return torch.cat([x[start:end].softmax(0) for start, end in pairwise(offsets.tolist())])
 
 
+def backward_reference(grad, y, offsets):
+    segments = [(grad[start:end], y[start:end]) for start, end in pairwise(offsets.tolist())]
+    return torch.cat([y * (grad - (grad * y).sum(0)) for grad, y in segments])
+
+
 def sample(rows=9, width=3, segments=4):
     cuts = torch.randint(rows + 1, (segments - 1,)).sort().values
     return torch.randn(rows, width), torch.tensor([0, *cuts.tolist(), rows])
+
+
+def backward_sample(rows=9, width=3, segments=4):
+    x, offsets = sample(rows, width, segments)
+    return torch.randn_like(x), reference(x, offsets), offsets
 
 
 @pytest.mark.kernel
@@ -36,6 +47,7 @@ def test_large_values_and_minus_infinity(device):
     assert_close(ops.segment_softmax(x, offsets), reference(x, offsets))
 
 
+@pytest.mark.kernel
 def test_first_and_second_derivatives(device):
     x, offsets = sample(rows=5, width=2)
     inputs = (x.to(device, torch.float64).requires_grad_(), offsets.to(device))
@@ -44,3 +56,6 @@ def test_first_and_second_derivatives(device):
 
 
 test_audit = audit(op, [sample], reference)
+# The audit above has already run the backward in other sizes, layouts and dtypes.
+CHECKS = ["reference", "fake", "dynamic_shapes", "opcheck"]
+test_audit_of_the_backward = audit(backward_op, [backward_sample], backward_reference, only=CHECKS)
