@@ -6,7 +6,6 @@
 
 #include <stdexcept>
 #include <string>
-#include <vector>
 
 #include "dtypes.h"
 
@@ -81,12 +80,17 @@ inline void check_device(const char* op, const char* argument, const Tensor& t,
   }
 }
 
+inline void check_shape(const char* op, const char* argument, const Tensor& t,
+                        torch::headeronly::IntHeaderOnlyArrayRef shape) {
+  if (!t.sizes().equals(shape)) fail(op, argument, "shape " + shape_text(shape), shape_of(t));
+}
+
 inline void check_like(const char* op, const char* argument, const Tensor& t, const Tensor& like) {
   check_device(op, argument, t, like);
   if (t.scalar_type() != like.scalar_type()) {
     fail(op, argument, "dtype " + dtype_of(like), dtype_of(t));
   }
-  if (!t.sizes().equals(like.sizes())) fail(op, argument, "shape " + shape_of(like), shape_of(t));
+  check_shape(op, argument, t, like.sizes());
 }
 
 // The values of indices are left to the kernel: on a GPU, reading them here would wait for it.
@@ -102,11 +106,6 @@ inline void check_indices(const char* op, const char* argument, const Tensor& t,
 
 inline void check_has_rows(const char* op, const char* argument, const Tensor& t) {
   if (t.dim() == 0) fail(op, argument, "at least one dimension", "shape []");
-}
-
-inline void check_shape(const char* op, const char* argument, const Tensor& t,
-                        const std::vector<int64_t>& shape) {
-  if (!t.sizes().equals(shape)) fail(op, argument, "shape " + shape_text(shape), shape_of(t));
 }
 
 }  // namespace extension_cpp
