@@ -12,7 +12,10 @@ backward_op = torch.ops.extension_cpp.segment_softmax_backward.default
 
 
 def reference(x, offsets):
-    return torch.cat([x[start:end].softmax(0) for start, end in pairwise(offsets.tolist())])
+    # Under torch.func, even a tensor of integers may have no data to read.
+    with torch._C._DisableFuncTorch():
+        bounds = offsets.tolist()
+    return torch.cat([x[start:end].softmax(0) for start, end in pairwise(bounds)])
 
 
 class TestSegmentSoftmax(Indexed):
@@ -22,10 +25,7 @@ class TestSegmentSoftmax(Indexed):
         return ops.segment_softmax(x, offsets)
 
     def reference(self, x, offsets):
-        # Under torch.func, even a tensor of integers may have no data to read.
-        with torch._C._DisableFuncTorch():
-            bounds = offsets.tolist()
-        return torch.cat([x[start:end].softmax(0) for start, end in pairwise(bounds)])
+        return reference(x, offsets)
 
     def indices(self, rows):
         cuts = torch.randint(rows + 1, (rows // 3 + 1,)).sort().values
