@@ -12,6 +12,9 @@ from pathlib import Path
 
 from sphinx_gallery.py_source_parser import remove_config_comments, split_code_and_text_blocks
 
+from sphinxext import steps
+from sphinxext.steps import Commands, File
+
 KINDS = ("lesson", "setup", "hidden", "test", "finished")
 _HEADER = re.compile(r"# ?%% *(\w*):? *(.*)")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -24,11 +27,13 @@ class Cell:
     source: str
     line: int
     title: str = ""
+    steps: tuple[File | Commands, ...] = ()
+    """The files and commands that the page shows in place of the cell's Python."""
 
     @cached_property
     def shown(self) -> str:
-        """The code that the page shows."""
-        if self.kind in ("hidden", "text"):
+        """The Python that the page shows."""
+        if self.kind in ("hidden", "text") or self.steps:
             return ""
         if self.kind in ("finished", "setup"):
             return self.source
@@ -56,6 +61,7 @@ def read(script: Path) -> list[Cell]:
     """Return one cell for each of Sphinx-Gallery's blocks. The first is the docstring."""
     lines = script.read_text().splitlines()
     cells = []
+    files: dict[str, str] = {}
     for block in split_code_and_text_blocks(script)[1]:
         if block.type == "text":
             cells.append(Cell("text", block.content, block.lineno))
@@ -63,7 +69,8 @@ def read(script: Path) -> list[Cell]:
         headers = filter(None, map(_HEADER.fullmatch, reversed(lines[: block.lineno - 1])))
         kind, title = next((header.groups() for header in headers), ("", ""))
         source = remove_config_comments(block.content).strip("\n")
-        cells.append(Cell(kind or "lesson", source, block.lineno, title))
+        shown = () if kind else tuple(steps.read(source, files))
+        cells.append(Cell(kind or "lesson", source, block.lineno, title, shown))
     return cells
 
 

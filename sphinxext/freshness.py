@@ -15,6 +15,7 @@ _USES = {
     "import opwright": ["src/opwright"],
     "from opwright": ["src/opwright"],
     "template_path": list(TEMPLATES),
+    "opwright new": list(TEMPLATES),
     "from benchmarks": ["benchmarks", *TEMPLATES],
 }
 _SETTINGS = ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET", "ATEN_CPU_CAPABILITY")

@@ -11,6 +11,7 @@ from scripts.sources import ROOT
 
 _MARKER = re.compile(r"\s*(?://|#) \[(/?\w[\w-]*)\]\s*")
 _LANGUAGES = {
+    ".c": "c",
     ".cpp": "cpp",
     ".h": "cpp",
     ".cu": "cuda",

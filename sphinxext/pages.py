@@ -28,6 +28,7 @@ from sphinx_gallery.sorting import ExplicitOrder
 
 from scripts.sources import ROOT
 from sphinxext import cells, computed, opening, rules
+from sphinxext.builds import fresh_builds
 from sphinxext.freshness import fingerprint
 from sphinxext.provenance import describe_run, watch_gpu_kernels
 
@@ -56,6 +57,13 @@ def configure(app: Sphinx, config: Config) -> None:
     gen_rst.generate_file_rst = partial(_generate_page, config.page)
 
 
+def missing_tool(script: Path) -> str:
+    """Name what the page needs, of the tools that exist only for Linux, and this machine lacks."""
+    needs = set(opening.read(cells.read(script)[0].source).needs)
+    tools = [name for name in ("Triton", "auditwheel") if name.lower() in needs]
+    return next((name for name in tools if not importlib.util.find_spec(name.lower())), "")
+
+
 def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, conf: Any) -> Any:
     script, arguments = Path(source_dir, name), (name, target_dir, source_dir, conf)
     stamp, gallery_stamp = (Path(target_dir, f"{name}.{kind}") for kind in ("uses", "md5"))
@@ -70,6 +78,8 @@ def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, con
         problems = list(rules.broken_by(cells.read(script)))
     except SyntaxError as error:
         problems = [f"a cell is not whole Python: {error.msg} in {error.text!r}"]
+    except ValueError as error:
+        problems = [str(error)]
     if problems:
         heading = f"\nerror: {script.relative_to(ROOT)} breaks the rules in docs/writing.md:"
         sys.exit("\n  ".join([heading, *problems]))
@@ -77,8 +87,8 @@ def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, con
     skip = ""
     if only and only != script.stem:
         skip = f"this build ran only the page {only}"
-    elif script.parent.name == "triton" and not importlib.util.find_spec("triton"):
-        skip = "Triton is not installed"
+    elif missing := missing_tool(script):
+        skip = f"{missing} is not installed"
 
     # Sphinx has not imported torch at this point, so the fork starts without it.
     context = multiprocessing.get_context("fork")
@@ -111,9 +121,8 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
     gen_rst._LoggingTee.set_std_and_reset_position = lambda tee: _capture_only_stdout(capture, tee)
     scrapers._matplotlib_fig_titles = _alt_text
     watch_gpu_kernels()
-    # In torch's own cache, the lock of an interrupted build would make the next one wait for ever.
     builds = tempfile.TemporaryDirectory()
-    os.environ["TORCH_EXTENSIONS_DIR"] = builds.name
+    os.environ["TORCH_EXTENSIONS_DIR"] = fresh_builds(Path(builds.name))
     try:
         result = _generate(*arguments)
         sender.send(("\n".join(warnings)[-8000:], None) if warnings else (None, result))

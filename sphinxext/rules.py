@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from sphinxext import opening
 from sphinxext.cells import KINDS, Cell, is_assertion
+from sphinxext.steps import Commands, calls
 
 _PLOTTING = re.compile(r"\b(?:plt|fig|ax|axes)\.\w")
 
@@ -18,7 +19,9 @@ def broken_by(cells: list[Cell]) -> Iterator[str]:
     except ValueError as error:
         yield str(error)
     code = [cell for cell in cells if cell.kind != "text"]
-    if (count := sum(cell.kind == "finished" for cell in code)) != 1:
+    count = sum(cell.kind == "finished" for cell in code)
+    # A page that works in a terminal has shown its finished files whole.
+    if count > 1 or not (count or any(cell.steps for cell in code)):
         yield f"a page needs one cell that starts with '# %% finished', but this has {count}"
     for cell in code:
         yield from (f"line {cell.line}: {problem}" for problem in _broken_in(cell, code))
@@ -27,6 +30,10 @@ def broken_by(cells: list[Cell]) -> Iterator[str]:
 def _broken_in(cell: Cell, page: list[Cell]) -> Iterator[str]:
     if cell.kind not in KINDS:
         yield f"'{cell.kind}' is not a kind of cell; the kinds are {', '.join(KINDS[1:])}"
+    if cell.steps:
+        yield from _broken_in_terminal(cell)
+    elif cell.kind != "hidden" and calls(cell.source):
+        yield f"a {cell.kind} cell cannot use the terminal"
     if cell.kind == "lesson" and any(map(is_assertion, ast.walk(ast.parse(cell.shown)))):
         yield "an assertion would be shown; move it to a hidden cell, or make this a test cell"
     if cell.kind != "setup" and _PLOTTING.search(cell.shown):
@@ -44,6 +51,15 @@ def _broken_in(cell: Cell, page: list[Cell]) -> Iterator[str]:
     defined = {name for other in [cell, *sources] for name in _globals(other.shown)[0]}
     if missing := sorted(_globals(cell.shown)[1] - defined - set(dir(builtins))):
         yield f"{', '.join(missing)}: not defined {where}"
+
+
+def _broken_in_terminal(cell: Cell) -> Iterator[str]:
+    if any(isinstance(step, Commands) for step in cell.steps[:-1]):
+        yield "the output follows the cell, so terminal.run must be its last step"
+    for statement in ast.parse(cell.source).body:
+        is_plain = isinstance(statement, ast.Expr | ast.Assign)
+        if not (is_assertion(statement) or is_plain and calls(ast.unparse(statement))):
+            yield "a terminal cell's Python is not shown, so it may hold only steps and checks"
 
 
 def _globals(code: str) -> tuple[set[str], set[str]]:

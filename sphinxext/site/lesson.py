@@ -9,17 +9,22 @@ from sphinx.util.docutils import SphinxDirective
 
 from scripts.sources import ROOT
 from sphinxext import cells, opening
-from sphinxext.site import install
+from sphinxext.site import install, terminal
+from sphinxext.site.labels import FAILS, FINISHED, WRONG, labelled, raw, wrong_lines
 
-WRONG = "Wrong on purpose. Do not copy this block."
-FAILS = "Fails on purpose. The error is beneath the block."
-FINISHED = "Complete. This block needs no other block of the page."
 _OUTPUT_COLUMNS = 95  # what fits on a laptop
-_HOW_TO_FOLLOW = (
-    "The blocks build on each other, so run them in order{setup}. Skip those with a red label, "
-    "which show mistakes. `One block near the end <#finished>`__ holds the finished code and runs "
-    "alone. The :download:`script <{name}.py>` and the :download:`notebook <{name}.ipynb>` also "
-    "have the checks and the plotting code that this page leaves out."
+_IN_PYTHON = (
+    "The Python blocks build on each other, so run them in order{setup}. Skip those with a red "
+    "label, which show mistakes."
+)
+_IN_A_TERMINAL = (
+    "Open a terminal in an empty folder. Save each file under the name above it, and type the "
+    "commands in order. The output beneath them is what they printed when this site was built."
+)
+_FINISHED = "`One block near the end <#finished>`__ holds the finished code and runs alone."
+_DOWNLOADS = (
+    "The :download:`script <{name}.py>` and the :download:`notebook <{name}.ipynb>` do all of it "
+    "for you, with the checks and the plotting code that this page leaves out."
 )
 
 
@@ -34,23 +39,18 @@ def script_of(docname: str) -> Path:
     return ROOT / "tutorials" / f"{docname.removeprefix('course/')}.py"
 
 
-def _raw(text: str) -> nodes.raw:
-    return nodes.raw("", text, format="html")
-
-
-def _labelled(block: nodes.literal_block, label: str, kind: str) -> nodes.container:
-    if kind == "mistake":
-        block["classes"].append("no-copy")
-    heading = _raw(f'<p class="block-label">{label}</p>')  # raw, so that search leaves it out
-    return nodes.container("", heading, block, classes=["labelled", kind])
-
-
 class OpeningDirective(SphinxDirective):
     def run(self) -> list[nodes.Node]:
         script = script_of(self.env.docname)
         page = cells.read(script)
         fields = opening.read(page[0].source)
         setup = ", set-up included" * any(cell.kind == "setup" for cell in page)
+        sentences = [
+            _IN_PYTHON * any(cell.shown for cell in page),
+            _IN_A_TERMINAL * any(cell.steps for cell in page),
+            _FINISHED * any(cell.kind == "finished" for cell in page),
+            _DOWNLOADS,
+        ]
         rows = {
             "You will build": self.parse_text_to_nodes(fields.build),
             "You need": [
@@ -59,7 +59,7 @@ class OpeningDirective(SphinxDirective):
             ],
             "Read first": self.parse_text_to_nodes(fields.read_first),
             "How to follow": self.parse_text_to_nodes(
-                _HOW_TO_FOLLOW.format(name=script.stem, setup=setup)
+                " ".join(filter(None, sentences)).format(name=script.stem, setup=setup)
             ),
         }
         items = (
@@ -81,17 +81,19 @@ class CellDirective(SphinxDirective):
         cell = cells.read(script)[int(self.arguments[0])]
         block = nodes.literal_block(cell.shown, cell.shown, language="python")
         code: list[nodes.Node] = [block] if cell.shown else []
-        if cell.kind == "setup":
+        if cell.steps:
+            code = [node for step in cell.steps for node in terminal.show(step)]
+        elif cell.kind == "setup":
             title = f"Set-up: {html.escape(cell.title)}" if cell.title else "Set-up"
-            code = [_raw(f'<details class="setup"><summary>{title}</summary>'), block]
-            code.append(_raw("</details>"))
+            code = [raw(f'<details class="setup"><summary>{title}</summary>'), block]
+            code.append(raw("</details>"))
         elif cell.kind == "finished":
-            code = [_raw('<span id="finished"></span>'), _labelled(block, FINISHED, "finished")]
+            code = [raw('<span id="finished"></span>'), labelled(block, FINISHED, "finished")]
         elif cell.fails and not cell.is_wrong:
-            code = [_labelled(block, FAILS, "mistake")]
+            code = [labelled(block, FAILS, "mistake")]
         # notebooks.py cuts the page at these comments.
-        start = _raw(f"<!--cell {self.arguments[0]}-->")
-        return [start, *code, *self.parse_content_to_nodes(), _raw("<!--/cell-->")]
+        start = raw(f"<!--cell {self.arguments[0]}-->")
+        return [start, *code, *self.parse_content_to_nodes(), raw("<!--/cell-->")]
 
 
 class FormerlyDirective(SphinxDirective):
@@ -101,7 +103,7 @@ class FormerlyDirective(SphinxDirective):
     final_argument_whitespace = True
 
     def run(self) -> list[nodes.Node]:
-        return [_raw(f'<span class="formerly" id="{nodes.make_id(self.arguments[0])}"></span>')]
+        return [raw(f'<span class="formerly" id="{nodes.make_id(self.arguments[0])}"></span>')]
 
 
 def _mark_blocks(app: Sphinx, doctree: nodes.document) -> None:
@@ -111,7 +113,7 @@ def _mark_blocks(app: Sphinx, doctree: nodes.document) -> None:
         if "sphx-glr-script-out" in block["classes"]:
             is_table = "  " in block.astext() and max(map(len, lines)) <= _OUTPUT_COLUMNS
             block["classes"] += [] if is_table else ["wrap"]
-        elif wrong := [number for number, line in enumerate(lines, 1) if "WRONG:" in line]:
+        elif "file" not in block["classes"] and (wrong := wrong_lines(block.astext())):
             marked = block.deepcopy()
             marked["highlight_args"] = {"hl_lines": wrong}
-            block.parent.replace(block, _labelled(marked, WRONG, "mistake"))
+            block.parent.replace(block, labelled(marked, WRONG, "mistake"))

@@ -16,7 +16,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from sphinx.application import Sphinx
 
 from sphinxext import cells, opening
-from sphinxext.site import install, lesson, scripts
+from sphinxext.site import install, labels, lesson, scripts
 from sphinxext.site.addresses import Addresses
 
 _CELL = re.compile(r"<!--cell (\d+)-->.*?<!--/cell-->", re.S)
@@ -25,6 +25,10 @@ _ONLY_FOR_THE_PAGE += ", .sphx-glr-download-link-note, .opening > :nth-child(n +
 _HOW_TO_FOLLOW = (
     "The cells build on each other, so run them all, in order. The collapsed ones hold set-up, "
     "checks and plotting code."
+)
+_IN_A_TERMINAL = (
+    " `terminal` writes the files and types the commands in a temporary folder. To go back a step, "
+    "start again from the first cell."
 )
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 _bodies: dict[str, str] = {}
@@ -57,7 +61,8 @@ def _write(app: Sphinx, error: Exception | None) -> None:
 def make(page: str, body: str, addresses: Addresses) -> nbformat.NotebookNode:
     script = cells.read(lesson.script_of(page))
     first, *pieces = _CELL.split(body)
-    result = [new_markdown_cell(f"{_markdown(first, page, addresses)}\n\n{_HOW_TO_FOLLOW}")]
+    how = _HOW_TO_FOLLOW + _IN_A_TERMINAL * any(cell.steps for cell in script)
+    result = [new_markdown_cell(f"{_markdown(first, page, addresses)}\n\n{how}")]
     if any(addresses.values()):
         needs = opening.read(script[0].source).needs
         result.append(new_code_cell(install.notebook_cell(needs, addresses)))
@@ -76,8 +81,9 @@ def _code_cell(cell: cells.Cell) -> nbformat.NotebookNode:
         # Jupyter and Colab each have their own way to collapse a cell.
         metadata = {"jupyter": {"source_hidden": True}, "cellView": "form", "tags": [cell.kind]}
         return new_code_cell(f"# @title {title}\n{cell.source}", metadata=metadata)
-    warning = f"# {lesson.WRONG}\n" * cell.is_wrong
-    return new_code_cell(warning + cell.source, metadata={"tags": [cell.kind]})
+    warning = f"# {labels.WRONG}\n" * cell.is_wrong
+    tags = [cell.kind] + ["terminal"] * bool(cell.steps)
+    return new_code_cell(warning + cell.source, metadata={"tags": tags})
 
 
 def _markdown(markup: str, page: str, addresses: Addresses) -> str:

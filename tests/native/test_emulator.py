@@ -43,7 +43,7 @@ def test_a_dropped_tail_fails_the_templates_tests(plant, tmp_path):
     shutil.copytree(TESTS, tmp_path / "tests")
     command = [sys.executable, "-m", "pytest", "-qx", "tests/test_mymul.py", "-k", "test_result"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "FAILED tests/test_mymul.py::test_result[emulated-" in result.stdout
+    assert "FAILED tests/test_mymul.py::test_result[emulated-(5, 3)-torch.float32]" in result.stdout
     assert "not close" in result.stdout
 
 

@@ -85,6 +85,17 @@ def aoti_trusts_strides(tmp_path):
                 model(x)
 
 
+@error("No ONNX function found for")
+def onnx_without_a_translation():
+    with imported() as op:
+        program = torch.export.export(Calling(op).eval(), (torch.ones(3),))
+        try:
+            torch.onnx.export(program.run_decompositions({op: square}), verbose=False)
+        except RuntimeError:
+            pytest.fail("the export fails even with a decomposition")
+        torch.onnx.export(program, verbose=False)
+
+
 @contextlib.contextmanager
 def first_of_two_ranks():
     """A mesh whose collectives do nothing. tutorials/ship/scaling_out.py runs two real ranks."""

@@ -10,10 +10,11 @@ import pytest
 from bs4 import BeautifulSoup
 
 from scripts.sources import ROOT
+from sphinxext.builds import fresh_builds
 
 pytestmark = pytest.mark.slow
 
-PAGES = [f"course/{p.parent.name}/{p.stem}.html" for p in sorted(ROOT.glob("tutorials/*/*.py"))]
+PAGES = {f"course/{p.parent.name}/{p.stem}.html": p for p in sorted(ROOT.glob("tutorials/*/*.py"))}
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def run(html, tmp_path):
         script.write_text(code)
         shutil.copy(html / "_downloads/derivatives.py", script.parent)
         environment = {k: v for k, v in os.environ.items() if not k.startswith("TRITON_")}
-        environment["TORCH_EXTENSIONS_DIR"] = str(tmp_path / "builds")
+        environment["TORCH_EXTENSIONS_DIR"] = fresh_builds(tmp_path / "builds")
         result = subprocess.run(
             [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
@@ -38,13 +39,13 @@ def run(html, tmp_path):
     return run_blocks
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [k for k, v in PAGES.items() if "# %% finished" in v.read_text()])
 def test_the_finished_block_runs_alone(run, page):
     _, output = run(page, ".finished pre")
     assert output.strip()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if re.search("/(start|python)/", page)])
+@pytest.mark.parametrize("page", [p for p in PAGES if re.search("/(start|python|beyond)/", p)])
 def test_the_blocks_with_a_copy_button_run_in_order(run, page):
     _, output = run(page, ":not(.literal-block-wrapper) > .highlight-python:not(.no-copy) pre")
     assert output.strip()

@@ -1,18 +1,20 @@
 """
-A CUDA kernel
-=============
+A fast CUDA kernel
+==================
 
-RMSNorm in CUDA: a block reduction, the right stream, the right device, CUDA graphs, and a way to
-test the source on a machine without a GPU.
+RMSNorm in CUDA: wide loads, threads that add up a row together, and the barrier that is easy to
+forget.
 
 :You will build: A test that runs the CUDA kernel of ``rms_norm``, from the ``extension_cpp``
    :term:`template`, with or without a GPU.
 :You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
-:Read first: :doc:`/course/cpp/fast_cpu_kernel`
+:Read first: :doc:`/course/cpp/first_cuda_operator`, and :doc:`/course/cpp/fast_cpu_kernel` for
+   what RMSNorm is
 
-At the end of this page you will have a :term:`launcher` that is safe to copy, and you will have
-watched a missing barrier get caught on a CPU. The page says at each step where the :term:`kernel`
-ran.
+The first CUDA :term:`kernel` gave each element a thread that worked alone. A sum needs threads to
+work together, and this page shows how they do. It says at each step where the kernel ran.
+
+.. formerly:: A CUDA kernel
 """
 
 # %% hidden
@@ -80,9 +82,10 @@ def check(rows: int, n: int, dtype: torch.dtype, device: str) -> float:
 # %% hidden
 # The kernel
 # ----------
-# A block of threads takes one row. Each thread loads 16 bytes at a time, next to its neighbour's,
-# which is what it takes to use a GPU's whole bandwidth. Offsets have 64 bits, since a tensor can
-# have more than 2\ :sup:`31` elements.
+# A :term:`block` of threads takes one row. Each thread loads 16 bytes at a time, next to its
+# neighbour's, which is what it takes to use a GPU's whole bandwidth. Offsets have 64 bits, since a
+# tensor can have more than 2\ :sup:`31` elements. ``load``, ``store`` and ``block_sum`` follow
+# below, and ``Acc<T>`` is ``float`` for half precision.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu forward
 #
@@ -92,9 +95,10 @@ def check(rows: int, n: int, dtype: torch.dtype, device: str) -> float:
 #
 # The reduction
 # -------------
-# The 32 threads of a warp can read each other's registers. In each step a lane adds the value of
-# the lane whose number differs in one bit, and after the last step all have the sum. The figure
-# shows this on eight lanes.
+# A GPU runs a block's threads in groups of 32. Each group is a :term:`warp`, and each thread in it
+# is a *lane*. Lanes can read each other's registers, which is called a *shuffle*. In each step a
+# lane adds the value of the lane whose number differs in one bit, and after the last step all have
+# the sum. The figure shows this on eight lanes.
 
 values, lanes = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), torch.arange(8)
 total = values.sum()
@@ -115,7 +119,8 @@ ax.set(xticks=range(8), xlabel="lane", ylim=(3.4, -0.4), frame_on=False)
 plt.show()
 
 # %%
-# Warps meet in shared memory, between two barriers.
+# Warps then exchange their sums through :term:`shared memory`. ``__syncthreads()`` is a *barrier*:
+# no thread of the block goes on until all have reached it.
 #
 # .. native:: extension_cpp/csrc/cuda/reduce.cuh reduce
 #
@@ -126,24 +131,20 @@ plt.show()
 #
 # The launcher
 # ------------
-# A launcher does the same things every time, in the same order. It checks its arguments, and
-# returns at once if there is nothing to compute. It sets a device guard, which makes the tensor's
-# GPU the current one, and asks for PyTorch's current :term:`stream`. Then it picks the kernel for
-# the dtype, launches it, and checks that the launch succeeded.
+# The :term:`launcher` takes the steps of :doc:`/course/cpp/first_cuda_operator`: check, set the
+# device guard, ask for the :term:`stream`, allocate, pick the dtype, launch, and check the launch.
+# :doc:`/course/cpp/indices_and_ragged_rows` has a table of the helpers that shorten them, and the
+# operator's own are in :source:`rms_norm.h <extension_cpp/csrc/rms_norm.h>`.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu launcher
 #
-# Three of these steps can be left out without any test on one idle GPU failing. Without the
-# **guard**, a tensor on ``cuda:1`` gets a kernel on ``cuda:0``. Without the **stream**, the kernel
-# runs on the default one, beside the work that it should wait for. Without the **launch check**, a
-# launch that never happened is reported by some later operator.
-#
-# .. native:: extension_cpp/csrc/cuda/platform.cuh platform
-#
-# You can launch with ``<<<>>>`` and check afterwards, as the template's ``scatter_add`` does.
-# ``launch`` does both in one call, so that the check cannot be forgotten.
+# ``launch`` is ``<<<>>>`` and the check in one call, so that the check cannot be forgotten.
 #
 # .. native:: extension_cpp/csrc/cuda/platform.cuh launch
+#
+# The schemas are in the CPU file. This registers the forward and the backward for CUDA tensors.
+#
+# .. native:: extension_cpp/csrc/cuda/rms_norm.cu register
 #
 # Run it without a GPU
 # --------------------
@@ -166,8 +167,10 @@ assert calls["rms_norm"] == calls["rms_norm_backward"] == 12
 # The mistake: a missing barrier
 # ------------------------------
 # The second ``__syncthreads`` looks needless. Without it, a fast warp can start the next sum and
-# overwrite a value that a slow warp has yet to read. That is a race: the result depends on which
-# warp is faster. On a GPU it goes wrong rarely, under load. The emulator reports it every time,
+# overwrite a value that a slow warp has yet to read. That is a :term:`race`: the result depends
+# on which warp is faster.
+#
+# On a GPU it goes wrong rarely, under load. The emulator reports it every time,
 # because it asks whether anything forces an order on the two accesses. The next block breaks a copy
 # of the kernel in this way, on purpose.
 

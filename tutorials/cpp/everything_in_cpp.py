@@ -28,12 +28,12 @@ import timeit
 import torch
 
 try:
-    import cmake
+    import cmake  # noqa: F401 (it is run as a command)
     import matplotlib.pyplot as plt
     import ninja
 
     import extension_cpp
-    import opwright
+    from opwright.terminal import Terminal
 except ModuleNotFoundError as error:
     what = {"extension_cpp": "./extension_cpp", "opwright": "."}.get(error.name, error.name)
     raise SystemExit(
@@ -47,27 +47,24 @@ if package is None or package.origin is None:
     )
 
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+terminal = Terminal(TORCHINDUCTOR_VEC_ISA_OK="0")  # saves Inductor a search for vector instructions
 torch.manual_seed(0)
 
 # %% setup: Imports, a folder to build in, and helpers
 import importlib.util
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import cmake
 import ninja
 import torch
 from torch import Tensor
 from torch.testing import assert_close
 from torch.utils.cpp_extension import load_inline
 
-import opwright
-
-os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, cmake.CMAKE_BIN_DIR, os.environ["PATH"]])
+os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # in case the environment is not activated
 if "scratch" not in globals():  # keep what was built, if this block runs again
     scratch = tempfile.TemporaryDirectory()
 
@@ -97,14 +94,6 @@ class Call(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.function(x)
-
-
-def run(*command: str | Path) -> str:
-    """Run a command and return what it printed."""
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode != 0:
-        raise RuntimeError(done.stdout + done.stderr)
-    return done.stdout
 
 
 # %%
@@ -333,31 +322,31 @@ assert_close(result, reference(batch, b, 0.5))
 # A program with no Python
 # ------------------------
 # First compile a model ahead of time with :term:`AOTInductor`, as in
-# :doc:`/course/ship/export_and_aotinductor`. The options only make this page build faster.
+# :doc:`/course/ship/export_and_aotinductor`. For this section, open a terminal in an empty folder.
+
+terminal.write(
+    "compile_model.py",
+    """
+import torch
+from torch import Tensor
+
+from extension_aten import ops
 
 
 class Model(torch.nn.Module):
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return mysquare(mymuladd(a, b, 0.5))
+        return ops.mysquare(ops.mymuladd(a, b, 0.5))
 
 
-example = (torch.randn(8), torch.randn(8))
-exported = torch.export.export(Model(), example, dynamic_shapes=[(n,), (n,)])
+# These only shorten the build of so small a model. Leave them out of your own.
+quick = {"aot_inductor.compile_wrapper_opt_level": "O0", "aot_inductor.precompile_headers": False}
 
-# The file is named after the graph, so running this block again compiles only a changed graph.
-model_file = Path(scratch.name, f"model_{abs(hash(exported.graph_module.code))}.pt2")
-if not model_file.exists():
-    torch._inductor.aoti_compile_and_package(
-        exported,
-        package_path=str(model_file),
-        inductor_configs={
-            "aot_inductor.compile_wrapper_opt_level": "O0",
-            "aot_inductor.precompile_headers": False,
-            "cpp.vec_isa_ok": False,
-        },
-    )
-print(f"the compiled model takes {model_file.stat().st_size // 1024} KiB")
-assert "extension_aten" not in sys.modules
+n, example = torch.export.Dim("n"), (torch.randn(8), torch.randn(8))
+program = torch.export.export(Model(), example, dynamic_shapes=[(n,), (n,)])
+torch._inductor.aoti_compile_and_package(program, package_path="model.pt2", inductor_configs=quick)
+""",
+)
+terminal.run("python compile_model.py")
 
 # %%
 # The template's program calls the operator and its backward, and then runs such a package.
@@ -368,20 +357,26 @@ assert "extension_aten" not in sys.modules
 # one, and the program stops with "Could not find schema for extension_aten::mymuladd".
 #
 # .. native:: extension_aten/app/CMakeLists.txt link
+#
+# The first command finds the program's source, which is in the template's ``app`` folder.
 
-app, build = opwright.template_path("aten") / "app", Path(scratch.name, "app")
-run("cmake", "-S", app, "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}")
-run("cmake", "--build", build)
-output = run(build / "mymuladd", model_file)
-print(output, end="")
-
-u, v = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0, 6.0])  # the program's inputs
-expected = [reference(u, v, 0.5), v, reference(u, v, 0.5).square()]
-print("expected:", ", then ".join(str(values.tolist()) for values in expected))
+output = terminal.run(
+    """
+APP=$(python -c "import opwright; print(opwright.template_path('aten') / 'app')")
+cmake -S "$APP" -B build -G Ninja -DPython_EXECUTABLE="$(command -v python)" > build.log
+cmake --build build >> build.log
+build/mymuladd model.pt2
+"""
+)
 
 # %% hidden
+# The program's inputs are ``a = [1, 2, 3]`` and ``b = [4, 5, 6]``. The reference agrees with it.
+
+u, v = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0, 6.0])
+expected = [reference(u, v, 0.5), v, reference(u, v, 0.5).square()]
+print("expected:", ", then ".join(str(values.tolist()) for values in expected))
 printed = [torch.tensor([float(word) for word in line.split()[1:]]) for line in output.splitlines()]
-assert_close(printed, [reference(u, v, 0.5), v, reference(u, v, 0.5).square()])
+assert_close(printed, expected)
 
 # %% finished
 # The price: one torch release
@@ -430,9 +425,38 @@ assert "extension_aten" not in sys.modules
 # %% hidden
 # Which design to choose
 # ----------------------
-# The table compares the two templates. Its timings are of one call on one element, where only the
-# overhead shows. The rivals take turns, and the clock counts only this thread's CPU time, so that
-# other programs disturb it little.
+# .. list-table::
+#    :header-rows: 1
+#    :stub-columns: 1
+#
+#    * -
+#      - ``extension_cpp``
+#      - ``extension_aten``
+#    * - Rules
+#      - In Python, so the package must be imported
+#      - In C++, so the library alone is enough
+#    * - Build time
+#      - Short, with small headers
+#      - Long, with ATen's and autograd's headers
+#    * - After editing a rule
+#      - Restart Python
+#      - Compile its file again
+#    * - One binary serves
+#      - Many torch releases
+#      - One torch release
+#    * - Debugging
+#      - pdb for rules, gdb for kernels
+#      - gdb for everything
+#    * - ``torch.func.grad``
+#      - Works
+#      - Raises an error
+#    * - Choose it when
+#      - You publish a wheel
+#      - You pin torch, or have no Python
+#
+# Rules in C++ also make a call cheaper. These timings are of one call on one element, where only
+# the overhead shows. The rivals take turns, and the clock counts only this thread's CPU time, so
+# that other programs disturb it little.
 
 rivals = {"eager": reference, "cpp": extension_cpp.ops.mymuladd, "aten": mymuladd}
 
@@ -447,24 +471,12 @@ def overheads(requires_grad: bool) -> list[str]:
         }
         for name in ratios:
             ratios[name].append(times[name] / times["eager"])
-    return [f"{statistics.median(values):.2f} x eager a * b + c" for values in ratios.values()]
+    return [f"{statistics.median(values):.1f}" for values in ratios.values()]
 
 
-rows = [
-    ("", "extension_cpp", "extension_aten"),
-    ("Rules", "in Python", "in C++"),
-    ("Call, no grad", *overheads(False)),
-    ("Call, with grad", *overheads(True)),
-    ("Build time", "short: small headers", "long: ATen and autograd headers"),
-    ("Editing a rule", "restart Python", "recompile its file"),
-    ("ABI", "stable: one binary", "one binary for each release"),
-    ("Debugging", "pdb for rules, gdb for kernels", "gdb for everything"),
-    ("torch.func.grad", "works", "raises"),
-    ("Deployment", "rules need the package imported", "the library alone"),
-    ("Choose it when", "you publish a wheel", "you pin torch, or have no Python"),
-]
-for row in rows:
-    print(f"{row[0]:<17}{row[1]:<33}{row[2]}")
+print("Time of a call, as a multiple of the time of a * b + c:")
+for label, requires_grad in [("no gradient", False), ("with a gradient", True)]:
+    print("{}: extension_cpp {}, extension_aten {}".format(label, *overheads(requires_grad)))
 
 # %%
 # Running an AOTInductor package needs only an operator's kernels, not its rules. It is training,

@@ -61,15 +61,39 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 # writes once, as a copy does. So a copy is the limit, and the gap to it is all that there is to
 # win.
 #
+# Vectors
+# -------
+# A CPU can add or multiply several numbers with one *vector instruction*, which is also called
+# SIMD. The template's :source:`simd.h <extension_cpp/csrc/cpu/simd.h>` has three small tools for
+# that. In all of them, ``T`` is the type in memory, and ``Acc<T>`` is the one to compute in:
+# ``double`` for ``double``, and ``float`` for the other three dtypes.
+#
+# The first tool is a pair of types with the same ``load`` and ``store``. ``Simd`` moves a whole
+# vector of elements, and ``Scalar`` moves one.
+#
+# .. native:: extension_cpp/csrc/cpu/simd.h lanes
+#
+# The second is a loop. You give ``for_each`` a lambda, whose argument ``lanes`` is a ``Simd`` while
+# whole vectors last, and then a ``Scalar`` for the tail. So there is no second loop to get wrong.
+#
+# .. native:: extension_cpp/csrc/cpu/simd.h for_each
+#
+# The third chooses the width of a vector. ``-march=native`` would make a wheel that dies with
+# "Illegal instruction" on an older CPU. So ``vectorized`` compiles a kernel twice, and at run time
+# calls it with the widest ``Simd`` that the CPU has. Kernels name that argument ``simd``.
+#
+# .. native:: extension_cpp/csrc/cpu/simd.h vectorized
+#
 # One row
 # -------
-# The maths knows nothing of tensors. ``T`` is the type in memory, and ``Acc<T>`` the one to
-# compute in: ``double`` for ``double``, and ``float`` for the other three. A row takes two passes:
-# one to sum its squares, and one to scale it.
+# The maths knows nothing of tensors. A row takes two passes: one to sum its squares, and one to
+# scale it. ``sum`` is like ``for_each``, but adds up what the lambda returns. It is shown below.
 #
 # .. native:: extension_cpp/csrc/cpu/rms_norm.cpp forward_row
 #
 # The adapter checks, allocates and picks the dtype. It is the only part that sees a ``Tensor``.
+# :doc:`/course/cpp/indices_and_ragged_rows` has a table of its helpers, and the operator's own are
+# in :source:`rms_norm.h <extension_cpp/csrc/rms_norm.h>`.
 #
 # .. native:: extension_cpp/csrc/cpu/rms_norm.cpp adapter
 #
@@ -109,18 +133,8 @@ print(f"ours: {ours[0].tolist()}, expected {expected[0].tolist()}")
 assert (ours == 1).all()
 
 # %%
-# Vectors
-# -------
-# ``lanes`` above is one of these two. The same lambda serves the whole vectors and the tail, so
-# there is no second loop to get wrong.
-#
-# .. native:: extension_cpp/csrc/cpu/simd.h lanes
-#
-# ``-march=native`` would make a wheel that dies with "Illegal instruction" on an older CPU. So
-# each kernel is compiled twice, and the choice is made when it runs.
-#
-# .. native:: extension_cpp/csrc/cpu/simd.h vectorized
-#
+# A long sum
+# ----------
 # A compiler may not reorder a floating-point sum, so it does not vectorise one by itself.
 # ``-ffast-math`` would let it, and would also let it assume that there is no NaN. Write the order
 # out instead.
@@ -198,7 +212,7 @@ def bandwidths(x: Tensor, weight: Tensor) -> dict[str, float]:
         "F.rms_norm": lambda: F.rms_norm(x, weight.shape, weight, 1e-6),
     }
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(9):
+    for _ in range(5):
         for name, rival in rivals.items():
             rival()
             start = time.perf_counter()
@@ -219,7 +233,7 @@ for dtype in (torch.float32, torch.bfloat16):
 # %% hidden
 # The figure repeats that measurement over a range of sizes.
 
-sizes = [0.125, 0.5, 2, 8, 16, 64]
+sizes = [0.125, 1, 8, 40]
 fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained", sharey=True)
 fig.set_label("Bandwidth against size for a copy, our kernel and F.rms_norm, in two dtypes")
 for ax, dtype in zip(axes, (torch.float32, torch.bfloat16), strict=True):

@@ -2,332 +2,83 @@
 A first C++ operator
 ====================
 
-Compile a C++ kernel from a string and call it, then follow a finished operator from its schema
-through the build, the fake kernel and autograd to ``torch.compile``.
+Go from an empty folder to a tested operator: a plain C++ loop, its build, a fake kernel, a gradient
+and ``torch.compile``.
 
-:You will build: ``my_ops::muladd``, a C++ operator that computes ``a * b + c``, with a fake kernel
-   and a gradient.
-:You need: torch, ninja, matplotlib, extension_cpp, a C++ compiler
-:Read first: :doc:`/course/python/first_operator` and :doc:`/course/python/autograd`
+:You will build: ``my_ops::weighted_gather``, a C++ operator that takes an integer index, in a
+   package that pip installs.
+:You need: torch, setuptools>=77, ninja, pytest, matplotlib, opwright, a C++ compiler
+:Read first: :doc:`/course/python/first_operator` explains the same steps at more length, but this
+   page stands alone.
 
-On the way you will read all of ``mymuladd`` in the ``extension_cpp`` :term:`template`, from the
-Python function to the inner loop, and see each part checked. The native code shown is the code that
-was compiled. It uses PyTorch's :term:`stable ABI`, so one binary loads in many releases.
+You will write three files: the :term:`kernel` in C++, its :term:`rules <rule>` in Python, and its
+tests. The C++ uses nothing but PyTorch's :term:`stable ABI`, so what you build also loads in later
+releases of PyTorch.
 """
 
 # %% hidden
-import logging
-
-import torch
-from torch.testing import assert_close
+# The reference
+# -------------
+# The :term:`operator` picks rows from a table, and multiplies each by a weight. In PyTorch that is
+# ``table[index] * weight[:, None]``. This line is the :term:`reference`: every check on this page
+# compares the kernel with it. Write yours down before you write any C++.
 
 try:
     import matplotlib.pyplot as plt
-    import ninja
-except ModuleNotFoundError as error:
-    raise SystemExit(f"This page needs {error.name}: run `pip install {error.name}`.") from error
-try:
-    import extension_cpp
+
+    from opwright.terminal import Terminal
 except ModuleNotFoundError as error:
     raise SystemExit(
-        "This page needs extension_cpp: run `pip install ./extension_cpp` in Opwright's source "
-        "folder."
+        f"This page needs {error.name}: run `pip install . matplotlib` in Opwright's source folder."
     ) from error
 
-logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-torch.manual_seed(0)
-
-# %% setup: Imports, and the device for the template's operator
-import os
-import warnings
-
-import ninja
-import torch
-from torch import Tensor
-from torch.utils.cpp_extension import load_inline
-
-import extension_cpp
-
-os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # in case the environment is not activated
-device = extension_cpp.kernel_device()
-
-# %%
-# The reference
-# -------------
-# The :term:`operator` computes ``a * b + c``, and this :term:`reference` says what its result must
-# be. You would never write this operator by hand, since ``torch.compile`` :term:`fuses <fusion>` it
-# by itself. It is here because it leaves only the plumbing to look at.
-
-
-def reference(a: Tensor, b: Tensor, c: float) -> Tensor:
-    return a * b + c
-
-
-# %%
-# A quick try with load_inline
-# ----------------------------
-# An operator needs a :term:`schema`, which names it and types its arguments, and a :term:`kernel`
-# for each kind of device. ``load_inline`` compiles both from a string.
-#
-# This first kernel is wrong on purpose, although it passes the test at the end of the block. The
-# next section shows why, and `The finished operator`_ is the version to copy.
-
-SOURCE = r"""
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
-using torch::stable::Tensor;
-
-Tensor muladd(const Tensor& a, const Tensor& b, double c) {  // a schema's float is a double
-  STD_TORCH_CHECK(a.sizes().equals(b.sizes()), "a and b must have one shape");
-  Tensor out = torch::stable::new_empty(a, a.sizes());       // PyTorch owns the memory
-  // WRONG: this reads memory in order, which is right only for contiguous tensors.
-  const float* x = a.const_data_ptr<float>();                // raises for another dtype
-  const float* y = b.const_data_ptr<float>();
-  float* z = out.mutable_data_ptr<float>();
-  for (int64_t i = 0, n = out.numel(); i < n; ++i) z[i] = x[i] * y[i] + c;
-  return out;
-}
-
-// These blocks run when the library is loaded.
-STABLE_TORCH_LIBRARY(quick, m) { m.def("muladd(Tensor a, Tensor b, float c) -> Tensor"); }
-STABLE_TORCH_LIBRARY_IMPL(quick, CPU, m) { m.impl("muladd", TORCH_BOX(&muladd)); }
-"""
-
-load_inline(
-    "quick_muladd",
-    SOURCE,
-    is_python_module=False,  # an operator needs no Python bindings,
-    no_implicit_headers=True,  # nor torch/extension.h, which is slow to compile
-)
-
-left, right = torch.randn(4, 4), torch.randn(4, 4)
-quick, expected = torch.ops.quick.muladd(left, right, 1.0), reference(left, right, 1.0)
-print(f"largest difference from the reference: {(quick - expected).abs().max():.1e}")
-assert_close(quick, expected)
-
-# %%
-# You can run that block again as it is. ``load_inline`` keeps the library in a cache folder, and it
-# neither compiles nor loads the library a second time while the source and the options are the
-# same.
-#
-# **After you edit the C++, restart Python**, which in a notebook means restarting the notebook's
-# kernel. The edited source becomes a second library, and loading it registers the :term:`namespace`
-# ``quick`` again. One process cannot register a namespace twice, so Python crashes, with no
-# exception for you to catch. Passing a new ``build_directory`` on each run has the same effect.
-#
-# It looks finished, and it is wrong
-# ----------------------------------
-# The kernel walks memory in order and ignores :term:`strides <stride>`. A transposed tensor has the
-# same memory as the original, so the result of the next block is wrong everywhere but on the
-# diagonal, with no error.
-
-# WRONG: the quick kernel reads left.t() as if it were left.
-wrong = torch.ops.quick.muladd(left.t(), right, 1.0)
-expected = reference(left.t(), right, 1.0)
-print(f"{(~torch.isclose(wrong, expected, atol=1e-5)).sum()} of {wrong.numel()} elements are wrong")
-assert not torch.allclose(wrong, expected)
+terminal = Terminal(TORCHINDUCTOR_VEC_ISA_OK="0")  # saves Inductor a search for vector instructions
 
 # %% hidden
-# The figure shows the error of each element, beside that of the template's operator.
-
-expected = reference(left.t(), right, 1.0)
-results = wrong, extension_cpp.ops.mymuladd(left.t(), right, 1.0)
-assert_close(results[1], expected)
-
-fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained")
-fig.set_label(
-    "Errors on a transposed input: large off the diagonal for the quick kernel, else zero"
-)
-for ax, title, result in zip(axes, ("quick.muladd", "ops.mymuladd"), results, strict=True):
-    errors = (result - expected).abs()
-    ax.imshow(errors, cmap="Oranges", vmin=0, vmax=1.5 * (wrong - expected).abs().max())
-    for row, column in torch.cartesian_prod(torch.arange(4), torch.arange(4)).tolist():
-        ax.text(column, row, f"{errors[row, column]:.1f}", ha="center", va="center", fontsize=12)
-    ax.set(title=f"Error of {title}", xticks=[], yticks=[])
+table, index, weight = [[1, 2], [3, 4], [5, 6]], [2, 0, 2], [1, 10, 100]
+fig, ax = plt.subplots(figsize=(7, 2.6), layout="constrained")
+fig.set_label("Arrows lead from rows 2, 0 and 2 of a table to the rows of the result")
+box = {"boxstyle": "round,pad=0.4", "facecolor": "white", "edgecolor": "C0"}
+for row, (picked, factor) in enumerate(zip(index, weight, strict=True)):
+    ax.text(0, row, str(table[row]), ha="center", va="center", fontsize=13, bbox=box)
+    ax.annotate("", (1.3, row), (0.25, picked), arrowprops={"arrowstyle": "->", "color": "C1"})
+    ax.text(1.35, row, f"index {picked}, weight {factor}", va="center", fontsize=12)
+    result = [factor * value for value in table[picked]]
+    ax.text(3, row, str(result), ha="center", va="center", fontsize=13, bbox=box)
+for place, title in [(0, "table"), (3, "result")]:
+    ax.text(place, -0.7, title, ha="center", fontsize=13, weight="bold")
+ax.set(xlim=(-0.4, 3.5), ylim=(2.5, -1.1))
+ax.axis("off")
 plt.show()
 
 # %%
-# The quick operator has no :term:`backward` either, so the gradient in the next block is wrong.
-# PyTorch only warns, and the operator's share of the gradient is missing.
+# Make a project
+# --------------
+# ``opwright new`` makes a package that has a build and no operator yet. You will add files to three
+# of its folders: ``csrc`` for C++, ``src/my_ops/ops`` for Python, and ``tests``. From here on,
+# every path is relative to ``my-ops``.
 
-x = torch.ones(3, requires_grad=True)
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    # WRONG: nothing has told autograd how to differentiate quick::muladd.
-    (torch.ops.quick.muladd(x, x, 0.0) + x).sum().backward()
-print("UserWarning:", str(caught[0].message).split(" but ")[0])
-print(f"gradient of x * x + x at 1: {x.grad[0]}, expected {2 * x[0] + 1}")
-assert x.grad[0] != 3
+terminal.run(
+    """
+opwright new my-ops --examples none
+cd my-ops
+mkdir -p csrc/cpu
+""",
+    keep=r"^Wrote.*\.",
+)
 
 # %%
-# The next sections follow the template's version, which has neither fault.
-#
 # The schema and the kernel
 # -------------------------
-# A ``FRAGMENT`` adds to a namespace, so each operator keeps its schema in its own file.
+# One file holds all the C++. Read it from the bottom. The :term:`schema` gives the operator its
+# name and its argument types, and the line after it says which function to call for CPU tensors.
+# That function checks its arguments, allocates the result, and runs a plain loop.
 #
-# .. native:: extension_cpp/csrc/cpu/mymuladd.cpp schema
-#
-# The kernel checks its arguments, allocates the result, and picks the loop for the dtype.
-#
-# .. native:: extension_cpp/csrc/cpu/mymuladd.cpp kernel
-#
-# The loop is shared by all elementwise operators. ``laid_out_like`` copies an input only if its
-# elements are in another order than the result's. :doc:`/course/cpp/fast_cpu_kernel` explains
-# ``vectorized``.
-#
-# .. native:: extension_cpp/csrc/cpu/elementwise.h loop
-#
-# Last, the kernel is registered for CPU tensors. ``TORCH_BOX`` writes the adapter that takes its
-# arguments off the :term:`dispatcher's <dispatcher>` stack.
-#
-# .. native:: extension_cpp/csrc/cpu/mymuladd.cpp register
-#
-# The build
-# ---------
-# ``pip install ./extension_cpp`` runs this. The CUDA kernels go in a second library.
-#
-# .. native:: extension_cpp/setup.py extensions
-#
-# Importing the package loads the libraries. If you load one yourself, import torch first, or you
-# get ``libc10.so: cannot open shared object file``.
-#
-# .. native:: extension_cpp/src/extension_cpp/_native.py load
-#
-# Once it is loaded, the operator is in ``torch.ops``. It gives the right result for the kind of
-# transposed input that the quick kernel got wrong.
+# This first draft has a fault, which you will see and fix in a moment.
 
-op = torch.ops.extension_cpp.mymuladd.default
-print(op._schema)
-
-a, b = torch.randn(4, 4, device=device), torch.randn(4, 4, device=device)
-result, expected = op(a.t(), b, 1.0), reference(a.t(), b, 1.0)
-print(f"largest difference from the reference: {(result - expected).abs().max():.1e}")
-assert_close(result, expected)
-
-# %% hidden
-for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
-    u, v = torch.randn(2, 37, 37, dtype=dtype, device=device)  # an odd size leaves a tail
-    for pair in [(u, v), (u.t(), v.t()), (u.t(), v), (u[::2], v[::2])]:
-        exact = reference(pair[0].double(), pair[1].double(), 0.5)
-        assert_close(op(*pair, 0.5), exact.to(dtype))
-
-# %%
-# The operator takes float32, float64, float16 and bfloat16, but both tensors must have one shape
-# and one dtype. So this call, with a matrix and a row, fails.
-
-try:
-    op(torch.randn(5, 3, device=device), torch.randn(3, device=device), 0.5)
-except RuntimeError as error:
-    print(f"RuntimeError: {error}")
-else:
-    raise AssertionError("the operator accepted two shapes")
-
-# %%
-# The function that users call adds :term:`broadcasting` and type promotion, with built-in
-# operators.
-#
-# .. native:: extension_cpp/src/extension_cpp/ops/mymuladd.py wrapper
-
-matrix, row = torch.randn(5, 3, device=device), torch.randn(3, device=device)
-result, expected = extension_cpp.ops.mymuladd(matrix, row, 0.5), reference(matrix, row, 0.5)
-print(f"shape {tuple(result.shape)}, expected {tuple(expected.shape)}")
-print(f"largest difference from the reference: {(result - expected).abs().max():.1e}")
-assert_close(result, expected)
-
-# %%
-# The fake kernel
-# ---------------
-# The compiler :term:`traces <tracing>` with tensors that have no data, so it cannot run the C++. It
-# calls a :term:`fake kernel` instead. The quick operator has none, so compiling it fails.
-
-try:
-    torch.compile(lambda a: torch.ops.quick.muladd(a, a, 1.0), fullgraph=True)(torch.ones(3))
-except Exception as error:
-    print(f"{type(error).__name__}: {str(error).splitlines()[0]}")
-    assert "fake" in str(error).lower()
-else:
-    raise AssertionError("an operator without a fake kernel compiled")
-
-# %%
-# The fake must give the kernel's shape, dtype, device and strides. A call on the
-# :term:`meta device` runs the fake, so you can compare the two.
-#
-# .. native:: extension_cpp/src/extension_cpp/ops/mymuladd.py fake
-
-real, meta = op(matrix.t(), matrix.t(), 0.5), op(matrix.t().to("meta"), matrix.t().to("meta"), 0.5)
-print(f"kernel: shape {tuple(real.shape)}, strides {real.stride()}")
-print(f"fake:   shape {tuple(meta.shape)}, strides {meta.stride()}")
-assert (meta.shape, meta.stride()) == (real.shape, real.stride())
-
-# %%
-# Autograd
-# --------
-# ``_setup_context`` and ``_backward`` are what ``torch.library.register_autograd`` takes. The
-# template's ``register_derivatives`` also takes ``_jvp``, the formula for :term:`forward mode`, for
-# the reason given in :doc:`/course/python/forward_mode`.
-#
-# .. native:: extension_cpp/src/extension_cpp/ops/mymuladd.py derivatives
-#
-# With these, :term:`autograd` gives the gradient that the quick operator got wrong. ``gradcheck``
-# and ``gradgradcheck`` compare the derivatives with finite differences, which need float64.
-
-x = torch.ones(3, device=device, requires_grad=True)
-(op(x, x, 0.0) + x).sum().backward()
-print(f"gradient of x * x + x at 1: {x.grad[0]}, expected {2 * x[0] + 1}")
-assert x.grad[0] == 3
-
-a64 = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
-b64 = torch.randn_like(a64, requires_grad=True)
-warnings.filterwarnings("ignore", "`torch.jit.script`")  # PyTorch's forward mode uses it
-first = torch.autograd.gradcheck(op, (a64, b64, 0.5), check_forward_ad=True)
-second = torch.autograd.gradgradcheck(op, (a64, b64, 0.5))
-print(f"first and forward derivatives match: {first}; second derivatives match: {second}")
-assert first and second
-
-# %%
-# torch.compile
-# -------------
-# ``opcheck`` tests that the registrations agree with one another. After that the operator compiles
-# without a :term:`graph break`. :term:`Inductor` generates the code around it, and calls our kernel
-# in between.
-
-for test, outcome in torch.library.opcheck(op, (a64.t(), b64.t(), 0.5)).items():
-    print(f"{test}: {outcome}")
-
-
-def loss(a: Tensor, b: Tensor) -> Tensor:
-    return extension_cpp.ops.mymuladd(a.t(), b.t(), 0.5).sin().sum()
-
-
-compiled, eager = (
-    torch.compile(loss, fullgraph=True)(a64, b64),
-    reference(a64, b64, 0.5).sin().sum(),
-)
-grads, expected_grads = (torch.autograd.grad(y, (a64, b64)) for y in (compiled, eager))
-print(f"compiled loss {compiled:.4f}, expected {eager:.4f}")
-print(f"gradient of a[0, 0]: {grads[0][0, 0]:.4f}, expected {expected_grads[0][0, 0]:.4f}")
-assert_close(compiled, eager)
-assert_close(grads, expected_grads)
-
-# %% finished
-# The finished operator
-# ---------------------
-# This is the quick operator with its faults put right, for float32 on the CPU. The kernel checks
-# its arguments and makes them :term:`contiguous`, and Python adds the fake kernel and the backward.
-# It needs no template. As before, restart Python after you edit the C++.
-
-import os
-from typing import Any
-
-import ninja
-import torch
-from torch import Tensor
-from torch.utils.cpp_extension import load_inline
-
-MULADD_SOURCE = r"""
+terminal.write(
+    "csrc/cpu/weighted_gather.cpp",
+    """
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
@@ -335,86 +86,336 @@ MULADD_SOURCE = r"""
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-static Tensor muladd_cpu(const Tensor& a, const Tensor& b, double c) {
-  STD_TORCH_CHECK(a.sizes().equals(b.sizes()), "muladd: a and b must have one shape");
-  STD_TORCH_CHECK(a.scalar_type() == ScalarType::Float && b.scalar_type() == ScalarType::Float,
-                  "muladd: a and b must be float32");
-  // The loop reads memory in order. contiguous() copies a tensor only if it is in another order.
-  const Tensor a_dense = torch::stable::contiguous(a);
-  const Tensor b_dense = torch::stable::contiguous(b);
-  Tensor out = torch::stable::new_empty(a, a.sizes());
-  const float* x = a_dense.const_data_ptr<float>();
-  const float* y = b_dense.const_data_ptr<float>();
-  float* z = out.mutable_data_ptr<float>();
-  for (int64_t i = 0, n = out.numel(); i < n; ++i) z[i] = x[i] * y[i] + c;
+static Tensor weighted_gather_cpu(Tensor table, Tensor index, Tensor weight) {
+  // PyTorch has checked that the arguments are tensors, and nothing more.
+  STD_TORCH_CHECK(table.dim() == 2 && table.scalar_type() == ScalarType::Float,
+                  "weighted_gather: table must be a float32 matrix");
+  STD_TORCH_CHECK(index.dim() == 1 && index.scalar_type() == ScalarType::Long,
+                  "weighted_gather: index must be an int64 vector");
+  STD_TORCH_CHECK(weight.sizes().equals(index.sizes()) && weight.scalar_type() == ScalarType::Float,
+                  "weighted_gather: weight must be float32, with the shape of index");
+
+  // Let PyTorch allocate the result. It gets the dtype and the device of `table`.
+  const int64_t count = index.size(0), rows = table.size(0), width = table.size(1);
+  Tensor out = torch::stable::new_empty(table, {count, width});
+
+  // WRONG: the loop takes it for granted that each tensor lies in memory row after row.
+  const float* from = table.const_data_ptr<float>();
+  const int64_t* picks = index.const_data_ptr<int64_t>();
+  const float* factors = weight.const_data_ptr<float>();
+  float* to = out.mutable_data_ptr<float>();
+
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t row = picks[i];
+    // A bad index would read memory that is not ours.
+    STD_TORCH_CHECK(0 <= row && row < rows, "weighted_gather: index ", row, " is out of range");
+    for (int64_t j = 0; j < width; ++j) to[i * width + j] = factors[i] * from[row * width + j];
+  }
   return out;
 }
 
-STABLE_TORCH_LIBRARY_FRAGMENT(my_ops, m) { m.def("muladd(Tensor a, Tensor b, float c) -> Tensor"); }
-STABLE_TORCH_LIBRARY_IMPL(my_ops, CPU, m) { m.impl("muladd", TORCH_BOX(&muladd_cpu)); }
-"""
+// These two blocks run when the library is loaded. `my_ops` is the namespace, and a FRAGMENT adds
+// to it, so that each operator can have a file of its own.
+STABLE_TORCH_LIBRARY_FRAGMENT(my_ops, m) {
+  m.def("weighted_gather(Tensor table, Tensor index, Tensor weight) -> Tensor");
+}
 
-os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # in case the environment is not activated
-load_inline("my_ops_muladd", MULADD_SOURCE, is_python_module=False, no_implicit_headers=True)
-
-# The Python rules last as long as this object, so running the block again replaces them.
-rules = torch.library.Library("my_ops", "FRAGMENT")
-
-
-@torch.library.register_fake("my_ops::muladd", lib=rules)
-def muladd_fake(a: Tensor, b: Tensor, c: float) -> Tensor:
-    torch._check(a.shape == b.shape, lambda: "muladd: a and b must have one shape")
-    torch._check(a.dtype == b.dtype == torch.float32, lambda: "muladd: a and b must be float32")
-    torch._check(a.device == b.device, lambda: "muladd: a and b must be on one device")
-    return a.new_empty(a.shape)  # contiguous, like the kernel's result
-
-
-def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, _ = inputs
-    ctx.save_for_backward(a, b)
-
-
-def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-    a, b = ctx.saved_tensors
-    return grad * b, grad * a, None  # c is a number, and has no gradient
-
-
-torch.library.register_autograd("my_ops::muladd", backward, setup_context=setup_context, lib=rules)
-
-x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
-y = torch.ops.my_ops.muladd(x.t(), x, 0.5)
-y.sum().backward()
-print(f"result {y.tolist()}, expected {(x.t() * x + 0.5).tolist()}")
-print(f"gradient {x.grad.tolist()}, expected {(2 * x.t()).tolist()}")
-
-# %% hidden
-finished = torch.ops.my_ops.muladd.default
-u, v = (torch.randn(5, 5, requires_grad=True) for _ in "uv")
-for pair in [(u, v), (u.t(), v), (u[::2], v.t()[::2]), (u[0].expand(5, 5), v), (u[:0], v[:0])]:
-    results = finished(*pair, 0.5), reference(*pair, 0.5)
-    assert_close(*results)
-    assert_close(*(torch.autograd.grad(y.sum(), (u, v), retain_graph=True) for y in results))
-torch.library.opcheck(finished, (u.detach().t().requires_grad_(), v, 0.5))
-
-for where in ("cpu", "meta"):
-    for other, message in [(v[0], "one shape"), (v.double(), "float32")]:
-        try:
-            finished(u.to(where), other.to(where), 0.5)
-        except RuntimeError as error:
-            assert message in str(error)
-        else:
-            raise AssertionError(f"no error that says {message!r}")
+// TORCH_BOX writes the adapter that hands PyTorch's arguments to a C++ function.
+STABLE_TORCH_LIBRARY_IMPL(my_ops, CPU, m) {
+  m.impl("weighted_gather", TORCH_BOX(&weighted_gather_cpu));
+}
+""",
+)
 
 # %%
+# The build
+# ---------
+# The project's ``setup.py`` compiles every ``.cpp`` file in ``csrc/cpu``, so you need not list the
+# new one. ``--no-build-isolation`` builds with the torch that you have, where pip would otherwise
+# download another. With ``-e``, an edit to a Python file takes effect at once.
+
+terminal.run("pip install -q --no-build-isolation -e .")
+
+# %%
+# Importing the package loads the library, and the operator appears in ``torch.ops``. This script
+# calls it on a table, and on the same values in another order in memory.
+
+terminal.write(
+    "try_it.py",
+    """
+import torch
+
+import my_ops  # noqa: F401 (the import registers the operator)
+
+table = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+transposed = torch.tensor([[1.0, 3.0, 5.0], [2.0, 4.0, 6.0]]).T  # equal to table
+index, weight = torch.tensor([2, 0, 2]), torch.tensor([1.0, 10.0, 100.0])
+
+print("expected  ", (table[index] * weight[:, None]).tolist())
+print("table     ", torch.ops.my_ops.weighted_gather(table, index, weight).tolist())
+print("transposed", torch.ops.my_ops.weighted_gather(transposed, index, weight).tolist())
+""",
+)
+lines = terminal.run("python try_it.py").splitlines()
+assert lines[0][10:] == lines[1][10:] != lines[2][10:]
+
+# %%
+# It looks finished, and it is wrong
+# ----------------------------------
+# The last line is wrong, and nothing raised an error. A tensor is a pointer together with
+# :term:`strides <stride>`, which say how far apart its elements are. ``.T`` changes the strides and
+# leaves the memory as it is. The loop ignores strides, so it reads the elements in the wrong order.
+# Slices such as ``x[:, :2]`` go wrong in the same way.
+#
+# The simple cure is to make each input :term:`contiguous`. That costs nothing if it is already, and
+# a copy if it is not. After any edit to the C++, run the install command again.
+
+terminal.edit(
+    "csrc/cpu/weighted_gather.cpp",
+    (
+        """\
+  // WRONG: the loop takes it for granted that each tensor lies in memory row after row.
+""",
+        """\
+  // The loop needs each tensor to lie in memory row after row. Keep the results in variables:
+  // a pointer into a temporary copy would point to freed memory.
+  table = torch::stable::contiguous(table);
+  index = torch::stable::contiguous(index);
+  weight = torch::stable::contiguous(weight);
+""",
+    ),
+)
+lines = terminal.run(
+    """
+pip install -q --no-build-isolation -e .
+python try_it.py
+"""
+).splitlines()
+assert lines[0][10:] == lines[1][10:] == lines[2][10:]
+
+# %%
+# The fake kernel
+# ---------------
+# The C++ is finished, and the rest is Python. ``torch.compile`` :term:`traces <tracing>` a model
+# with tensors that have no data, so it cannot run your kernel. It calls a :term:`fake kernel`
+# instead, which returns an empty tensor like the real result: the same shape, dtype, device and
+# strides. The same file holds the function that your users will call.
+
+terminal.write(
+    "src/my_ops/ops/weighted_gather.py",
+    '''
+import torch
+from torch import Tensor
+
+
+def weighted_gather(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Return `table[index] * weight[:, None]`."""
+    return torch.ops.my_ops.weighted_gather.default(table, index, weight)
+
+
+@torch.library.register_fake("my_ops::weighted_gather")
+def _fake(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    # A fake kernel can check shapes, but not values. Use torch._check in place of `assert`, and
+    # `.shape[0]` in place of `len`, so that the sizes may be symbols.
+    torch._check(table.dim() == 2 and index.dim() == 1)
+    torch._check(weight.shape == index.shape)
+    return table.new_empty(index.shape[0], table.shape[1])
+''',
+)
+terminal.write(
+    "src/my_ops/ops/__init__.py",
+    """
+from .weighted_gather import weighted_gather as weighted_gather
+""",
+)
+
+# %%
+# That second file matters: a rule exists only once Python has imported the file that registers it.
+#
+# Autograd
+# --------
+# :term:`Autograd <autograd>` cannot see into C++ either. Without a :term:`backward`, it only warns,
+# and leaves this operator's share out of the gradient. Two functions supply one. The first saves
+# what the second needs, and the second returns a gradient for each argument, in order.
+
+terminal.edit(
+    "src/my_ops/ops/weighted_gather.py",
+    ("import torch\n", "from typing import Any\n\nimport torch\n"),
+    (
+        "table.shape[1])\n",
+        """table.shape[1])
+
+
+def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
+    table, index, weight = ctx.saved_tensors
+    # A row that was picked twice gets both gradients, so add them up and do not assign.
+    grad_table = torch.zeros_like(table).index_add(0, index, grad * weight[:, None])
+    grad_weight = (grad * table[index]).sum(1)
+    return grad_table, None, grad_weight  # an integer has no gradient
+
+
+torch.library.register_autograd("my_ops::weighted_gather", _backward, setup_context=_setup_context)
+""",
+    ),
+)
+
+# %%
+# This backward is made of PyTorch's own operators. If yours needs a kernel, make that kernel a
+# second operator with its own schema and fake kernel, and call it here.
+#
+# torch.compile
+# -------------
+# With both rules, the operator trains and compiles. ``fullgraph=True`` makes the compiler raise an
+# error if it cannot trace something, where it would otherwise fall back to plain Python.
+
+terminal.write(
+    "try_compile.py",
+    """
+import torch
+
+from my_ops.ops import weighted_gather
+
+torch.manual_seed(0)
+table = torch.randn(3, 2, requires_grad=True)
+index, weight = torch.tensor([2, 0, 2]), torch.randn(3)
+
+compiled = torch.compile(lambda *args: weighted_gather(*args).square().sum(), fullgraph=True)
+ours = compiled(table, index, weight)
+expected = (table[index] * weight[:, None]).square().sum()
+
+for name, loss in [("compiled", ours), ("expected", expected)]:
+    (grad,) = torch.autograd.grad(loss, table)
+    print(f"{name}: loss {loss:.4f}, gradient of table[2, 0] {grad[2, 0]:.4f}")
+""",
+)
+lines = terminal.run("python try_compile.py").splitlines()
+assert len(lines) == 2 and lines[0][8:] == lines[1][8:]
+
+# %%
+# Test it
+# -------
+# You found the stride fault because this page told you where to look. The :term:`audit` looks for
+# you. From one sample, it tries other layouts, sizes, dtypes and indices, and checks the gradient,
+# the fake kernel and compiled code. It comes through :source:`tests/support.py
+# <extension_cpp/tests/support.py>`, which is already in your project.
+
+terminal.write(
+    "tests/test_weighted_gather.py",
+    """
+import pytest
+import torch
+from support import audit
+
+from my_ops.ops import weighted_gather
+
+op = torch.ops.my_ops.weighted_gather.default
+
+
+def reference(table, index, weight):
+    return table[index] * weight[:, None]
+
+
+# Give each dimension another size, so that a mix-up of two cannot pass. "training" asks for the
+# ordinary gradient, and not for forward mode or second derivatives.
+sample = (torch.randn(7, 3), torch.tensor([6, 0, 2, 0, 4]), torch.randn(5))
+test_audit = audit(op, [sample], reference, purpose="training")
+
+
+@pytest.mark.parametrize("bad", [-1, 7])
+def test_a_bad_index_is_refused(bad):
+    with pytest.raises(RuntimeError, match=f"index {bad} is out of range"):
+        weighted_gather(torch.randn(7, 3), torch.tensor([bad]), torch.ones(1))
+""",
+)
+output = terminal.run("pytest -v tests/test_weighted_gather.py", keep=r".*::.* PASSED|\d+ passed")
+assert " 3 passed" in output
+
+# %%
+# Now write yours
+# ---------------
+# Follow the same steps with your own schema. Its types become these in C++:
+#
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - In the schema
+#      - In C++
+#      - Good to know
+#    * - ``Tensor x``
+#      - ``Tensor``
+#      - ``const_data_ptr<T>()`` raises an error unless ``T`` is the dtype.
+#    * - ``Tensor? bias=None``
+#      - ``std::optional<Tensor>``
+#      -
+#    * - ``int k``, ``float eps``, ``bool flag``
+#      - ``int64_t``, ``double``, ``bool``
+#      - ``int`` and ``float`` will not do in C++.
+#    * - ``SymInt size``
+#      - ``int64_t``
+#      - Use it for an integer that is a size, or each new value compiles the model again.
+#    * - ``-> (Tensor, Tensor)``
+#      - ``std::tuple<Tensor, Tensor>``
+#      - The fake kernel returns a pair too, and the backward takes a gradient for each.
+#        :doc:`/course/cpp/first_cuda_operator` does this.
+#    * - ``Tensor(a!) cache``, with ``-> ()``
+#      - ``Tensor``, with ``void``
+#      - This declares a write. Do not make such a tensor contiguous, because you would write to the
+#        copy. See :doc:`/course/cpp/kv_cache`.
+#
+# ``ctx.save_for_backward`` takes only tensors. Keep a number as an attribute, such as ``ctx.k``,
+# and return ``None`` as its gradient. These lines allocate a result that is not like the input:
+#
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - You want
+#      - Write
+#    * - Zeros, to add into
+#      - ``torch::stable::new_zeros(x, {rows, width})``
+#    * - Another dtype
+#      - ``torch::stable::new_empty(x, {rows}, ScalarType::Long)``
+#    * - The shape of ``x``
+#      - ``torch::stable::new_empty(x, x.sizes())``
+#
+# Without a project
+# -----------------
+# .. formerly:: A quick try with load_inline
+#
+# For a quick experiment, PyTorch can compile and load the same file from a script. ``load_inline``
+# does the same with a string, and is quicker with ``no_implicit_headers=True``.
+
+terminal.write(
+    "try_load.py",
+    """
+import torch
+from torch.utils.cpp_extension import load
+
+load("experiment", ["csrc/cpu/weighted_gather.cpp"], is_python_module=False)
+print(torch.ops.my_ops.weighted_gather(torch.eye(2), torch.tensor([1]), torch.tensor([3.0])))
+""",
+)
+output = terminal.run("python try_load.py")
+assert "[[0., 3.]]" in output
+
+# %%
+# **After you edit the C++, restart Python**, which in a notebook means restarting the notebook's
+# kernel. The edited source becomes a second library that defines the same operator again. Python
+# then crashes, with no exception for you to catch.
+#
 # Limits
 # ------
-# - The compiler cannot look inside a C++ kernel, so it fuses nothing into it.
-# - ``c`` is a ``float``, and each new value recompiles. Pass a value that changes as a tensor.
-# - The stable ABI is a subset of :term:`ATen`: no ``TensorIterator``, and no autograd in C++. The
-#   fake and the derivatives exist only once the Python package is imported.
+# - This kernel takes float32 only, and runs on one thread.
+# - The compiler cannot look inside a C++ kernel, so it :term:`fuses <fusion>` nothing into it.
+# - With ``register_autograd`` alone, :term:`forward mode` silently gives zeros.
+#   :doc:`/course/python/forward_mode` has the fix, if your users need it.
 #
 # What to read next
 # -----------------
-# - :doc:`/course/cpp/fast_cpu_kernel` writes an operator that is worth the trouble.
-# - :doc:`/docs/shipping` shows how ``opwright new`` copies this template under your own name, and
-#   how ``opwright add`` starts your operator from one of its examples.
+# - :doc:`/course/cpp/first_cuda_operator` takes the same steps for a GPU, and adds more dtypes.
+# - :doc:`/course/cpp/fast_cpu_kernel` adds threads and vector instructions to a CPU kernel.
+# - ``opwright add`` starts an operator as a copy of a finished example. :doc:`/docs/shipping` lists
+#   them.

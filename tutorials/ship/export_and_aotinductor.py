@@ -2,217 +2,172 @@
 Export and AOTInductor
 ======================
 
-Save a model that uses your operator, compile it ahead of time, and load both files in a fresh
-process. Neither file contains your kernel, so the operator has to be there first.
+Save a model that uses your operator, compile it ahead of time, and run both files from a script of
+their own. Neither file contains your kernel, so the operator has to be there first.
 
 :You will build: An exported program and an AOTInductor package that take any batch size and length,
-    and a list of what to ship beside each.
-:You need: torch, matplotlib, extension_cpp, a C++ compiler
+    and the scripts that load and run them.
+:You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
 :Read first: :doc:`/course/python/fake_kernels`
 
-The :term:`operators <operator>` come from the ``extension_cpp`` :term:`template`. All that
-:term:`export` asks of an operator is a right :term:`fake kernel`.
+The :term:`operator` comes from the ``extension_cpp`` :term:`template`, so read your own package's
+name wherever you see that one. All that :term:`export` asks of an operator is a right
+:term:`fake kernel`.
 """
 
 # %% hidden
-import logging
-import warnings
+import re
 import zipfile
-
-import torch
-from torch.testing import assert_close
 
 try:
     import matplotlib.pyplot as plt
-except ModuleNotFoundError as error:
-    raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
-try:
+
     import extension_cpp
+    from opwright.terminal import Terminal
 except ModuleNotFoundError as error:
     raise SystemExit(
-        "This page needs extension_cpp: run `pip install ./extension_cpp` in Opwright's source "
-        "folder."
+        f"This page needs {error.name}: run `pip install . ./extension_cpp matplotlib` in "
+        "Opwright's source folder."
     ) from error
 
-torch.manual_seed(0)
-# A CUDA build of torch logs a notice when it compiles on a machine with no GPU.
-logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-warnings.filterwarnings("ignore", ".*LeafSpec")  # torch 2.13 warns about its own code.
-
-# %% setup: Imports and the device
-import atexit
-import os
-import re
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
-from importlib.resources import files
-from pathlib import Path
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.export import Dim
-
-import extension_cpp
-from extension_cpp import ops
-
-device = extension_cpp.kernel_device()
+terminal = Terminal(TORCHINDUCTOR_VEC_ISA_OK="0")  # saves Inductor a search for vector instructions
 
 # %%
 # The model and its reference
 # ---------------------------
-# The model is our RMSNorm between operations that the compiler can see into. The
-# :term:`reference` computes the same with PyTorch's own RMSNorm.
+# The model is our RMSNorm between operations that the compiler can see into. Its :term:`reference`
+# computes the same with PyTorch's own RMSNorm.
 
-WIDTH = 32
+terminal.write(
+    "model.py",
+    """
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from extension_cpp import ops
 
 
 class Model(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.randn(WIDTH))
+        self.weight = torch.nn.Parameter(torch.randn(32), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + ops.rms_norm(x.relu(), self.weight, 1e-5)
 
-
-model = Model().to(device).eval().requires_grad_(False)
-
-
-def reference(x: Tensor) -> Tensor:
-    return x + F.rms_norm(x.relu(), (WIDTH,), model.weight, 1e-5)
-
-
-def error_of(run: Callable[[Tensor], Tensor], x: Tensor) -> str:
-    return f"largest error {(run(x) - reference(x)).abs().max():.1e} for {list(x.shape)}"
-
-
-example = torch.randn(2, 8, WIDTH, device=device)
-others = [torch.randn(*size, WIDTH, device=device) for size in [(1, 1), (5, 3), (3, 257)]]
-print(error_of(model, example))
-assert_close(model(example), reference(example))
+    def reference(self, x: Tensor) -> Tensor:
+        return x + F.rms_norm(x.relu(), (32,), self.weight, 1e-5)
+""",
+)
 
 # %%
 # Export it
 # ---------
 # ``torch.export`` runs the model on :term:`fake tensors <fake tensor>` and records one
-# :term:`graph`. Every size is fixed at the example's unless you say otherwise, so the next block is
-# wrong to call the result with another shape.
+# :term:`graph`. Every size is fixed at the example's unless you name it as :term:`dynamic <dynamic
+# shape>`. Export then has to prove that the graph holds for all such sizes, and raises an error if
+# your fake kernel pins one, as ``len(x)`` would. ``Dim.AUTO`` would accept that silently. Give
+# these dimensions a size of at least two in the example, because PyTorch treats zero and one as
+# special.
 
-try:
-    # WRONG: nothing says that the batch size and the length may vary.
-    torch.export.export(model, (example,)).module()(others[1])
-except AssertionError as error:
-    print(f"AssertionError: {error}")
-else:
-    raise AssertionError("a static program took another shape")
+terminal.write(
+    "save_model.py",
+    """
+import torch
+from model import Model
+from torch.export import Dim
 
-# %%
-# Name the sizes that vary, which makes them :term:`dynamic <dynamic shape>`. Export then has to
-# prove that the graph holds for all of them, and raises if your fake kernel pins one, as ``len(x)``
-# would. ``Dim.AUTO`` would accept that silently. Give these dimensions a size of at least two in
-# the example, because PyTorch treats zero and one as special.
+from extension_cpp import kernel_device
 
+torch.manual_seed(0)
+device = kernel_device()
+model = Model().to(device).eval()
+
+example = torch.randn(2, 8, 32, device=device)
 shapes = {"x": {0: Dim("batch"), 1: Dim("length")}}
 program = torch.export.export(model, (example,), dynamic_shapes=shapes)
+torch.export.save(program, "exported.pt2")
 
 for node in program.graph.nodes:
     if node.op == "call_function":
-        print(f"{str(node.target):32} -> {list(node.meta['val'].shape)}")
-for x in others:
-    print(error_of(program.module(), x))
-    assert_close(program.module()(x), reference(x))
+        print(f"{node.target} gives the shape {list(node.meta['val'].shape)}")
+
+# For the scripts below: inputs in shapes that export never saw, and the right results.
+inputs = [torch.randn(batch, length, 32, device=device) for batch, length in [(1, 1), (5, 257)]]
+torch.save([(x, model.reference(x)) for x in inputs], "cases.pt")
+""",
+)
+output = terminal.run("python save_model.py")
+assert "extension_cpp.rms_norm.default gives the shape [s" in output
 
 # %%
-# The operator is one node, with symbols in its shape. It stays whole when the rest is lowered to
-# PyTorch's core operators, so whatever runs the graph must be able to call it.
-
-lowered = [node.target for node in program.run_decompositions().graph.nodes]
-print("still in the graph:", torch.ops.extension_cpp.rms_norm.default in lowered)
-assert torch.ops.extension_cpp.rms_norm.default in lowered
-
-# %% setup: A scratch folder, and fresh_process
-# Save it, and load it somewhere else
-# -----------------------------------
-# Loading the file in this process would prove little, because the operator is already registered
-# here. ``fresh_process`` runs a few lines in a new Python that has imported only torch, and checks
-# the ``model`` that they load on shapes that export never saw.
-
-if "scratch" not in globals():  # If this block runs again, the files stay.
-    scratch = tempfile.TemporaryDirectory()
-    atexit.register(scratch.cleanup)
-folder = Path(scratch.name)
-
-CHECK = """
-for x, expected in torch.load("cases.pt"):
-    found = model(x)
-    torch.testing.assert_close(found, expected)
-    print(f"largest error {(found - expected).abs().max():.1e} for {list(x.shape)}")
-"""
-
-
-def last_error(log: str) -> str:
-    errors = re.findall(r"^\w+Error: .*", log, flags=re.MULTILINE)
-    return errors[-1] if errors else log
-
-
-def fresh_process(*lines: str) -> subprocess.CompletedProcess[str]:
-    """Run the lines and the check. Print their output, or the error that they end with."""
-    command = [sys.executable, "-c", "\n".join(["import torch", *lines, CHECK])]
-    # These only skip a slow probe of the CPU, and collect the files that a failed load leaves.
-    env = os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TMPDIR": scratch.name}
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
-    print(last_error(done.stderr) if done.returncode else done.stdout.rstrip())
-    return done
-
-
-# %%
-# Save the program, and the cases for that check. The last line is what the new process will run.
-
-torch.export.save(program, folder / "exported.pt2")
-torch.save([(x, reference(x)) for x in others], folder / "cases.pt")
-
-load_exported = "model = torch.export.load('exported.pt2').module()"
-
-# %%
+# The operator is one node, with symbols in its shape. So whatever runs the graph must be able to
+# call it.
+#
 # The mistake: loading without the operator
 # -----------------------------------------
-# The next block is wrong: it loads the file and does nothing else. The file has the operator's
-# name, but not which package defines it. The exception does not even give the name. The cause is
-# further up, in a long traceback that PyTorch logs as a warning, so the block prints that line too.
+# The script that serves the model does not need ``model.py``. But this draft of it fails.
 
-done = fresh_process(load_exported)  # WRONG: nothing in that process registers the operator.
-print("In the log:", *re.findall(r"failed to resolve \S+ to an operator", done.stderr)[:1])
-assert done.returncode != 0, "the model ran without its operator"
-assert "error when deserializing" in last_error(done.stderr), done.stderr
-assert re.search(r"failed to resolve \S+ to an operator", done.stderr), done.stderr
+terminal.write(
+    "run_model.py",
+    """
+import torch
+
+# WRONG: nothing in this process has registered the operator.
+model = torch.export.load("exported.pt2").module()
+
+for x, expected in torch.load("cases.pt"):
+    print(f"shape {list(x.shape)}: largest error {(model(x) - expected).abs().max():.1e}")
+""",
+)
+output = terminal.run(
+    "python run_model.py", fails=True, keep=r"SerializeError: .* to an operator\.|^RuntimeError.*"
+)
+assert "error when deserializing" in output and "failed to resolve" in output
 
 # %%
+# The file has the operator's name, but not which package defines it. The last exception does not
+# even give the name. The cause is further up, in a long traceback that PyTorch logs as a warning.
+#
+# Save it, and load it somewhere else
+# -----------------------------------
 # The fix is to import the package first. Nothing in the script uses the name, so mark the line
-# before a linter removes it.
+# before a linter removes it. This is the whole script.
 
-done = fresh_process("import extension_cpp  # noqa: F401", load_exported)
-assert done.returncode == 0, done.stderr
+terminal.edit(
+    "run_model.py",
+    (
+        "# WRONG: nothing in this process has registered the operator.\n",
+        "import extension_cpp  # noqa: F401 (the import registers the operator)\n\n",
+    ),
+)
+errors = re.findall(r"error (\S+)", terminal.run("python run_model.py"))
+assert len(errors) == 2 and max(map(float, errors)) < 1e-5
 
 # %%
 # Compile it ahead of time
 # ------------------------
 # :term:`AOTInductor` turns the program into a shared library, in a package that runs without the
-# model's Python code. The options only make this page build faster: leave them out of your own
-# build.
+# model's Python code.
 
-package = torch._inductor.aoti_compile_and_package(
-    program,
-    package_path=str(folder / "compiled.pt2"),
-    inductor_configs={
-        "aot_inductor.compile_wrapper_opt_level": "O0",
-        "aot_inductor.precompile_headers": False,
-        "cpp.vec_isa_ok": False,
-    },
+terminal.write(
+    "compile_model.py",
+    """
+import torch
+
+import extension_cpp  # noqa: F401 (the import registers the operator)
+
+# These only shorten the build of so small a model. Leave them out of your own.
+quick = {"aot_inductor.compile_wrapper_opt_level": "O0", "aot_inductor.precompile_headers": False}
+
+program = torch.export.load("exported.pt2")
+torch._inductor.aoti_compile_and_package(
+    program, package_path="compiled.pt2", inductor_configs=quick
 )
-load_compiled = "model = torch._inductor.aoti_load_package('compiled.pt2')"
+""",
+)
+terminal.run("python compile_model.py")
 
 # %% hidden
 # :term:`Inductor` generated :term:`kernels <kernel>` for the operations around ours. For ours it
@@ -220,7 +175,7 @@ load_compiled = "model = torch._inductor.aoti_load_package('compiled.pt2')"
 # Here is what the package holds. A generated kernel may have ``rms_norm`` in its name because it
 # computes our operator's input, but it holds none of our code.
 
-with zipfile.ZipFile(package) as archive:
+with zipfile.ZipFile(terminal.folder / "compiled.pt2") as archive:
     contents = {name: archive.read(name) for name in archive.namelist()}
 source = b"".join(data for name, data in contents.items() if name.endswith(".cpp")).decode()
 notes = b"".join(data for name, data in contents.items() if name.endswith(".json")).decode()
@@ -261,28 +216,80 @@ ax.text(5.15, 2.0, "dispatcher", va="center", size=11)
 plt.show()
 
 # %%
-# So the package is not self-contained. The next block makes the same mistake, which now has another
-# message.
+# So this script needs the import too. Without it, the error is ``Could not find schema for
+# extension_cpp::rms_norm``.
+#
+# A package also trusts its caller. It was compiled for the example's dtype and :term:`strides
+# <stride>`, and it checks neither. The script makes each input :term:`contiguous`, as the example
+# was, and its last lines show what happens otherwise.
 
-done = fresh_process(load_compiled)  # WRONG: nothing in that process registers the operator.
-assert done.returncode != 0, "the model ran without its operator"
-assert "Could not find schema for extension_cpp::rms_norm" in last_error(done.stderr), done.stderr
+terminal.write(
+    "run_package.py",
+    """
+import torch
+from torch import Tensor
 
-# %%
-# Importing the package would fix it. But nothing is :term:`traced <tracing>` any more, so the fake
-# kernel and the other :term:`rules <rule>` in Python are not needed: the library with the
-# :term:`schema` and the kernel is enough. The schemas are in the CPU library, so that one comes
-# first.
+import extension_cpp  # noqa: F401 (the import registers the operator)
 
-names = ["_cpu", "_cuda"] if device == "cuda" else ["_cpu"]
-libraries = [str(files(extension_cpp) / f"{name}.abi3.so") for name in names]
-done = fresh_process(
-    *(f"torch.ops.load_library({library!r})" for library in libraries),
-    load_compiled,
-    "import sys; print('extension_cpp imported:', 'extension_cpp' in sys.modules)",
+package = torch._inductor.aoti_load_package("compiled.pt2")
+
+
+def model(x: Tensor) -> Tensor:
+    if x.dtype != torch.float32 or x.dim() != 3 or x.shape[2] != 32:
+        raise ValueError(f"expected float32 in the shape (batch, length, 32): {x.dtype}, {x.shape}")
+    return package(x.contiguous())
+
+
+for x, expected in torch.load("cases.pt"):
+    print(f"shape {list(x.shape)}: largest error {(model(x) - expected).abs().max():.1e}")
+
+strided = x.transpose(0, 1).contiguous().transpose(0, 1)  # the same values, in another order
+for name, run in [("with contiguous()", model), ("without it", package)]:
+    print(f"other strides, {name}: largest error {(run(strided) - expected).abs().max():.1e}")
+""",
 )
-assert done.returncode == 0, done.stderr
-assert "extension_cpp imported: False" in done.stdout
+*errors, wrong = map(float, re.findall(r"error (\S+)", terminal.run("python run_package.py")))
+assert len(errors) == 3 and max(errors) < 1e-5 and wrong > 0.01
+
+# %% hidden
+# ``AOTI_RUNTIME_CHECK_INPUTS=1`` makes a package check its inputs itself. That helps you to find a
+# wrong caller, but do not serve with it. It holds each dynamic size to be at least two, and so it
+# refuses a batch of one.
+
+terminal.write("library.txt", extension_cpp.__path__[0])
+terminal.write(
+    "check_claims.py",
+    """
+import os
+import sys
+
+import torch
+
+os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+(one, _), (x, expected) = torch.load("cases.pt")
+try:
+    torch._inductor.aoti_load_package("compiled.pt2")
+except RuntimeError as error:
+    assert "Could not find schema for extension_cpp::rms_norm" in str(error)
+else:
+    raise AssertionError("the package loaded without its operator")
+
+with open("library.txt") as file:
+    folder = file.read()
+for name in ["_cpu", "_cuda"] if x.is_cuda else ["_cpu"]:
+    torch.ops.load_library(f"{folder}/{name}.abi3.so")
+package = torch._inductor.aoti_load_package("compiled.pt2")
+torch.testing.assert_close(package(x), expected)
+assert "extension_cpp" not in sys.modules
+try:
+    package(one)
+except RuntimeError:
+    pass
+else:
+    raise AssertionError("the check of inputs accepted a batch of one")
+""",
+)
+terminal.run("python check_claims.py")
 
 # %%
 # What to ship
@@ -302,86 +309,18 @@ assert "extension_cpp imported: False" in done.stdout
 #    * - All C++
 #      - Its shared library
 #      - Its shared library
-
-# %% finished
-# The finished script
-# -------------------
-# This script exports a model with dynamic sizes, saves it, loads it and runs it on another shape.
-# The two halves share only the file, so the second can move to the program that serves the model.
-
-import tempfile
-from pathlib import Path
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.export import Dim
-
-import extension_cpp  # Both halves need this import, which registers the operator.
-
-
-class Norm(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.randn(16))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return extension_cpp.ops.rms_norm(x, self.weight, 1e-5)
-
-
-device = extension_cpp.kernel_device()
-norm = Norm().to(device).eval()
-
-with tempfile.TemporaryDirectory() as directory:
-    path = Path(directory, "norm.pt2")
-
-    # Export and save. Each size that varies is at least two in the example.
-    exported = torch.export.export(
-        norm,
-        (torch.randn(2, 8, 16, device=device),),
-        dynamic_shapes={"x": {0: Dim("batch"), 1: Dim("length")}},
-    )
-    torch.export.save(exported, path)
-
-    # Load and run.
-    loaded = torch.export.load(path).module()
-    tokens = torch.randn(5, 3, 16, device=device)
-    found = loaded(tokens)
-
-wanted = F.rms_norm(tokens, (16,), norm.weight, 1e-5)
-print(f"shape {list(found.shape)}, first {found[0, 0, 0]:.4f}, expected {wanted[0, 0, 0]:.4f}")
-
-# %% hidden
-assert_close(found, wanted)
-
-# %%
+#
+# Nothing is :term:`traced <tracing>` when a package runs, so it needs no fake kernel and no other
+# :term:`rule`. In place of the import, ``torch.ops.load_library`` on the template's
+# ``_cpu.abi3.so`` is enough, followed by ``_cuda.abi3.so`` for a GPU.
+#
 # Limits
 # ------
-# An AOTInductor package trusts its caller. It was compiled for the example's dtype,
-# :term:`strides <stride>` and fixed sizes, and by default it checks none of them. So make each
-# input :term:`contiguous`, as the example was.
-
-compiled = torch._inductor.aoti_load_package(package)
-transposed = torch.randn(8, 2, WIDTH, device=device).transpose(0, 1)
-print(error_of(compiled, transposed.contiguous()))
-assert_close(compiled(transposed.contiguous()), reference(transposed))
-
-# %%
-# The next block is wrong: it passes the transposed input as it is, and gets wrong numbers.
-
-print(error_of(compiled, transposed))  # WRONG: these are not the strides of the example.
-assert (compiled(transposed) - reference(transposed)).abs().max() > 0.01
-
-# %% hidden
-atexit.register(globals().pop, "compiled", None)  # Dropping it removes its unpacked files.
-
-# %%
-# * Set ``AOTI_RUNTIME_CHECK_INPUTS=1`` in the process that runs the package to get an error there.
 # * The package has no :term:`backward`, and is built for one kind of device.
-# * A saved file calls your operator by its name and schema. Once such files exist, do not rename
-#   the operator or change what an argument means.
+# * A saved file calls your operator by its name and :term:`schema`. Once such files exist, do not
+#   rename the operator or change what an argument means.
 #
 # What to read next
 # -----------------
-# :doc:`/course/cpp/everything_in_cpp` runs such a package from a C++ program, with no Python.
-# :doc:`/course/ship/scaling_out` takes the operator to more than one process.
+# * :doc:`/course/ship/export_to_onnx` exports to a runtime that has no PyTorch in it.
+# * :doc:`/course/cpp/everything_in_cpp` runs a package like this from a C++ program.

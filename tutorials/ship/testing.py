@@ -317,6 +317,58 @@ ax.tick_params(length=0, labeltop=True, labelbottom=False)
 plt.show()
 
 # %%
+# Audit an autograd.Function
+# --------------------------
+# You need not register anything first. The audit also takes an ``autograd.Function``, a plain
+# function or a module, so you can check the code that you have today. This one picks rows from a
+# table. Its backward is wrong, and ``gradcheck`` passes it, because no index in the sample repeats.
+
+
+class PickRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = table.shape
+        return table.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad_table = grad.new_zeros(ctx.shape)
+        grad_table[ctx.saved_tensors[0]] = grad  # WRONG: a row picked twice keeps one gradient
+        return grad_table, None
+
+
+picking = torch.randn(6, 3, dtype=torch.float64, requires_grad=True), torch.tensor([4, 0, 2, 5])
+print("gradcheck passes:", torch.autograd.gradcheck(PickRows.apply, picking))
+picked = audit(PickRows, [picking], lambda table, index: table[index], purpose="training")
+for finding in picked.failures:
+    print(f"{finding.check} {finding.outcome}: {finding.message}")
+    print("for the input", finding.input)
+assert [finding.check for finding in picked.failures] == ["backward"]
+
+# %%
+# With ``index_add`` in the backward, the same audit passes. The checks that are about a
+# registration, such as that of the fake kernel, are not run until you make it an operator.
+
+
+class PickRowsFixed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = table.shape
+        return table.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape).index_add(0, ctx.saved_tensors[0], grad), None
+
+
+picks = [(torch.randn(6, 3), torch.tensor([4, 0, 2, 5]))]
+mended = audit(PickRowsFixed, picks, lambda table, index: table[index], purpose="training")
+print(str(mended).splitlines()[0])
+assert mended.ok and mended["backward"].outcome == "passed"
+
+# %%
 # Keep it in your tests
 # ---------------------
 # One line in a pytest file gives a test for each check:

@@ -2,12 +2,12 @@
 Train a transformer
 ===================
 
-Train a small transformer twice from the same start, once with our RMSNorm and once with the
-built-in one, and compare the losses and the step times.
+Train a small transformer with our RMSNorm and with the built-in one, and compare them. Then give it
+our attention, and let it generate through our int8 cache.
 
-:You will build: A drop-in module around ``rms_norm`` from ``extension_cpp``, and a comparison that
-    shows why a falling loss proves little.
-:You need: torch, matplotlib, extension_cpp
+:You will build: A model that uses ``rms_norm``, ``attention`` and ``kv_cache_write``, and a
+    comparison that shows why a falling loss proves little.
+:You need: torch, numpy, matplotlib, extension_cpp
 :Read first: :doc:`/course/ship/testing`
 
 This is the last test of an :term:`operator`: it sits in a real model, gets whatever tensors and
@@ -36,6 +36,8 @@ torch.manual_seed(0)
 
 # %% setup: Imports and the device
 import copy
+import importlib.util
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -48,6 +50,9 @@ import extension_cpp
 from extension_cpp import ops
 
 device = extension_cpp.kernel_device()
+if device == "cpu":  # Triton reads this when it is imported, and training imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if this is left unsaid.
 
 # %%
 # The data
@@ -91,9 +96,12 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
-        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        attended = self.attend(*qkv.permute(2, 0, 3, 1, 4))
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
 class Transformer(nn.Module):
@@ -288,6 +296,73 @@ with torch.autocast(device, torch.bfloat16):
     mixed = [loss_of(model, test_batch) for model in (trained["ours"], twin)]
 print(f"autocast: loss {mixed[0]:.3f}, expected {mixed[1]:.3f}")
 assert_close(*mixed, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-3)
+
+# %%
+# Our attention
+# -------------
+# The same comparison of one step tests the :doc:`Triton attention </course/triton/attention>`. It
+# gets three strided views of one tensor here, as it would in any model. This block needs the
+# :doc:`extension_triton template </docs/extension_triton>`. Without a GPU its kernels are
+# interpreted, which is too slow to train with.
+
+if importlib.util.find_spec("triton") and importlib.util.find_spec("extension_triton"):
+    import extension_triton
+
+    where = extension_triton.kernel_device()
+    plain, fused = copy.deepcopy(twin).to(where), copy.deepcopy(twin).to(where)
+    for block in fused.blocks:
+        block.attend = lambda q, k, v: extension_triton.ops.attention(q, k, v, causal=True)
+    found, wanted = (gradients(model, test_batch[:2].to(where)) for model in (fused, plain))
+    error = (found - wanted).norm() / wanted.norm()
+    print(f"{extension_triton.kernel_mode()} kernels: relative error of the gradient {error:.1e}")
+    assert error < 1e-4
+else:
+    print("not run: this block needs Triton and extension_triton")
+
+# %%
+# Generate through a cache
+# ------------------------
+# ``accuracy`` ran the whole sequence again for each new digit. With a :term:`KV cache`, a step
+# needs only the newest token. Here each sequence has one page, and :doc:`kv_cache_write
+# </course/cpp/kv_cache>` stores the token's key and value in its slot. Test with a float32 cache
+# first, which must change nothing. Only then quantise, so that you know what is rounding and what
+# is a fault.
+
+
+class CachedAttention:
+    def __init__(self, sequences: int, dtype: torch.dtype) -> None:
+        shape = sequences, 2 * COUNT, 2, HEADS, WIDTH // HEADS  # the 2 is for keys and values
+        self.cache, self.length = torch.zeros(shape, dtype=dtype, device=device), 0
+        self.scale = torch.tensor(1 / 16, device=device) if dtype == torch.int8 else None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        slots = torch.arange(len(q), device=device) * 2 * COUNT + self.length
+        ops.kv_cache_write(self.cache, torch.stack([k[:, :, 0], v[:, :, 0]], 1), slots, self.scale)
+        self.length += 1
+        seen = self.cache[:, : self.length].permute(2, 0, 3, 1, 4)
+        keys, values = seen if self.scale is None else seen * self.scale
+        return F.scaled_dot_product_attention(q, keys, values)  # the newest token sees them all
+
+
+@torch.inference_mode()
+def cached_accuracy(model: nn.Module, batch: Tensor, dtype: torch.dtype) -> float:
+    model, tokens = copy.deepcopy(model), batch.clone()
+    for block in model.blocks:
+        block.attend = CachedAttention(len(batch), dtype)
+    for position in range(2 * COUNT - 1):
+        x = model.blocks(model.tokens(tokens[:, position, None]) + model.positions[position])
+        if position >= COUNT - 1:
+            tokens[:, position + 1] = model.head(model.norm(x[:, 0])).argmax(-1)
+    return (tokens == batch)[:, COUNT:].float().mean().item()
+
+
+scores = {"no cache": accuracy(trained["ours"], test_batch)}
+for dtype in (torch.float32, torch.int8):
+    scores[f"{dtype} cache"] = cached_accuracy(trained["ours"], test_batch, dtype)
+for name, score in scores.items():
+    print(f"{name}: digits right {score:.1%}")
+assert scores["torch.float32 cache"] == scores["no cache"]
+assert abs(scores["torch.int8 cache"] - scores["no cache"]) < 0.02
 
 # %% finished
 # The finished module

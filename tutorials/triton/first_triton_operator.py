@@ -2,66 +2,65 @@
 A first Triton operator
 =======================
 
-Write ``a * b + c`` as a Triton kernel, give it to PyTorch in three ways, and see what the compiler
-gets from each.
+Write ``a * b + c`` as a Triton kernel, and make it an operator that trains, compiles and exports.
+Then do the same with an index, two results and a write.
 
-:You will build: ``my_ops::muladd``, an operator that runs a Triton kernel, with a gradient and a
-   CPU implementation.
-:You need: torch, triton, numpy, matplotlib
+:You will build: ``my_ops::muladd``, an operator that runs a Triton kernel on a GPU and plain
+   PyTorch on a CPU, with a gradient and tests.
+:You need: torch, triton, numpy, matplotlib, opwright
 :Read first: :doc:`/course/python/first_operator` and :doc:`/course/python/autograd`
 
 A :term:`Triton` :term:`kernel` is a Python function that is compiled for a GPU. At the end of this
 page you will have one as an :term:`operator`, and will know when a bare kernel is enough. You need
-no GPU: without one, Triton's interpreter runs the same kernel on CPU tensors.
+no GPU.
 """
 
 # %% hidden
 import os
 
-import torch
-
-# The next cell shows the reader these two settings. They must also precede the imports below.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # saves a search for vector instructions
 
 try:
     import matplotlib.pyplot as plt
     import triton
-except ModuleNotFoundError as error:
-    raise SystemExit("This page needs more: run `pip install triton matplotlib`.") from error
 
+    import opwright
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"This page needs {error.name}: run `pip install . triton numpy matplotlib` in Opwright's "
+        "source folder."
+    ) from error
+
+import torch
 from torch.testing import assert_close
 
 KERNEL = "triton_kernel_wrapper_functional"
 torch.manual_seed(0)
 
 # %%
-# Run this block first, in a new process, because ``TRITON_INTERPRET`` has no effect once Triton has
-# been imported. Triton also reads a kernel's source code, so run the blocks from a file or in a
-# notebook, and not at Python's ``>>>`` prompt.
+# Triton reads a kernel's source code, so run the blocks from a file or in a notebook, and not at
+# Python's ``>>>`` prompt.
+#
+# This page launches every kernel inside ``with gpu():``. If you have a GPU, that does nothing. If
+# not, it turns on Opwright's :term:`emulator`, which runs the same kernel on CPU tensors and checks
+# every load and store. The operator itself does not depend on Opwright.
 
-import os
+import contextlib
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-# Triton reads this when it is imported, and parts of torch import it. So set it first.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-# Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
-os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-
 import triton
 import triton.language as tl
 from functorch.compile import aot_function, make_boxed_func
 from torch import Tensor
 from torch.library import custom_op, triton_op, wrap_triton
-from triton.backends.compiler import GPUTarget
 
-device = "cpu" if triton.knobs.runtime.interpret else "cuda"
+import opwright
+from opwright.emulator import emulate
+
+device = "cuda" if torch.cuda.is_available() and not triton.knobs.runtime.interpret else "cpu"
+gpu = contextlib.nullcontext if device == "cuda" else emulate
 
 # %%
 # The reference
@@ -86,7 +85,8 @@ a, b = torch.randn(2, 37, 61, device=device).unbind()
 # %%
 # The kernel
 # ----------
-# A launch starts a *grid* of *programs*. All run the same code, each on its own block of elements.
+# A launch starts a :term:`grid` of *programs*. All run the same code, each on its own block of
+# elements.
 
 
 @triton.jit
@@ -130,22 +130,12 @@ ax.invert_yaxis()
 plt.show()
 
 # %%
-# Without a GPU, PyTorch needs two things before it can :term:`trace <tracing>` this kernel: an
-# object of Triton's compiled kind, and the name of a GPU to analyse the kernel for. Run this block
-# again whenever you define the kernel again. With a GPU, it does nothing.
-
-if device == "cpu":
-    interpreted = muladd_kernel
-    muladd_kernel = triton.JITFunction(interpreted.fn)  # what PyTorch traces ...
-    muladd_kernel.run = interpreted.run  # ... while the interpreter still does the running
-    sm_90 = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: sm_90))
-
-# %%
 # A bare kernel
 # -------------
-# The shortest :term:`launcher` allocates the result and starts enough programs to cover it. This
-# one is wrong, although it gives the right result here.
+# The shortest :term:`launcher` allocates the result and starts enough programs to cover it. It
+# gives the right result for ``a`` and ``b``, and is silently wrong in two ways. The kernel sees
+# pointers and no :term:`strides <stride>`, so it reads a transposed tensor in the wrong order. And
+# :term:`autograd` does not know that anything happened, so this part of a loss gives no gradient.
 
 
 def bare(a: Tensor, b: Tensor, c: float) -> Tensor:
@@ -155,36 +145,40 @@ def bare(a: Tensor, b: Tensor, c: float) -> Tensor:
     return out
 
 
-print(report(bare(a, b, 0.5), reference(a, b, 0.5)))
-assert_close(bare(a, b, 0.5), reference(a, b, 0.5))
-
-# %%
-# It looks finished, and is silently wrong in two ways. The kernel sees pointers and no
-# :term:`strides <stride>`, so it reads a transposed tensor in the wrong order. And :term:`autograd`
-# does not know that anything happened, so this part of a loss gives no gradient.
-
-# WRONG: the kernel reads a.T as if it were a.
-wrong = ~torch.isclose(bare(a.T, b.T, 0.5), reference(a.T, b.T, 0.5), atol=1e-5)
-print(f"transposed input: {wrong.float().mean():.0%} of the elements are wrong")
-assert wrong.any()
-
 leaf = a.clone().requires_grad_()
-(bare(leaf, b, 0.5).sum() + leaf.sum()).backward()  # WRONG: only leaf.sum() gives a gradient
+with gpu():
+    plain, transposed = bare(a, b, 0.5), bare(a.T, b.T, 0.5)
+    (bare(leaf, b, 0.5).sum() + leaf.sum()).backward()
+print("plain input:", report(plain, reference(a, b, 0.5)))
+print("transposed input:", report(transposed, reference(a.T, b.T, 0.5)))
 print(f"gradient: {leaf.grad[0, 0]:.3f}, expected {b[0, 0] + 1:.3f}")
+assert_close(plain, reference(a, b, 0.5))
+assert not torch.allclose(transposed, reference(a.T, b.T, 0.5), atol=1e-5)
 assert not torch.allclose(leaf.grad, b + 1)
 
 # %%
+# Make it an operator
+# -------------------
+# .. formerly:: Two kinds of operator
+#
 # The first fault is the launcher's to fix. It must refuse what the kernel cannot do, lay out the
-# memory as the kernel expects, and choose the GPU: Triton launches on the current one, wherever
-# the tensors are. ``wrap_triton`` changes nothing in an ordinary call. It lets a tracer record the
-# launch.
+# memory as the kernel expects, and choose the GPU: Triton launches on the current one, wherever the
+# tensors are.
+#
+# For the second fault, ``triton_op`` makes the launcher an operator, to which you can attach
+# :term:`rules <rule>`. It reads the :term:`schema` from the type annotations. The compiler
+# :term:`traces <tracing>` the body, so you write no :term:`fake kernel`. In return the body may
+# hold only PyTorch operators and kernels in ``wrap_triton``, and cannot read a tensor's values.
 
 
-def launch(a: Tensor, b: Tensor, c: float) -> Tensor:
+def check(a: Tensor, b: Tensor) -> None:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         raise ValueError("muladd: a and b must have one shape, dtype and device")
     if a.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"muladd: expected float32, float16 or bfloat16, got {a.dtype}")
+
+
+def launch(a: Tensor, b: Tensor, c: float) -> Tensor:
     out = a.new_empty(a.shape)
     grid = (triton.cdiv(a.numel(), BLOCK),)
     with torch.cuda.device_of(a):
@@ -192,40 +186,19 @@ def launch(a: Tensor, b: Tensor, c: float) -> Tensor:
     return out
 
 
-print("transposed input:", report(launch(a.T, b.T, 0.5), reference(a.T, b.T, 0.5)))
-assert_close(launch(a.T, b.T, 0.5), reference(a.T, b.T, 0.5))
-
-# %%
-# Two kinds of operator
-# ---------------------
-# For the second fault, make the launcher an operator, to which you can attach
-# :term:`rules <rule>`. With ``custom_op`` the body is hidden from PyTorch, so it needs a
-# :term:`fake kernel` to describe the result.
-
-
-@custom_op("course::muladd_opaque", mutates_args=())
-def muladd_opaque(a: Tensor, b: Tensor, c: float) -> Tensor:
-    return launch(a, b, c)
-
-
-@muladd_opaque.register_fake
-def _(a: Tensor, b: Tensor, c: float) -> Tensor:
-    return a.new_empty(a.shape)
-
-
-# %%
-# With ``triton_op`` PyTorch traces the body, which therefore serves as the fake kernel too. It may
-# hold only PyTorch operators and kernels in ``wrap_triton``, and cannot read a tensor's values.
-
-
 @triton_op("course::muladd", mutates_args=())
 def muladd(a: Tensor, b: Tensor, c: float) -> Tensor:
+    check(a, b)
     return launch(a, b, c)
 
 
 # %%
-# Both take a gradient formula, the :term:`backward`, in the same way. With it, the gradient that
-# the bare kernel lost comes out right.
+# Use ``wrap_triton`` only inside a ``triton_op``. There an ordinary call launches the kernel
+# directly. Anywhere else, every call goes through the tracing machinery, which is slower and adds
+# an entry to a table that is never emptied.
+#
+# Two functions give the operator its :term:`backward`. The first saves what the second needs, and
+# the second returns a gradient for each argument. Now both faults are gone.
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -234,31 +207,58 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     a, b = ctx.saved_tensors
-    return grad * b, grad * a, None
+    return grad * b, grad * a, None  # c is a number, and has no gradient
 
 
-for name, op in {"custom_op": muladd_opaque, "triton_op": muladd}.items():
-    op.register_autograd(backward, setup_context=setup_context)
-    leaf = a.clone().requires_grad_()
-    (op(leaf, b, 0.5).sum() + leaf.sum()).backward()
-    print(f"{name}: gradient {leaf.grad[0, 0]:.3f}, expected {b[0, 0] + 1:.3f}")
-    assert_close(leaf.grad, b + 1)
+muladd.register_autograd(backward, setup_context=setup_context)
+
+leaf = a.clone().requires_grad_()
+with gpu():
+    transposed = muladd(a.T, b.T, 0.5)
+    (muladd(leaf, b, 0.5).sum() + leaf.sum()).backward()
+print("transposed input:", report(transposed, reference(a.T, b.T, 0.5)))
+print(f"gradient: {leaf.grad[0, 0]:.3f}, expected {b[0, 0] + 1:.3f}")
+assert_close(transposed, reference(a.T, b.T, 0.5))
+assert_close(leaf.grad, b + 1)
 
 # %% hidden
-inputs = a.T.clone().requires_grad_(), b.T.clone().requires_grad_()
-grad = torch.randn_like(a.T)
-for op in (muladd_opaque, muladd):
-    result, expected = op(*inputs, 0.5), reference(*inputs, 0.5)
-    assert_close(result, expected)
-    assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (result, expected)))
-    torch.library.opcheck(op, (*inputs, 0.5))
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+with gpu():
+    for function, growth in [(muladd, 0), (launch, 1)]:
+        before = len(kernel_side_table.constant_args)
+        function(a, b, 0.5)
+        if isinstance(muladd_kernel, triton.JITFunction):  # not so with TRITON_INTERPRET=1
+            assert len(kernel_side_table.constant_args) - before == growth
+
+# %% test
+# Test it
+# -------
+# You found those faults because this page told you where to look. The :term:`audit` looks for you.
+# From one sample, it tries other layouts, sizes and dtypes, and checks the gradient and compiled
+# code. It turns the emulator on by itself when there is no GPU. ``purpose="training"`` asks for the
+# ordinary gradient, and not for :term:`forward mode` or second derivatives.
+
+sample = torch.randn(5, 3, device=device), torch.randn(5, 3, device=device), 0.5
+findings = opwright.audit(muladd, [sample], reference, purpose="training")
+assert findings.ok, str(findings)
+print(str(findings).splitlines()[0])
 
 # %%
 # What the compiler sees
 # ----------------------
-# ``aot_function`` is the stage of ``torch.compile`` that makes the :term:`graph` for
-# :term:`Inductor`. Here its compiler only notes the calls in that graph. The second argument is
-# transposed, so the launcher has to copy it.
+# The other way to make an operator is ``custom_op``. It hides its body from the compiler, and so
+# needs a fake kernel. To compare the two, this block uses ``aot_function``, the stage of
+# ``torch.compile`` that makes the :term:`graph` for :term:`Inductor`, and lists the calls in that
+# graph. The second argument is transposed, so the launcher has to copy it.
+
+
+@custom_op("course::muladd_opaque", mutates_args=())
+def muladd_opaque(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return muladd(a, b, c)
+
+
+muladd_opaque.register_fake(lambda a, b, c: a.new_empty(a.shape))
 
 
 def calls_in(graph: torch.fx.Graph) -> list[str]:
@@ -278,20 +278,17 @@ def traced(function: Callable[..., Tensor], a: Tensor, b: Tensor) -> list[str]:
 
 
 strided = b.T.contiguous().T
-routes = {"launcher": launch, "custom_op": muladd_opaque, "triton_op": muladd}
-seen = {name: traced(function, a, strided) for name, function in routes.items()}
+with gpu():
+    seen = {"custom_op": traced(muladd_opaque, a, strided), "triton_op": traced(muladd, a, strided)}
 for name, calls in seen.items():
-    print(f"{name:10} {', '.join(calls)}")
-
-assert seen["custom_op"] == ["course.muladd_opaque"]
-assert KERNEL in seen["triton_op"] and seen["triton_op"] == seen["launcher"]
+    print(f"{name}: {', '.join(calls)}")
+assert seen["custom_op"] == ["course.muladd_opaque"] and KERNEL in seen["triton_op"]
 
 # %%
 # The ``custom_op`` is one closed box, which compiled code calls through the :term:`dispatcher` and
-# your Python. The ``triton_op`` has dissolved into the same graph as the plain launcher, where
+# your Python. The ``triton_op`` has dissolved into its steps, of which
 # ``triton_kernel_wrapper_functional`` is the launch. So Inductor plans the allocation, can fuse the
-# copy into whatever produced ``b``, and launches the kernel itself. By default it leaves the
-# kernel's code as it is.
+# copy into whatever produced ``b``, and launches the kernel itself.
 #
 # ``torch.export`` keeps even a ``triton_op`` whole, so a saved program holds its name and no
 # Triton source.
@@ -302,16 +299,13 @@ class Model(torch.nn.Module):
         return muladd(a, b, 0.5)
 
 
-exported = torch.export.export(Model(), (a, b))
+with gpu():
+    exported = torch.export.export(Model(), (a, b))
+    compiled = torch.compile(Model(), fullgraph=True)(a, strided)
 print("the exported graph calls", *calls_in(exported.graph))
+print("compiled:", report(compiled, reference(a, b, 0.5)))
 assert calls_in(exported.graph) == ["course.muladd"]
-assert_close(exported.module()(a, b), reference(a, b, 0.5))
-
-# Inductor cannot build an interpreted kernel. "aot_eager" runs the same graph as it stands.
-backend = "inductor" if device == "cuda" else "aot_eager"
-compiled = torch.compile(Model(), backend=backend, fullgraph=True)
-print("compiled:", report(compiled(a, strided), reference(a, b, 0.5)))
-assert_close(compiled(a, strided), reference(a, b, 0.5))
+assert_close(compiled, reference(a, b, 0.5))
 
 # %%
 # .. list-table::
@@ -329,10 +323,9 @@ assert_close(compiled(a, strided), reference(a, b, 0.5))
 #
 # Add a CPU kernel
 # ----------------
-# Your users' CPU tensors have no interpreter behind them. The obvious way to serve them is
-# ``register_kernel``. In eager mode it works, but the next block is wrong for compiled code.
-
-cpu_calls = []
+# Outside the emulator, Triton cannot run on CPU tensors. The obvious way to serve them is
+# ``register_kernel("cpu")``. In eager mode that works. But the compiler opens a ``triton_op``
+# before any device is looked at, so compiled code still launches the Triton kernel, and fails.
 
 
 @triton_op("course::muladd_registered", mutates_args=())
@@ -340,72 +333,27 @@ def muladd_registered(a: Tensor, b: Tensor, c: float) -> Tensor:
     return launch(a, b, c)
 
 
-@muladd_registered.register_kernel("cpu")  # WRONG: the compiler never looks at this kernel
-def muladd_cpu(a: Tensor, b: Tensor, c: float) -> Tensor:
-    cpu_calls.append(a.shape)
-    return reference(a, b, c).contiguous()
+muladd_registered.register_kernel("cpu", reference)  # WRONG: the compiler never looks at this
 
-
-result, expected = muladd_registered(a.cpu(), b.cpu(), 0.5), reference(a.cpu(), b.cpu(), 0.5)
-print(f"calls of the CPU kernel: {len(cpu_calls)}; {report(result, expected)}")
-assert_close(result, expected)
-assert len(cpu_calls) == 1
-
-# %%
-# The compiler opens a ``triton_op`` before any device is looked at. So the graph below is wrong:
-# for the same CPU tensors it still launches the Triton kernel, which fails once nothing interprets
-# it.
-
-calls = traced(muladd_registered, a.cpu(), b.cpu())  # WRONG: a Triton launch on CPU tensors
-print("with register_kernel:", ", ".join(calls))
-assert KERNEL in calls and len(cpu_calls) == 1
-
-# %%
-# So choose in the body, which both eager mode and the compiler go through. Return the same strides
-# from both branches. A CPU kernel that cannot be traced goes in a ``custom_op`` of its own, called
-# from that branch.
-
-
-@triton_op("course::muladd_anywhere", mutates_args=())
-def muladd_anywhere(a: Tensor, b: Tensor, c: float) -> Tensor:
-    if a.is_cpu:
-        return reference(a, b, c).contiguous()
-    return launch(a, b, c)
-
-
-muladd_anywhere.register_autograd(backward, setup_context=setup_context)
-
-calls = traced(muladd_anywhere, a.cpu(), b.cpu())
-print("with a branch:", ", ".join(calls))
-assert KERNEL not in calls
-
-# %% hidden
-for where in {"cpu", device}:
-    x, y = (t.detach().to(where).requires_grad_() for t in inputs)
-    result = muladd_anywhere(x, y, 0.5)
-    assert_close(result, reference(x, y, 0.5))
-    assert_close(torch.autograd.grad(result.sum(), (x, y)), (y, x))
-    torch.library.opcheck(muladd_anywhere, (x, y, 0.5))
+print("eager:", report(muladd_registered(a.cpu(), b.cpu(), 0.5), reference(a, b, 0.5).cpu()))
+with gpu():
+    calls = traced(muladd_registered, a.cpu(), b.cpu())
+print("the graph for CPU tensors:", ", ".join(calls))
+assert KERNEL in calls
 
 # %% finished
+# So choose in the body, which both eager mode and the compiler go through. Put the branch after the
+# checks, so that a call which a GPU would refuse is refused on a CPU too. Give both branches the
+# same precision and the same strides.
+#
 # The finished operator
 # ---------------------
-# This block holds the kernel, its launcher, the checks, the CPU branch and the backward. The body
-# of the ``triton_op`` is also its fake kernel. Run the block from a file or a notebook cell, and
-# keep its first lines ahead of anything that imports Triton.
-#
-# CPU tensors take the operator's PyTorch branch. So the block also calls the launcher directly,
-# which tests the kernel under the interpreter if you have no GPU.
+# This block holds the kernel, the checks, the CPU branch and the backward. It needs only torch and
+# Triton. On a machine with no GPU it runs, compiled, through the CPU branch.
 
-import os
 from typing import Any
 
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # only for testing the kernel without a GPU
-os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -455,51 +403,120 @@ def my_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 
 my_muladd.register_autograd(my_backward, setup_context=my_setup_context)
 
-device = "cpu" if triton.knobs.runtime.interpret else "cuda"
-x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=device, requires_grad=True)
-y = my_muladd(x.T, x, 0.5)
+where = "cuda" if torch.cuda.is_available() else "cpu"
+x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=where, requires_grad=True)
+y = torch.compile(lambda x: my_muladd(x.T, x, 0.5), fullgraph=True)(x)
 y.sum().backward()
-print(f"operator {y.tolist()}, expected {(x.T * x + 0.5).tolist()}")
-print(f"launcher {launch_my_muladd(x.T, x, 0.5).tolist()}")
+print(f"compiled on {where}: {y.tolist()}, expected {(x.T * x + 0.5).tolist()}")
 print(f"gradient {x.grad.tolist()}, expected {(2 * x.T).tolist()}")
 
 # %% hidden
+assert_close(y, x.T * x + 0.5)
+assert_close(x.grad, 2 * x.T.detach())
 for dtype in (torch.float32, torch.float16):
     pair = a.to(dtype).T, b.T.to(dtype).contiguous()
     expected = reference(pair[0].float(), pair[1].float(), 0.5).to(dtype)
-    results = my_muladd(*pair, 0.5), launch_my_muladd(*pair, 0.5)
-    assert_close(results, (expected, expected))
+    with gpu():
+        results = my_muladd(*(t.cpu() for t in pair), 0.5), launch_my_muladd(*pair, 0.5).cpu()
+    assert_close(results, (expected.cpu(), expected.cpu()))
     assert results[0].stride() == results[1].stride()
-
-for where in {"cpu", device}:
-    x, y = (t.detach().to(where).requires_grad_() for t in inputs)
-    assert_close(torch.autograd.grad(my_muladd(x, y, 0.5).sum(), (x, y)), (y, x))
-    torch.library.opcheck(my_muladd, (x, y, 0.5))
+torch.library.opcheck(my_muladd, (a.cpu().T.requires_grad_(), b.cpu().T, 0.5))
 
 for pair in [(a, b[0]), (a.double(), b.double())]:
     try:
-        my_muladd(*pair, 0.5)
+        my_muladd(*(t.cpu() for t in pair), 0.5)
     except (ValueError, TypeError) as error:
         assert "muladd:" in str(error)
     else:
-        raise AssertionError("the operator accepted what its kernel cannot do")
+        raise AssertionError("the CPU branch accepted what the kernel cannot do")
+
+# %% test
+# With that branch, CPU tensors never reach the kernel, even in the emulator. So on a machine with
+# no GPU, audit the launcher as well as the operator. The audit takes a plain function too.
+#
+# Now write yours
+# ---------------
+# This operator has what yours is likely to have: an integer index, two results, and a write. It
+# adds each row of ``values`` to the row of ``cache`` that ``slots`` names, and returns the smallest
+# and the largest value that it added there. One program takes one row.
+
+
+@triton.jit
+def deposit_kernel(
+    cache: tl.tensor,
+    slots: tl.tensor,
+    values: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + i).to(tl.int64)
+    is_valid = (slot >= 0) & (slot < rows)  # never follow an index that you have not checked
+    smallest, largest = float("inf"), -float("inf")
+    for start in range(0, width, BLOCK):  # a row may be longer than a block
+        columns = start + tl.arange(0, BLOCK).to(tl.int64)
+        mask = columns < width
+        row = tl.load(values + i * width + columns, mask)
+        # Two programs can have the same slot, so a load and a store would lose one of the rows.
+        tl.atomic_add(cache + slot * row_stride + columns * column_stride, row, mask & is_valid)
+        smallest = tl.minimum(smallest, tl.min(tl.where(mask, row, float("inf"))))
+        largest = tl.maximum(largest, tl.max(tl.where(mask, row, -float("inf"))))
+    tl.store(low + i, smallest)
+    tl.store(high + i, largest)
+
+
+# Name each argument that you write to, or the compiler may drop or move the write.
+@triton_op("course::deposit", mutates_args={"cache"})
+def deposit(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    if cache.dim() != 2 or slots.dim() != 1 or values.shape != (*slots.shape, cache.shape[1]):
+        raise ValueError("deposit: expected the shapes (rows, width), (count,) and (count, width)")
+    if (cache.dtype, slots.dtype, values.dtype) != (torch.float32, torch.int64, torch.float32):
+        raise TypeError("deposit: expected float32 tensors and int64 slots")
+    low, high = values.new_empty(slots.shape), values.new_empty(slots.shape)
+    inputs = slots.contiguous(), values.contiguous()
+    with torch.cuda.device_of(cache):
+        # Pass the strides of a tensor that you write to. contiguous() would give you a copy.
+        wrap_triton(deposit_kernel)[(slots.shape[0],)](
+            cache, *inputs, low, high, *cache.shape, *cache.stride(), BLOCK=1024
+        )
+    return low, high
+
+
+def deposit_reference(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    cache.index_add_(0, slots, values)
+    return values.amin(1), values.amax(1)
+
+
+sample = torch.randn(7, 3), torch.tensor([6, 0, 2, 0, 4]), torch.randn(5, 3)
+sample = tuple(t.to(device) for t in sample)
+checks = ["reference", "layouts", "mutation", "compile", "kernel_fault"]  # leave out to run all
+findings = opwright.audit(deposit, [sample], deposit_reference, purpose="inference", only=checks)
+assert findings.ok, str(findings)
+for name in checks:
+    print(f"{name} {findings[name].outcome}: {findings[name].message}")
 
 # %%
+# An operator that writes to an argument cannot have a backward. If yours returns two tensors and
+# writes to nothing, its backward takes two gradients, as in ``backward(ctx, grad_low, grad_high)``.
+# It returns ``None`` for an index. To save a result for it, use the ``output`` argument of
+# ``setup_context``, which is then a tuple.
+#
 # Limits
 # ------
-# * The interpreter checks your arithmetic and indexing. It shows no race and no speed, does not
-#   report a store beyond the end of a tensor, and accepts some code that the compiler refuses.
-# * The block that makes an interpreted kernel traceable is enough only for a kernel that calls no
-#   other ``triton.jit`` function, and ``tl.sum`` is one.
-# * This operator has no float64, :term:`broadcasting`, :term:`forward mode` or vmap rule.
-#
-# The ``extension_triton`` :term:`template` closes these gaps, as far as a CPU can. This is its
-# launcher for the same operator:
-#
-# .. native:: extension_triton/src/extension_triton/ops/mymuladd.py launcher
+# * The emulator checks your arithmetic and indexing. It shows no speed and no race between Triton
+#   programs, and it accepts some code that Triton's compiler refuses. Run your tests on a GPU
+#   before you ship.
+# * ``muladd`` has no float64, :term:`broadcasting`, forward mode or :term:`vmap` rule. The one in
+#   the :doc:`extension_triton template </docs/extension_triton>` has them all.
+# * ``deposit`` silently skips a slot that is out of range. ``tl.device_assert`` can report it, but
+#   Triton compiles that in only when the environment variable ``TRITON_DEBUG`` is 1.
 #
 # What to read next
 # -----------------
-# :doc:`/course/triton/triton_rms_norm` writes a kernel that is worth having, with its backward and
-# autotuning. To start your own project from the template, run
-# ``opwright new my_ops --template triton``.
+# :doc:`/course/triton/triton_rms_norm` writes a backward kernel, and autotunes. To start a package
+# with tests, run ``opwright new my-ops --template triton``.

@@ -10,10 +10,11 @@ autotuning invites: a wrong first gradient, and tuning again for every batch siz
 :You need: torch, triton, numpy, matplotlib, extension_triton
 :Read first: :doc:`/course/triton/first_triton_operator`
 
-In :term:`eager mode`, PyTorch code for RMSNorm passes over the activations several times, and its
-:term:`backward` many more. A :term:`fused <fusion>` :term:`kernel` reads each input once and writes
-each result once. At the end of this page you will have such an :term:`operator`, and will have seen
-what the ``extension_triton`` :term:`template` adds to it.
+Written out in PyTorch, RMSNorm passes over the activations several times, and its :term:`backward`
+many more. A :term:`fused <fusion>` :term:`kernel` reads each input once and writes each result
+once. On CUDA, PyTorch's own ``F.rms_norm`` is already fused, so do not expect to beat it. This
+:term:`operator` is the pattern for a norm that PyTorch lacks, such as one with a gate or a residual
+added. The page ends with what the ``extension_triton`` :term:`template` adds to it.
 """
 
 # %% hidden
@@ -570,7 +571,6 @@ assert passed
 #
 # What to read next
 # -----------------
-# :doc:`/course/ship/testing` :term:`audits <audit>` an operator for the faults that ``opcheck``
-# misses.
+# :doc:`/course/triton/attention` works on tiles, and returns two tensors.
 # :doc:`/course/cpp/cuda_kernel` writes the same operator in CUDA, and :doc:`/docs/kernels` says
 # where each kernel has run.

@@ -54,6 +54,7 @@ struct Simd {
 };
 // [/lanes]
 
+// [for_each]
 // Calls `body(lanes, i)` over [0, n): with whole vectors, then with single elements.
 template <typename T, typename S, typename Body>
 void for_each(S simd, int64_t n, Body body) {
@@ -63,6 +64,7 @@ void for_each(S simd, int64_t n, Body body) {
   for (; i + width <= n; i += width) body(simd, i);
   for (; i < n; ++i) body(Scalar{}, i);
 }
+// [/for_each]
 
 // Asks for `p[i]` to be brought into the cache. It is only a hint, so `i` may be past the end.
 template <typename T>

@@ -189,9 +189,11 @@ std::tuple<Tensor, Tensor> rms_norm_backward_cuda(const Tensor& grad, const Tens
 
 }  // namespace
 
+// [register]
 STABLE_TORCH_LIBRARY_IMPL(extension_cpp, CUDA, m) {
   m.impl("rms_norm", TORCH_BOX(&rms_norm_cuda));
   m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_cuda));
 }
+// [/register]
 
 }  // namespace extension_cpp

@@ -1,0 +1,282 @@
+"""
+Races, overruns and overflows
+=============================
+
+Find the three faults that a GPU hides best, on a machine that has no GPU: a read past the end, two
+threads on one address, and an index that wraps at 32 bits.
+
+:You will build: ``histogram``, a CUDA operator that counts bytes. Its first draft passes a test and
+   has all three faults.
+:You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
+:Read first: :doc:`/course/cpp/first_cuda_operator`
+
+On a GPU, each of these faults usually gives the right answer in a small test, and a wrong one in
+production. Opwright's :term:`emulator` runs the :term:`kernel` on the CPU and watches every load
+and store, so it stops at the fault itself and names the line.
+"""
+
+# %% hidden
+try:
+    import matplotlib.pyplot as plt
+
+    import extension_cpp
+    import opwright
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"This page needs {error.name}: run `pip install . ./extension_cpp matplotlib` in "
+        "Opwright's source folder."
+    ) from error
+
+# %%
+# The operator
+# ------------
+# ``histogram`` takes a tensor of bytes, and returns how often each of the 256 values occurs. Each
+# thread takes one byte. Only the kernel changes on this page, so ``build`` puts any version of it
+# beside the same :term:`launcher`. The emulator's ``load_inline`` takes the same arguments as
+# PyTorch's, but what it builds runs on CPU tensors.
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from opwright.emulator import KernelFault, far_end, load_inline
+
+LAUNCHER = """
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/macros.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+using torch::stable::Tensor;
+
+static Tensor histogram(Tensor bytes) {
+  const torch::stable::accelerator::DeviceGuard guard(bytes.get_device_index());
+  bytes = torch::stable::contiguous(bytes);
+  Tensor counts = torch::stable::new_zeros(bytes, {256}, torch::headeronly::ScalarType::Int);
+  const int64_t n = bytes.numel();
+  if (n == 0) return counts;
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(bytes.get_device_index(), &stream));
+  count<<<(n + 127) / 128, 128, 0, static_cast<cudaStream_t>(stream)>>>(
+      bytes.const_data_ptr<uint8_t>(), counts.mutable_data_ptr<int>(), n);
+  STD_CUDA_KERNEL_LAUNCH_CHECK();
+  return counts;
+}
+
+STABLE_TORCH_LIBRARY(NAMESPACE, m) { m.def("histogram(Tensor bytes) -> Tensor"); }
+STABLE_TORCH_LIBRARY_IMPL(NAMESPACE, CUDA, m) { m.impl("histogram", TORCH_BOX(&histogram)); }
+"""
+
+
+def build(namespace: str, kernel: str) -> Callable[[Tensor], Tensor]:
+    """Each version needs a namespace of its own, since a process cannot define one twice."""
+    source = "#include <cstdint>" + kernel + LAUNCHER.replace("NAMESPACE", namespace)
+    options = {"is_python_module": False, "no_implicit_headers": True}
+    load_inline(namespace, [], source, extra_cuda_cflags=["-DUSE_CUDA"], **options)
+    return getattr(torch.ops, namespace).histogram.default
+
+
+def reference(values: Tensor) -> Tensor:
+    return torch.bincount(values.flatten(), minlength=256).int()
+
+
+# %%
+# A draft that passes its test
+# ----------------------------
+# This kernel is wrong three times in two lines. But the test gives it each value once, and so
+# exactly two blocks of 128 threads, and it gets the right answer.
+
+first = build(
+    "first",
+    """
+__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;  // WRONG: once
+  counts[bytes[i]] += 1;                                // WRONG: twice more
+}
+""",
+)
+each_once = torch.arange(256, dtype=torch.uint8)
+print("equal to the reference:", torch.equal(first(each_once), reference(each_once)))
+assert torch.equal(first(each_once), reference(each_once))
+
+# %%
+# An overrun
+# ----------
+# The emulator checks only the accesses that happen, so the input decides what it can find. **Use a
+# size that is no multiple of the block's.** With 100 bytes, 28 threads have no byte of their own.
+
+try:
+    first(torch.arange(100, dtype=torch.uint8))
+except KernelFault as fault:
+    assert fault.kind == "out_of_bounds"
+    print(f"KernelFault: {fault}")
+else:
+    raise AssertionError("the emulator missed the overrun")
+
+# %%
+# The report names the thread, the tensor and the line. A GPU would say nothing, because PyTorch
+# hands out tensors from large pools of memory. The spare threads would read the tensor next door,
+# and count whatever it holds. The fix is the line ``if (i >= n) return;``.
+#
+# A race
+# ------
+# **Use an input in which values repeat**, so that two threads go to one address. ``+=`` is a load,
+# an addition and a store, and another thread can come between them. That is a :term:`race`.
+
+second = build(
+    "second",
+    """
+__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= n) return;
+  counts[bytes[i]] += 1;  // WRONG: two threads can have the same byte
+}
+""",
+)
+try:
+    second(torch.tensor([7, 3, 7], dtype=torch.uint8))
+except KernelFault as fault:
+    assert fault.kind == "race"
+    print(f"KernelFault: {fault}")
+else:
+    raise AssertionError("the emulator missed the race")
+
+# %% hidden
+fig, axes = plt.subplots(1, 2, figsize=(7, 2.6), layout="constrained", sharey=True)
+fig.set_label("Two threads add one to a counter. If both load before either stores, one is lost")
+for ax, order in zip(axes, ([0, 0, 1, 1], [0, 1, 0, 1]), strict=True):
+    counter, loaded = 0, {}
+    for step, thread in enumerate(order):
+        if thread in loaded:
+            counter = loaded[thread] + 1
+            text = f"store {counter}"
+        else:
+            loaded[thread], text = counter, f"load {counter}"
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": f"C{thread}"}
+        ax.text(step, thread, text, ha="center", va="center", fontsize=11, bbox=box)
+    ax.set(title=f"The count is {counter}", xlim=(-0.6, 3.6), xticks=[], xlabel="time →")
+axes[0].set_yticks([0, 1], ["thread 0", "thread 2"], fontsize=12)
+axes[0].set_ylim(1.6, -0.6)
+plt.show()
+
+# %%
+# The emulator does not wait for the bad order to occur. It asks whether anything forces an order on
+# the two accesses, and so it reports a race on every run. The fix is ``atomicAdd``, an
+# :term:`atomic operation`, which does all three steps as one. A missing ``__syncthreads()`` is
+# found in the same way, as :doc:`/course/cpp/cuda_kernel` shows.
+#
+# A 32-bit overflow
+# -----------------
+# An ``int`` holds values below 2\ :sup:`31`, and a tensor can have more elements than that. To fill
+# such a tensor and emulate every thread would take far too long. But ``torch.empty`` takes no
+# memory until it is touched. **Fill only the end of a huge tensor, and run only the last block**,
+# which is what ``far_end`` does.
+
+third = build(
+    "third",
+    """
+__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;  // WRONG: i wraps to a negative number
+  if (i >= n) return;
+  atomicAdd(&counts[bytes[i]], 1);
+}
+""",
+)
+huge = torch.empty(2**31 + 5, dtype=torch.uint8)
+huge[-5:] = 9
+try:
+    with far_end():
+        third(huge)
+except KernelFault as fault:
+    assert fault.kind == "out_of_bounds" and "32" in str(fault)
+    print(f"KernelFault: {fault}")
+else:
+    raise AssertionError("the emulator missed the overflow")
+
+# %% test
+# Declaring ``i`` as ``int64_t`` is not enough. The product ``blockIdx.x * blockDim.x`` is computed
+# in 32 unsigned bits first, and wraps at 2\ :sup:`32`. Such an index lands back inside the tensor,
+# where no check of bounds can see it. So widen one factor, test beyond 2\ :sup:`32`, and compare
+# the values too.
+#
+# Keep them as tests
+# ------------------
+# This is the right kernel, with one test for each fault.
+
+fixed = build(
+    "fixed",
+    """
+__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i >= n) return;
+  atomicAdd(&counts[bytes[i]], 1);
+}
+""",
+)
+
+for name, values in [("odd size", torch.arange(100)), ("repeats", torch.tensor([7, 3, 7]))]:
+    assert torch.equal(fixed(values.byte()), reference(values))
+    print(f"{name}: equal to the reference")
+
+vast = torch.empty(2**32 + 5, dtype=torch.uint8)
+vast[:5], vast[-5:] = 1, 9  # an index that wraps would count ones
+with far_end():
+    counts = fixed(vast)
+assert counts[9] == 5 and counts.sum() == 5
+print(f"far end: the last block counted {counts[9]} nines, expected 5")
+
+# %% finished
+# Let the audit choose the inputs
+# -------------------------------
+# You need not think of these inputs yourself. Given ``emulate``, the :term:`audit` tries odd sizes,
+# repeated indices and huge tensors from one plain sample. This block runs those checks on the CUDA
+# kernel of the C++ :term:`template's <template>` ``scatter_add``. For your own package, import that
+# and give its ``csrc`` folder. In a project from ``opwright new``, the ``audit`` test of
+# :doc:`/course/cpp/first_cuda_operator` does this already.
+
+import torch
+
+import extension_cpp  # noqa: F401 (the import registers the operator)
+import opwright
+
+checks = ["sizes", "edge_cases", "large_offsets", "kernel_fault"]
+report = opwright.audit(
+    torch.ops.extension_cpp.scatter_add.default,
+    [(torch.randn(5, 3), torch.tensor([2, 0, 3, 0, 1]), 4)],
+    lambda src, index, size: src.new_zeros(size, src.shape[1]).index_add(0, index, src),
+    emulate=opwright.template_path("cpp") / "csrc",
+    only=checks,
+)
+for check in checks:
+    print(f"{check} {report[check].outcome}: {report[check].message}")
+
+# %% hidden
+assert report.ok and {report[check].outcome for check in checks} == {"passed"}
+
+# %%
+# Your own program
+# ----------------
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - You have
+#      - Type
+#    * - A script that uses PyTorch's ``load_inline`` or ``load``, or Triton
+#      - ``opwright emulate script.py``
+#    * - A package that registers operators, and tests written for a GPU
+#      - ``opwright emulate --csrc csrc --import my_ops -m pytest``
+#
+# Limits
+# ------
+# - The emulator finds overruns and overflows in :term:`Triton` kernels too, but no races there.
+# - It does not run inline PTX, tensor cores or CUDA's libraries. :doc:`/docs/emulator` lists what
+#   it runs, and the other faults that it finds.
+# - ``histogram`` still keeps its counts in 32 bits. The emulator checks addresses, and not your
+#   arithmetic.
+#
+# What to read next
+# -----------------
+# :doc:`/course/cpp/indices_and_ragged_rows` shows what an atomic operation costs you when the
+# values are floating-point numbers.
