@@ -23,6 +23,7 @@ from typing import Any
 
 from sphinx.application import Sphinx
 from sphinx.config import Config
+from sphinx.util.logging import getLogger
 from sphinx_gallery import gen_rst, scrapers
 from sphinx_gallery.sorting import ExplicitOrder
 
@@ -33,6 +34,8 @@ from sphinxext.freshness import fingerprint
 from sphinxext.provenance import describe_run, watch_gpu_kernels
 
 _generate = gen_rst.generate_file_rst
+_logger = getLogger(__name__)
+_CLOCKS = re.compile(r"perf_counter|timeit|benchmark")
 
 
 def configure(app: Sphinx, config: Config) -> None:
@@ -54,7 +57,8 @@ def configure(app: Sphinx, config: Config) -> None:
         "subsection_order": ExplicitOrder([f"tutorials/{part}" for part in config.course]),
         "within_subsection_order": ExplicitOrder([f"{name}.py" for name in names]),
     }
-    gen_rst.generate_file_rst = partial(_generate_page, config.page)
+    order = [f"{part}/{name}.py" for part, names in config.course.items() for name in names]
+    gen_rst.generate_file_rst = partial(_generate_page, config.page, order, {})
 
 
 def missing_tool(script: Path) -> str:
@@ -64,46 +68,98 @@ def missing_tool(script: Path) -> str:
     return next((name for name in tools if not importlib.util.find_spec(name.lower())), "")
 
 
-def _generate_page(only: str, name: str, target_dir: Path, source_dir: Path, conf: Any) -> Any:
-    script, arguments = Path(source_dir, name), (name, target_dir, source_dir, conf)
-    stamp, gallery_stamp = (Path(target_dir, f"{name}.{kind}") for kind in ("uses", "md5"))
-    state = fingerprint(script)
-    is_fresh = gallery_stamp.exists() and stamp.exists() and stamp.read_text() == state
-    if is_fresh and only != script.stem:
-        return _generate(*arguments)  # returns at once, from its cache
-    stamp.unlink(missing_ok=True)
-    gallery_stamp.unlink(missing_ok=True)
+def _generate_page(
+    only: str, order: list[str], results: dict[str, Any], name: str, target: Path, _: Any, conf: Any
+) -> Any:
+    """Stand in for Sphinx-Gallery's function. The first call makes every page of the course."""
+    if not results:
+        pages = {path: _Page(path, Path(target).parent, conf) for path in order}
+        stale = [page for page in pages.values() if page.script.stem == only or not page.is_fresh()]
+        for page in stale:
+            page.prepare(only)
+        # A page that measures time gets the machine to itself.
+        _run_pages([page for page in stale if not page.is_timed()], at_once=2)
+        _run_pages([page for page in stale if page.is_timed()], at_once=1)
+        # For a fresh page, this returns at once from Sphinx-Gallery's cache.
+        results |= {path: page.result or _generate(*page.arguments) for path, page in pages.items()}
+    return results[f"{Path(target).name}/{name}"]
 
-    try:
-        problems = list(rules.broken_by(cells.read(script)))
-    except SyntaxError as error:
-        problems = [f"a cell is not whole Python: {error.msg} in {error.text!r}"]
-    except ValueError as error:
-        problems = [str(error)]
-    if problems:
-        heading = f"\nerror: {script.relative_to(ROOT)} breaks the rules in docs/writing.md:"
-        sys.exit("\n  ".join([heading, *problems]))
 
-    skip = ""
-    if only and only != script.stem:
-        skip = f"this build ran only the page {only}"
-    elif missing := missing_tool(script):
-        skip = f"{missing} is not installed"
+class _Page:
+    def __init__(self, path: str, gallery: Path, conf: Any) -> None:
+        self.script, target = ROOT / "tutorials" / path, gallery / path
+        target.parent.mkdir(exist_ok=True)
+        self.arguments = (self.script.name, target.parent, self.script.parent, conf)
+        self.stamp, self.gallery_stamp = Path(f"{target}.uses"), Path(f"{target}.md5")
+        self.state = fingerprint(self.script)
+        self.result: Any = None
 
-    # Sphinx has not imported torch at this point, so the fork starts without it.
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_run, args=(sender, skip, arguments))
-    process.start()
-    sender.close()
-    process.join()  # not recv() first: a child of the page may hold the pipe open after a crash
-    failure, result = receiver.recv() if process.exitcode == 0 and receiver.poll() else (None, None)
-    if result is None:
-        cause = failure or f"its process ended with status {process.exitcode}"
-        sys.exit(f"\nerror: {script.relative_to(ROOT)} failed:\n{cause}")
-    if not skip:
-        stamp.write_text(state)
-    return result
+    def is_fresh(self) -> bool:
+        has_run = self.gallery_stamp.exists() and self.stamp.exists()
+        return has_run and self.stamp.read_text() == self.state
+
+    def is_timed(self) -> bool:
+        code = (cell.source for cell in cells.read(self.script) if cell.kind != "text")
+        return any(map(_CLOCKS.search, code))
+
+    def prepare(self, only: str) -> None:
+        self.stamp.unlink(missing_ok=True)
+        self.gallery_stamp.unlink(missing_ok=True)
+        try:
+            problems = list(rules.broken_by(cells.read(self.script)))
+        except SyntaxError as error:
+            problems = [f"a cell is not whole Python: {error.msg} in {error.text!r}"]
+        except ValueError as error:
+            problems = [str(error)]
+        if problems:
+            heading = (
+                f"\nerror: {self.script.relative_to(ROOT)} breaks the rules in docs/writing.md:"
+            )
+            sys.exit("\n  ".join([heading, *problems]))
+
+        self.skip = ""
+        if only and only != self.script.stem:
+            self.skip = f"this build ran only the page {only}"
+        elif missing := missing_tool(self.script):
+            self.skip = f"{missing} is not installed"
+
+    def start(self) -> None:
+        # Sphinx has not imported torch at this point, so the fork starts without it.
+        context = multiprocessing.get_context("fork")
+        self.receiver, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=_run, args=(sender, self.skip, self.arguments))
+        self.process.start()
+        sender.close()
+
+    def finish(self) -> str:
+        """Take the result of a process that has ended. Return an error message if it failed."""
+        # Do not wait in recv(): a child of the page may hold the pipe open after a crash.
+        has_sent = self.process.exitcode == 0 and self.receiver.poll()
+        failure, self.result = self.receiver.recv() if has_sent else (None, None)
+        if self.result is None:
+            cause = failure or f"its process ended with status {self.process.exitcode}"
+            return f"\nerror: {self.script.relative_to(ROOT)} failed:\n{cause}"
+        if not self.skip:
+            self.stamp.write_text(self.state)
+        return ""
+
+
+def _run_pages(waiting: list[_Page], at_once: int) -> None:
+    """Run the pages. After a failure, start no more, and exit when the others have ended."""
+    running: list[_Page] = []
+    errors = ""
+    while running or waiting and not errors:
+        if waiting and not errors and len(running) < at_once:
+            running.append(waiting.pop(0))
+            running[-1].start()
+            if not running[-1].skip:
+                _logger.info(f"running {running[-1].script.relative_to(ROOT)}")
+        for page in [page for page in running if not page.process.is_alive()]:
+            running.remove(page)
+            errors += page.finish()
+        time.sleep(0.02)
+    if errors:
+        sys.exit(errors)
 
 
 def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:

@@ -79,6 +79,8 @@ def test_a_kind_ends_at_the_next_cell(read):
         (OPENING + "x = 1  # WRONG: no\n# %%\nprint(x)\n" + FINISHED, "that the reader can copy"),
         (OPENING + "x = 1\n# %% finished\nprint(lambda: x)\n", "the finished cell must run alone"),
         (OPENING + "# %% finished\nx = 1  # WRONG: no\n", "the finished cell holds a mistake"),
+        (OPENING + "terminal.run('a')\nterminal.run('b')\n", "must be its last step"),
+        (OPENING + "terminal.run('a')\nprint(1)\n", "may hold only steps and checks"),
     ],
 )
 def test_a_broken_rule_is_named(read, text, complaint):

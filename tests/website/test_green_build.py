@@ -86,7 +86,7 @@ class Site:
                 "extension_cpp/src/extension_cpp/ops/__init__.py", f".* as {stem}\n", ""
             )
 
-        for part in ("python", "cpp", "triton", "ship"):
+        for part in ("python", "cpp", "triton", "beyond", "ship"):
             shutil.rmtree(self.root / "tutorials" / part)
         (self.root / "tutorials/start/do_you_need_one.py").unlink()
         for name, extra in [("plain", ""), ("kernel", USES_THE_KERNEL)]:

@@ -168,11 +168,9 @@ assert calls["rms_norm"] == calls["rms_norm_backward"] == 12
 # ------------------------------
 # The second ``__syncthreads`` looks needless. Without it, a fast warp can start the next sum and
 # overwrite a value that a slow warp has yet to read. That is a :term:`race`: the result depends
-# on which warp is faster.
-#
-# On a GPU it goes wrong rarely, under load. The emulator reports it every time,
-# because it asks whether anything forces an order on the two accesses. The next block breaks a copy
-# of the kernel in this way, on purpose.
+# on which warp is faster. On a GPU it goes wrong rarely, under load. The emulator reports it every
+# time, because it asks whether anything forces an order on the two accesses. The next block breaks
+# a copy of the kernel in this way, on purpose.
 
 with tempfile.TemporaryDirectory() as folder:
     broken = Path(shutil.copytree(csrc, Path(folder, "csrc")))
