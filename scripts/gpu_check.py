@@ -33,7 +33,7 @@ LARGE_GB, GB_FOR_EACH_PROCESS = 16, 2
 
 def tutorials_with_a_gpu_branch() -> list[Path]:
     pages = sorted(ROOT.glob("tutorials/*/*.py"))
-    return [p for p in pages if re.search(r"is_available\(|kernel_device\(", p.read_text())]
+    return [p for p in pages if re.search(r"(is_available|(kernel|each)_device)\(", p.read_text())]
 
 
 def sanitize(tool: str, folder: Path, deadline: float) -> Result:
@@ -117,7 +117,7 @@ def check(work: Path, path: Path, facts: dict[str, Any], gigabytes: float) -> li
     ]
     pages |= step("the emulator's test kernels", command, ROOT, None)
     for page in tutorials_with_a_gpu_branch():
-        needs = cpp if "import extension_cpp" in page.read_text() else None
+        needs = cpp if re.search("(import|from) extension_cpp", page.read_text()) else None
         pages |= step(f"tutorial {page.stem}", [sys.executable, str(page)], work, needs)
 
     build = [sys.executable, "setup.py", "build_ext", "--inplace"]

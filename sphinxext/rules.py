@@ -44,7 +44,9 @@ def _broken_in(cell: Cell, page: list[Cell]) -> Iterator[str]:
         if not cell.can_be_copied:
             yield "the finished cell holds a mistake"
     elif cell.can_be_copied:
-        sources = [other for other in page if other.can_be_copied and other.kind != "finished"]
+        # The finished cell repeats much of the lesson, so it would hide a gap in earlier cells.
+        usable = (other for other in page if other.kind != "finished" or other.line < cell.line)
+        sources = [other for other in usable if other.can_be_copied]
         where = "in a cell that the reader can copy"
     else:
         sources, where = page, "in a cell that the reader can see"

@@ -482,5 +482,7 @@ for label, requires_grad in [("no gradient", False), ("with a gradient", True)]:
 # Running an AOTInductor package needs only an operator's kernels, not its rules. It is training,
 # tracing and shape inference without the package that call for this design.
 #
-# Next, :doc:`/course/cpp/factory_and_out` adds an operator with no tensor argument. To start from
+# What to read next
+# -----------------
+# :doc:`/course/cpp/factory_and_out` adds an operator with no tensor argument. To start from
 # this template, run ``opwright new my_ops --template aten``.

@@ -406,6 +406,8 @@ with torch.device("meta"):
     assert ops.mynormal(0.0, 1.0, (3,)).is_cpu
 
 # %%
+# What to read next
+# -----------------
 # For the same ideas in Python, read :doc:`/course/python/randomness_and_effects` and
 # :doc:`/course/python/mutation`. The course goes on with
 # :doc:`/course/triton/first_triton_operator`.

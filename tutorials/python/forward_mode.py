@@ -601,5 +601,5 @@ for no_overload in (muladd, torch.ops.course.muladd):
 # What to read next
 # -----------------
 # :doc:`/course/python/autocast` makes an operator work in mixed precision, the last of the
-# dispatcher's layers. :doc:`/course/cpp/first_cpp_operator` builds ``a * b + c`` in C++, and gives
-# it its derivatives with the same ``register_derivatives``.
+# dispatcher's layers. :doc:`/course/cpp/indices_and_ragged_rows` gives a C++ operator its
+# derivatives with the same ``register_derivatives``.
