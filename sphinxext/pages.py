@@ -168,6 +168,7 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())  # type: ignore[method-assign]
     logging.getLogger("sphinx").addHandler(handler)
+    logging.getLogger().setLevel(logging.WARNING)  # one of the theme's imports has lowered it
 
     arguments[-1]["plot_gallery"] = not skip
     script = Path(arguments[2], arguments[0])

@@ -11,7 +11,7 @@ measure what each way to register them costs.
 :Read first: :doc:`/course/python/first_operator` and :doc:`/course/python/autograd`
 
 Another library can work on a tensor's memory in two ways. You can hand it a raw address, or you can
-hand it a description of the array in a format that both sides know. Neither copies the data.
+hand it a description of the array in a format that both sides know. Neither needs a copy.
 """
 
 # %% hidden
@@ -312,6 +312,7 @@ plt.show()
 #
 # Limits
 # ------
+# - JAX does copy a tensor whose address is not aligned as it likes, such as ``x[1:]``.
 # - This page ran on the CPU. On a GPU, JAX has its own pool of memory beside PyTorch's.
 # - A result must not share memory with an input. If the other library can return its argument
 #   unchanged, ``clone`` the result.

@@ -131,7 +131,8 @@ def swap_norms(model: nn.Module) -> nn.Module:
             and old.weight is not None
             and old.weight.dim() == 1
         ):
-            eps = torch.finfo(torch.float32).eps if old.eps is None else old.eps
+            default = torch.finfo(torch.promote_types(old.weight.dtype, torch.float32)).eps
+            eps = default if old.eps is None else old.eps
             model.set_submodule(name, FastNorm(old.weight, eps))
     return model
 

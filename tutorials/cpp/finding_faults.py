@@ -72,7 +72,7 @@ STABLE_TORCH_LIBRARY_IMPL(NAMESPACE, CUDA, m) { m.impl("histogram", TORCH_BOX(&h
 
 def build(namespace: str, kernel: str) -> Callable[[Tensor], Tensor]:
     """Each version needs a namespace of its own, since a process cannot define one twice."""
-    source = "#include <cstdint>" + kernel + LAUNCHER.replace("NAMESPACE", namespace)
+    source = kernel + LAUNCHER.replace("NAMESPACE", namespace)
     options = {"is_python_module": False, "no_implicit_headers": True}
     load_inline(namespace, [], source, extra_cuda_cflags=["-DUSE_CUDA"], **options)
     return getattr(torch.ops, namespace).histogram.default
@@ -85,15 +85,17 @@ def reference(values: Tensor) -> Tensor:
 # %%
 # A draft that passes its test
 # ----------------------------
-# This kernel is wrong three times in two lines. But the test gives it each value once, and so
+# This kernel has three faults in two lines. But the test gives it each value once, and so
 # exactly two blocks of 128 threads, and it gets the right answer.
 
 first = build(
     "first",
     """
+#include <cstdint>
+
 __global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
-  const int i = blockIdx.x * blockDim.x + threadIdx.x;  // WRONG: once
-  counts[bytes[i]] += 1;                                // WRONG: twice more
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  counts[bytes[i]] += 1;  // WRONG: see the next three sections
 }
 """,
 )
@@ -128,6 +130,8 @@ else:
 second = build(
     "second",
     """
+#include <cstdint>
+
 __global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= n) return;
@@ -177,6 +181,8 @@ plt.show()
 third = build(
     "third",
     """
+#include <cstdint>
+
 __global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;  // WRONG: i wraps to a negative number
   if (i >= n) return;
@@ -208,6 +214,8 @@ else:
 fixed = build(
     "fixed",
     """
+#include <cstdint>
+
 __global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
   const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (i >= n) return;

@@ -58,8 +58,8 @@ plt.show()
 # %%
 # Make a project
 # --------------
-# If you still have the project from the last page, skip these commands and work in that. From here
-# on, every path is relative to ``my-ops``.
+# ``opwright new`` makes a package that has a build and no operator yet. If you have one already,
+# you can work in that. From here on, every path is relative to ``my-ops``.
 
 terminal.run(
     """

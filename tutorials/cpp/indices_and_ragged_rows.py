@@ -192,7 +192,7 @@ fig, ax = plt.subplots(figsize=(7, 2.8), layout="constrained")
 fig.set_label("Eight values in four segments, one of them empty. Each other segment sums to one")
 for number, (start, end) in enumerate(itertools.pairwise(offsets.tolist())):
     ax.bar(range(start, end), ours[start:end], 0.9, align="edge", color=f"C{number}")
-    ax.axvline(end - 0.05, color="0.3", linestyle=":")
+    ax.vlines(end - 0.05, 0, 1.22 if start == end else 1, color="0.3", linestyle=":")
     text = f"segment {number}" + " is empty" * (start == end)
     ax.text((start + end) / 2, 1.28 if start == end else 1.08, text, ha="center", fontsize=10)
 ax.set(xticks=offsets.unique(), xlabel="offsets", ylabel="softmax", ylim=(0, 1.45), yticks=[0, 1])

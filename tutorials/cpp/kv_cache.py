@@ -95,8 +95,8 @@ for name, run in [("eager", careless_step), ("compiled", torch.compile(careless_
 assert kept["eager"].any() and not kept["compiled"].any()
 
 # %%
-# ``Tensor(a!)`` declares the write. Return nothing, and not the cache, because the compiler does
-# not accept a custom operator that returns one of its inputs.
+# ``Tensor(a!)`` declares the write. Return nothing, and not the cache. An operator may return one
+# of its inputs only in the special cases that :doc:`/course/python/mutation` describes.
 #
 # .. native:: extension_cpp/csrc/cpu/kv_cache_write.cpp register
 #

@@ -139,7 +139,7 @@ for row in range(0, length, block):
     arrow = {"arrowstyle": "->", "color": "C1", "lw": 2}
     ax.annotate("", (row + block - 3, row + block / 2), (3, row + block / 2), arrowprops=arrow)
 ax.set_yticks(range(16, 96, 32), [f"program {i}" for i in range(3)], fontsize=12)
-ax.set(xlabel="keys", ylabel="queries", xlim=(0, 96), ylim=(96, 0), xticks=[0, 32, 64, length])
+ax.set(xlabel="keys", ylabel="queries", xlim=(0, 96), ylim=(96, 0), xticks=[0, 32, 64, 96])
 plt.show()
 
 # %%
