@@ -52,4 +52,5 @@ def test_values_that_need_a_gradient_are_refused(device):
         ops.kv_cache_write(cache, values.requires_grad_(), slots)
 
 
-test_audit = audit(op, [sample, quantised_sample], reference, purpose="inference")
+# With "inference", the audit would not check that autograd is told of the write.
+test_audit = audit(op, [sample, quantised_sample], reference, purpose="training")

@@ -165,6 +165,14 @@ def test_leaves_samples_and_settings_alone_and_says_nothing(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_the_compilers_trace_stays_out_of_a_failed_tests_log(monkeypatch, caplog):
+    trace = logging.getLogger("torch.__trace")
+    monkeypatch.delenv("TORCH_TRACE", raising=False)
+    monkeypatch.setattr(trace, "handlers", [caplog.handler])
+    assert audit(torch.ops.aten.sin.default, [(torch.randn(3, 4),)], only=["compile"]).ok
+    assert not caplog.records and not trace.disabled
+
+
 def test_audits_in_threads_leave_the_settings_alone():
     audit(SIN, [(X,)], torch.sin, only="sizes")  # Imports add filters for warnings.
     before = settings()

@@ -138,6 +138,11 @@ def library_was_collected():
     torch.ops.trouble_collected.twice(torch.ones(1))
 
 
+@error("operator ... does not exist")
+def rule_before_the_rebuild():
+    torch.library.register_fake("extension_cpp::not_built_yet", lambda x: x)
+
+
 @error("Only a single TORCH_LIBRARY can be used to register the namespace")
 def namespace_claimed_twice():
     return [torch.library.Library("trouble_twice", "DEF") for _ in range(2)]

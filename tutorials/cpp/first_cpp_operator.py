@@ -11,9 +11,9 @@ and ``torch.compile``.
 :Read first: :doc:`/course/python/first_operator` explains the same steps at more length, but this
    page stands alone.
 
-You will write three files: the :term:`kernel` in C++, its :term:`rules <rule>` in Python, and its
-tests. The C++ uses nothing but PyTorch's :term:`stable ABI`, so what you build also loads in later
-releases of PyTorch.
+An operator takes three files: the :term:`kernel` in C++, its :term:`rules <rule>` in Python, and
+its tests. The C++ uses nothing but PyTorch's :term:`stable ABI`, so what you build also loads in
+later releases of PyTorch.
 """
 
 # %% hidden
@@ -132,7 +132,7 @@ STABLE_TORCH_LIBRARY_IMPL(my_ops, CPU, m) {
 # ---------
 # The project's ``setup.py`` compiles every ``.cpp`` file in ``csrc/cpu``, so you need not list the
 # new one. ``--no-build-isolation`` builds with the torch that you have, where pip would otherwise
-# download another. With ``-e``, an edit to a Python file takes effect at once.
+# download another. With ``-e``, an edit to a Python file needs no new install.
 
 terminal.run("pip install -q --no-build-isolation -e .")
 
@@ -225,6 +225,7 @@ def _fake(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
 terminal.write(
     "src/my_ops/ops/__init__.py",
     """
+# Keep one line here for each operator of the project.
 from .weighted_gather import weighted_gather as weighted_gather
 """,
 )
@@ -271,6 +272,10 @@ torch.library.register_autograd("my_ops::weighted_gather", _backward, setup_cont
 # -------------
 # With both rules, the operator trains and compiles. ``fullgraph=True`` makes the compiler raise an
 # error if it cannot trace something, where it would otherwise fall back to plain Python.
+#
+# The compiler keeps its work in a cache on disk, and **does not notice when you edit a backward or
+# a fake kernel**. The two variables in the command turn that cache off. Use them while you develop.
+# The project's tests set them by themselves.
 
 terminal.write(
     "try_compile.py",
@@ -292,7 +297,9 @@ for name, loss in [("compiled", ours), ("expected", expected)]:
     print(f"{name}: loss {loss:.4f}, gradient of table[2, 0] {grad[2, 0]:.4f}")
 """,
 )
-lines = terminal.run("python try_compile.py").splitlines()
+lines = terminal.run(
+    "TORCHINDUCTOR_AUTOGRAD_CACHE=0 TORCHINDUCTOR_FX_GRAPH_CACHE=0 python try_compile.py"
+).splitlines()
 assert len(lines) == 2 and lines[0][8:] == lines[1][8:]
 
 # %%
@@ -356,15 +363,15 @@ assert " 3 passed" in output
 #      - ``int`` and ``float`` will not do in C++.
 #    * - ``SymInt size``
 #      - ``int64_t``
-#      - Use it for an integer that is a size, or each new value compiles the model again.
+#      - Use it for an integer that is a size. With ``int``, each new value compiles the model
+#        again, and the audit fails.
 #    * - ``-> (Tensor, Tensor)``
 #      - ``std::tuple<Tensor, Tensor>``
-#      - The fake kernel returns a pair too, and the backward takes a gradient for each.
-#        :doc:`/course/cpp/first_cuda_operator` does this.
+#      - The fake kernel returns a pair too. The backward takes a gradient for each, and ignores
+#        that of an integer result. :doc:`/course/cpp/first_cuda_operator` returns a pair.
 #    * - ``Tensor(a!) cache``, with ``-> ()``
 #      - ``Tensor``, with ``void``
-#      - This declares a write. Do not make such a tensor contiguous, because you would write to the
-#        copy. See :doc:`/course/cpp/kv_cache`.
+#      - This declares a write, which needs more. See `An operator that writes`_.
 #
 # ``ctx.save_for_backward`` takes only tensors. Keep a number as an attribute, such as ``ctx.k``,
 # and return ``None`` as its gradient. These lines allocate a result that is not like the input:
@@ -376,11 +383,100 @@ assert " 3 passed" in output
 #      - Write
 #    * - Zeros, to add into
 #      - ``torch::stable::new_zeros(x, {rows, width})``
-#    * - Another dtype
+#    * - Another dtype: ``Long`` is int64, and ``Int`` is int32
 #      - ``torch::stable::new_empty(x, {rows}, ScalarType::Long)``
+#    * - Another first value
+#      - ``torch::stable::fill_(out, -1)``, after allocating ``out``
 #    * - The shape of ``x``
 #      - ``torch::stable::new_empty(x, x.sizes())``
 #
+# An operator that writes
+# -----------------------
+# This second operator sets some rows of a cache to zero, in place. Three things differ. The schema
+# marks the tensor with ``(a!)``, or the compiler would drop the call. The loop follows that
+# tensor's strides, because ``contiguous`` would have it write to a copy. And in place of a
+# backward, the project's ``register_out_rules`` tells autograd about the write. Without that, a
+# backward that had saved the old values would silently use the new ones.
+
+terminal.write(
+    "csrc/cpu/clear_rows.cpp",
+    """
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+using torch::stable::Tensor;
+
+static void clear_rows_cpu(Tensor cache, Tensor slots) {
+  STD_TORCH_CHECK(cache.dim() == 2 && slots.dim() == 1, "clear_rows: needs a matrix and a vector");
+  slots = torch::stable::contiguous(slots);
+  const int64_t* rows = slots.const_data_ptr<int64_t>();
+  float* data = cache.mutable_data_ptr<float>();
+  const int64_t count = slots.size(0), width = cache.size(1);
+  const int64_t row_stride = cache.stride(0), column_stride = cache.stride(1);
+
+  // Check every slot before the first write, so that a call that fails changes nothing.
+  for (int64_t i = 0; i < count; ++i) {
+    STD_TORCH_CHECK(0 <= rows[i] && rows[i] < cache.size(0), "clear_rows: bad slot ", rows[i]);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t j = 0; j < width; ++j) data[rows[i] * row_stride + j * column_stride] = 0;
+  }
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(my_ops, m) {
+  m.def("clear_rows(Tensor(a!) cache, Tensor slots) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(my_ops, CPU, m) {
+  m.impl("clear_rows", TORCH_BOX(&clear_rows_cpu));
+}
+""",
+)
+terminal.write(
+    "src/my_ops/ops/clear_rows.py",
+    """
+import torch
+
+from .._derivatives import register_out_rules
+
+clear_rows = torch.ops.my_ops.clear_rows.default
+torch.library.register_fake(clear_rows, lambda cache, slots: None)  # there is no result
+register_out_rules(clear_rows)
+""",
+)
+terminal.edit(
+    "src/my_ops/ops/__init__.py",
+    ("project.\n", "project.\nfrom .clear_rows import clear_rows as clear_rows\n"),
+)
+terminal.write(
+    "tests/test_clear_rows.py",
+    """
+import torch
+from support import audit
+
+from my_ops.ops import clear_rows
+
+
+def reference(cache, slots):
+    cache.index_fill_(0, slots, 0)
+
+
+# With "inference", the audit would not check that autograd is told of the write.
+sample = (torch.randn(7, 3), torch.tensor([6, 0, 2, 0, 4]))
+test_audit = audit(clear_rows, [sample], reference, purpose="training")
+""",
+)
+output = terminal.run(
+    """
+pip install -q --no-build-isolation -e .
+pytest -v tests/test_clear_rows.py
+""",
+    keep=r".*::.* PASSED|\d+ passed",
+)
+assert " 1 passed" in output
+
+# %%
 # Without a project
 # -----------------
 # .. formerly:: A quick try with load_inline

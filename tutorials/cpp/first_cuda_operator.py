@@ -350,14 +350,20 @@ assert "test_audit[emulated] PASSED" in output and "ran on the CPU (emulated)" i
 #      - Check that its dtype is ``ScalarType::Long``, and pass ``index.const_data_ptr<int64_t>()``.
 #        The launcher cannot read the values, because they are in the GPU's memory. Check each one
 #        in the kernel with ``CUDA_KERNEL_ASSERT(0 <= row && row < rows)``.
+#        :doc:`/course/cpp/indices_and_ragged_rows` shows how to test that.
+#    * - Takes a size
+#      - Write ``SymInt size`` in the schema, and ``int64_t size`` in C++.
 #    * - Adds into an element from several threads
 #      - Allocate with ``new_zeros`` and use ``atomicAdd``. See
 #        :doc:`/course/cpp/indices_and_ragged_rows`.
 #    * - Returns indices as well as values
-#      - Allocate them with ``new_empty(x, shape, ScalarType::Long)``, and in the fake kernel with
-#        ``dtype=torch.int64``. The backward still takes a gradient for them, and ignores it.
+#      - Allocate them with ``new_empty(x, shape, ScalarType::Long)``, or ``ScalarType::Int`` for
+#        int32, and give the fake kernel's result that dtype. The backward still takes a gradient
+#        for them, and ignores it.
 #    * - Writes to an argument
-#      - Declare the write in the schema. See :doc:`/course/cpp/kv_cache`.
+#      - Mark it ``Tensor(a!)`` in the schema, pass its strides to the kernel, and call
+#        ``register_out_rules`` in Python. :doc:`/course/cpp/first_cpp_operator` ends with
+#        such an operator, and :doc:`/course/cpp/kv_cache` has a CUDA kernel for one.
 #    * - Should take CPU tensors too
 #      - Add a function and a ``STABLE_TORCH_LIBRARY_IMPL(my_ops, CPU, m)`` block to the ``.cpp``
 #        file. The same tests then run there as well.

@@ -7,7 +7,7 @@ and a softmax over rows of different lengths. Then make the results repeatable.
 
 :You will build: The attention step of a graph network, from the operators ``scatter_add`` and
    ``segment_softmax`` of the ``extension_cpp`` :term:`template`.
-:You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
+:You need: torch, pytest, matplotlib, opwright, extension_cpp, a C++ compiler
 :Read first: :doc:`/course/cpp/first_cuda_operator`
 
 An index brings three questions that other arguments do not. What if it is out of range? What if it
@@ -18,12 +18,13 @@ copied, and the end of the page says how.
 # %% hidden
 try:
     import matplotlib.pyplot as plt
+    import pytest
 
     import extension_cpp  # noqa: F401
     import opwright
 except ModuleNotFoundError as error:
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . ./extension_cpp matplotlib` in "
+        f"This page needs {error.name}: run `pip install . ./extension_cpp pytest matplotlib` in "
         "Opwright's source folder."
     ) from error
 
@@ -35,6 +36,7 @@ torch.manual_seed(0)
 # %% setup: Imports
 import itertools
 
+import pytest
 import torch
 from extension_cpp.ops import scatter_add, segment_softmax
 from torch import Tensor
@@ -124,11 +126,20 @@ else:
 #
 # .. native:: extension_cpp/csrc/cuda/scatter_add.cu launcher
 #
+# Test that assertion in the :term:`emulator` only, since on a GPU it would break every later test.
+# Match its text. Without the assertion the emulator would still raise a ``RuntimeError``, for the
+# stray access, and so your test would still pass.
+
+with emulate(csrc), pytest.raises(RuntimeError, match="device-side assert") as caught:
+    scatter_add(torch.ones(3), torch.tensor([2, 0, 3]), 3)
+print(str(caught.value).splitlines()[0])
+
+# %%
 # Atomics and determinism
 # -----------------------
 # Atomic additions lose nothing, but they happen in whatever order the threads arrive.
 # Floating-point addition rounds at each step, so another order gives other last bits. The
-# :term:`emulator` can show this without a GPU, because it can run the threads in reverse.
+# emulator can show this without a GPU, because it can run the threads in reverse.
 
 many, bins = torch.randn(2000, 8), torch.randint(4, (2000,))
 

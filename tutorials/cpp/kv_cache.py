@@ -104,7 +104,8 @@ assert kept["eager"].any() and not kept["compiled"].any()
 # project's :source:`_derivatives.py <extension_cpp/src/extension_cpp/_derivatives.py>`, does two
 # more things. It refuses tensors that need a gradient. And it raises the cache's :term:`version
 # counter`, so that a :term:`backward` which saved the old contents fails and does not go wrong
-# silently.
+# silently. ``_op`` is ``torch.ops.extension_cpp.kv_cache_write.default``, and the second line only
+# improves the error for a device that has no kernel.
 #
 # .. native:: extension_cpp/src/extension_cpp/ops/kv_cache_write.py rules
 #

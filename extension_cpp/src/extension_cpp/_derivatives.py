@@ -172,7 +172,7 @@ def register_out_rules(op: Any) -> None:
     def refuse_derivatives(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _differentiated(_tensors((*args, *kwargs.values()))):
             raise RuntimeError(
-                f"{op.name()}: functions with out= arguments don't support automatic "
+                f"{op.name()}: functions that write to an argument don't support automatic "
                 "differentiation, but one of the arguments requires grad or has a tangent. "
                 "Detach it, or call the operator under torch.no_grad()."
             )

@@ -1,6 +1,7 @@
 """Global state: what the audit sets while it runs, and puts back afterwards."""
 
 import logging
+import os
 import random
 import sys
 import threading
@@ -64,6 +65,10 @@ def isolated() -> Iterator[None]:
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)
+        # That does not reach the compiler's trace, which pytest would print as empty lines.
+        trace = logging.getLogger("torch.__trace")
+        stack.callback(setattr, trace, "disabled", trace.disabled)
+        trace.disabled |= "TORCH_TRACE" not in os.environ
 
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

@@ -77,8 +77,9 @@ def _only_declared_writes(call: Call, live: Call) -> None:
 
 @check(
     "version_counter",
-    "Call torch.autograd.graph.increment_version on each written tensor from an "
-    "ADInplaceOrView or Autograd kernel. custom_op does so for its mutates_args.",
+    "Call register_out_rules(op), from your project's _derivatives.py. It calls "
+    "torch.autograd.graph.increment_version on each written tensor from an ADInplaceOrView "
+    "kernel. custom_op does so for its mutates_args.",
     function_hint="Call torch.autograd.graph.increment_version on each written tensor. If it is "
     'never used in training, pass purpose="inference".',
     level=TRAINING,
