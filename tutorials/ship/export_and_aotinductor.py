@@ -216,8 +216,8 @@ ax.text(5.15, 2.0, "dispatcher", va="center", size=11)
 plt.show()
 
 # %%
-# So this script needs the import too. Without it, the error is ``Could not find schema for
-# extension_cpp::rms_norm``.
+# So the script that runs the package needs the import too. Without it, the error is ``Could not
+# find schema for extension_cpp::rms_norm``.
 #
 # A package also trusts its caller. It was compiled for the example's dtype and :term:`strides
 # <stride>`, and it checks neither. The script makes each input :term:`contiguous`, as the example

@@ -370,14 +370,7 @@ def my_muladd_kernel(
     tl.store(out + offsets, x * y + tl.cast(c, tl.float32), mask)
 
 
-def launch_my_muladd(a: Tensor, b: Tensor, c: float) -> Tensor:
-    a, b = a.contiguous(), b.contiguous()  # the kernel sees no strides
-    out = a.new_empty(a.shape)
-    block = 1024
-    grid = (triton.cdiv(a.numel(), block),)
-    with torch.cuda.device_of(a):
-        torch.library.wrap_triton(my_muladd_kernel)[grid](a, b, c, out, a.numel(), block)
-    return out
+KERNEL_ON_CPU = False  # a test sets this, so that CPU tensors reach the kernel in the emulator
 
 
 @torch.library.triton_op("my_ops::muladd", mutates_args=())
@@ -386,9 +379,16 @@ def my_muladd(a: Tensor, b: Tensor, c: float) -> Tensor:
         raise ValueError("muladd: a and b must have one shape, dtype and device")
     if a.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"muladd: expected float32, float16 or bfloat16, got {a.dtype}")
-    if a.is_cpu:  # with the kernel's precision and the launcher's strides
+    if a.is_cpu and not KERNEL_ON_CPU:  # with the kernel's precision and strides
         return (a.float() * b.float() + c).to(a.dtype).contiguous()
-    return launch_my_muladd(a, b, c)
+
+    a, b = a.contiguous(), b.contiguous()  # the kernel sees no strides
+    out = a.new_empty(a.shape)
+    block = 1024
+    grid = (triton.cdiv(a.numel(), block),)
+    with torch.cuda.device_of(a):
+        torch.library.wrap_triton(my_muladd_kernel)[grid](a, b, c, out, a.numel(), block)
+    return out
 
 
 def my_setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -416,10 +416,9 @@ assert_close(x.grad, 2 * x.T.detach())
 for dtype in (torch.float32, torch.float16):
     pair = a.to(dtype).T, b.T.to(dtype).contiguous()
     expected = reference(pair[0].float(), pair[1].float(), 0.5).to(dtype)
-    with gpu():
-        results = my_muladd(*(t.cpu() for t in pair), 0.5), launch_my_muladd(*pair, 0.5).cpu()
-    assert_close(results, (expected.cpu(), expected.cpu()))
-    assert results[0].stride() == results[1].stride()
+    on_cpu = my_muladd(*(t.cpu() for t in pair), 0.5)
+    assert_close(on_cpu, expected.cpu())
+    assert on_cpu.is_contiguous()
 torch.library.opcheck(my_muladd, (a.cpu().T.requires_grad_(), b.cpu().T, 0.5))
 
 for pair in [(a, b[0]), (a.double(), b.double())]:
@@ -431,14 +430,29 @@ for pair in [(a, b[0]), (a.double(), b.double())]:
         raise AssertionError("the CPU branch accepted what the kernel cannot do")
 
 # %% test
-# With that branch, CPU tensors never reach the kernel, even in the emulator. So on a machine with
-# no GPU, audit the launcher as well as the operator. The audit takes a plain function too.
+# Without the switch ``KERNEL_ON_CPU``, a test on a machine with no GPU would take the CPU branch
+# and never run your kernel. So audit both ways. ``emulate=True`` makes it an error if no kernel
+# ran. In a test file, set the switch with pytest's ``monkeypatch.setattr``.
+
+pair_of_matrices = torch.randn(5, 3), torch.randn(5, 3), 0.5
+checks = ["reference", "layouts", "backward"]  # leave out `only` to run them all
+for KERNEL_ON_CPU in (True, False):
+    findings = opwright.audit(
+        my_muladd, [pair_of_matrices], reference, emulate=KERNEL_ON_CPU, only=checks
+    )
+    assert findings.ok, str(findings)
+    print("the kernel," if KERNEL_ON_CPU else "the CPU branch,", str(findings).splitlines()[0])
+
+# %% test
+# The compiler keeps its work in a cache on disk, and **does not notice when you edit a backward**.
+# While you develop and test, set the environment variables ``TORCHINDUCTOR_AUTOGRAD_CACHE`` and
+# ``TORCHINDUCTOR_FX_GRAPH_CACHE`` to 0.
 #
 # Now write yours
 # ---------------
-# This operator has what yours is likely to have: an integer index, two results, and a write. It
-# adds each row of ``values`` to the row of ``cache`` that ``slots`` names, and returns the smallest
-# and the largest value that it added there. One program takes one row.
+# This operator has an integer index, two results, and a write. It adds each row of ``values`` to
+# the row of ``cache`` that ``slots`` names, and returns the smallest and the largest value that it
+# added there. One program takes one row. To be short, it has no CPU branch.
 
 
 @triton.jit
@@ -477,6 +491,10 @@ def deposit(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tenso
         raise ValueError("deposit: expected the shapes (rows, width), (count,) and (count, width)")
     if (cache.dtype, slots.dtype, values.dtype) != (torch.float32, torch.int64, torch.float32):
         raise TypeError("deposit: expected float32 tensors and int64 slots")
+    if not cache.device == slots.device == values.device:
+        raise ValueError("deposit: expected all tensors on one device")
+    # The body cannot read the slots. This raises at once on a CPU, and later on a GPU.
+    torch._assert_async(((slots >= 0) & (slots < cache.shape[0])).all(), "deposit: bad slot")
     low, high = values.new_empty(slots.shape), values.new_empty(slots.shape)
     inputs = slots.contiguous(), values.contiguous()
     with torch.cuda.device_of(cache):
@@ -492,29 +510,52 @@ def deposit_reference(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Ten
     return values.amin(1), values.amax(1)
 
 
-sample = torch.randn(7, 3), torch.tensor([6, 0, 2, 0, 4]), torch.randn(5, 3)
-sample = tuple(t.to(device) for t in sample)
-checks = ["reference", "layouts", "mutation", "compile", "kernel_fault"]  # leave out to run all
-findings = opwright.audit(deposit, [sample], deposit_reference, purpose="inference", only=checks)
+# The audit tries sizes up to 65,539, and the emulator needs milliseconds for each program. With a
+# program for each row, that would take many minutes. A function as the sample sets a limit.
+def deposit_sample(rows: int = 7, count: int = 5, width: int = 3) -> tuple[Tensor, ...] | None:
+    if count > 40 or rows == 0:
+        return None
+    made = torch.randn(rows, width), torch.randint(rows, (count,)), torch.randn(count, width)
+    return tuple(t.to(device) for t in made)
+
+
+findings = opwright.audit(deposit, deposit_sample, deposit_reference, purpose="inference")
 assert findings.ok, str(findings)
-for name in checks:
-    print(f"{name} {findings[name].outcome}: {findings[name].message}")
+print(str(findings).splitlines()[0])
+
+# %% hidden
+with gpu():
+    try:
+        deposit(torch.zeros(2, 3), torch.tensor([2]), torch.ones(1, 3))
+    except RuntimeError as error:
+        assert "bad slot" in str(error)
+    else:
+        raise AssertionError("a bad slot was accepted")
 
 # %%
-# An operator that writes to an argument cannot have a backward. If yours returns two tensors and
-# writes to nothing, its backward takes two gradients, as in ``backward(ctx, grad_low, grad_high)``.
-# It returns ``None`` for an index. To save a result for it, use the ``output`` argument of
-# ``setup_context``, which is then a tuple.
+# An operator that writes to an argument cannot have a backward. For one that does not write:
+#
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - If it
+#      - Then
+#    * - Returns two tensors
+#      - ``output`` in ``setup_context`` is a pair, and the backward takes two gradients, as in
+#        ``backward(ctx, grad_low, grad_high)``.
+#    * - Takes an index
+#      - The backward returns ``None`` for it.
+#    * - Has a kernel for its backward
+#      - Make that a second ``triton_op``, with its own CPU branch behind the same switch, and call
+#        it from ``backward``. :doc:`/course/triton/triton_rms_norm` has such a kernel.
 #
 # Limits
 # ------
 # * The emulator checks your arithmetic and indexing. It shows no speed and no race between Triton
-#   programs, and it accepts some code that Triton's compiler refuses. Run your tests on a GPU
-#   before you ship.
+#   programs, and it accepts some code that Triton's compiler refuses. The tests of a project
+#   from the template also compile each kernel for a GPU. Run yours on one before you ship.
 # * ``muladd`` has no float64, :term:`broadcasting`, forward mode or :term:`vmap` rule. The one in
 #   the :doc:`extension_triton template </docs/extension_triton>` has them all.
-# * ``deposit`` silently skips a slot that is out of range. ``tl.device_assert`` can report it, but
-#   Triton compiles that in only when the environment variable ``TRITON_DEBUG`` is 1.
 #
 # What to read next
 # -----------------

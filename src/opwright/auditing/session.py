@@ -152,7 +152,8 @@ class Session:
         if options.emulate and not emulated:
             raise ValueError(
                 f"emulate was asked for, but {self.operator} launched no CUDA or Triton kernel in "
-                "the emulator. Give it CPU tensors, and name the folder of its CUDA sources"
+                "the emulator. Give it CPU tensors, see that they take no CPU branch, and name the "
+                "folder of any CUDA sources"
             )
         compare, trains = Comparer(options.rtol, options.atol), options.purpose != "inference"
         self.trial = Trial(subject, self._makers, compare, runs, trains, emulated)
