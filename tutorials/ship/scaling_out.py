@@ -57,6 +57,8 @@ terminal = Terminal(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "l
 terminal.write(
     "train.py",
     """
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -83,6 +85,7 @@ if dist.get_rank() == 0:
     for rank, values in enumerate(by_rank):
         print(f"rank {rank}  ", *(f"{value:6.2f}" for value in values))
 dist.destroy_process_group()
+os._exit(0)  # leave at once, so that gloo's threads cannot abort Python's shutdown
 """,
 )
 
@@ -189,6 +192,8 @@ assert lines[0][8:] == lines[1][8:] == lines[2][8:]
 terminal.write(
     "check.py",
     """
+import os
+
 import rules  # noqa: F401 (every rank registers them)
 import torch
 import torch.distributed as dist
@@ -218,6 +223,7 @@ for placement in (Replicate(), Shard(0), Shard(1), Shard(2)):
     if dist.get_rank() == 0:
         print(f"{placement!r}: all equal, with {messages.get_total_counts()} collectives")
 dist.destroy_process_group()
+os._exit(0)  # leave at once, so that gloo's threads cannot abort Python's shutdown
 """,
 )
 lines = terminal.run("torchrun --standalone --nproc-per-node 2 check.py").splitlines()
@@ -372,6 +378,10 @@ assert {event.name.partition("::")[2] for event in events} == {"rms_norm", "rms_
 # * ``register_sharding`` is experimental, and ``extension_cpp`` does not call it for you.
 # * DTensor caches its decision for each set of shapes and placements, and registering a rule again
 #   does not clear the cache. So restart the processes after you edit a rule.
+# * Once a mesh has been used, gloo's threads outlive ``destroy_process_group``. On a busy machine,
+#   one of them can abort the process while Python shuts down, with "terminate called without an
+#   active exception". Our scripts avoid that with ``os._exit``, which skips all clean-up, so close
+#   your files before it. Printed text is safe, since ``torchrun`` turns buffering off.
 # * A rule holds placements, not devices, but this page has run it only on the CPU with gloo.
 # * PyTorch's own formulas count matrix products, convolutions and attention, and no norms. Leave
 #   yours out when you compare a count with that of a model made of built-in operators.
