@@ -11,7 +11,7 @@ from scripts.sources import ROOT
 pytestmark = pytest.mark.slow
 
 PAGE = (ROOT / "docs" / "emulator.md").read_text()
-COUNT, FAR_END = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+COUNT, FAR_END, TRAFFIC = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def emulated(program, folder):
@@ -37,3 +37,8 @@ def test_the_fix(tmp_path):
 def test_the_far_end():
     result = subprocess.run([sys.executable, "-c", FAR_END], capture_output=True, text=True)
     assert result.stdout == f"{[9.0] * 8}\n", result.stderr
+
+
+def test_the_traffic():
+    result = subprocess.run([sys.executable, "-c", TRAFFIC], capture_output=True, text=True)
+    assert f"```text\n{result.stdout}```" in PAGE, result.stdout + result.stderr

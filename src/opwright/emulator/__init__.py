@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from opwright.emulator.counting import Launch, Traffic, count
 from opwright.emulator.faults import BuildError, KernelFault, StreamWarning
 from opwright.emulator.state import far_end
 
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
 __all__ = [
     "BuildError",
     "KernelFault",
+    "Launch",
     "StreamWarning",
+    "Traffic",
+    "count",
     "emulate",
     "far_end",
     "load",

@@ -15,6 +15,7 @@ class State:
     launches: Counter[str] = field(default_factory=Counter)  # so far, of "CUDA" and of "Triton"
     accesses: Counter[str] = field(default_factory=Counter)  # elements loaded or stored, likewise
     programs: int = 0  # of Triton's, so far
+    counts: tuple[list[Any], ...] = ()  # the list of each `count` block that is open
     tuned: dict[Any, Any] | None = None  # see `tuning`
     # After each call of an operator's emulated CUDA kernel, each of these gets the operator's name,
     # its args, its kwargs and its result, and returns the result.

@@ -11,20 +11,34 @@ from typing import Any
 
 import torch
 
+from opwright.emulator.counting import Launch, Traffic
 from opwright.emulator.cuda import build, reports
 from opwright.emulator.faults import KernelFault, StreamWarning
 from opwright.emulator.state import STATE
 
+
+class _Counts(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("loads", ctypes.c_uint64 * 3),
+        ("stores", ctypes.c_uint64 * 3),
+    )
+
+
 _Report = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_char_p] * 3)
+_Counted = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(_Counts))
 
 
 class _Link(ctypes.Structure):
     _fields_ = (
         ("reverse", ctypes.c_bool),
         ("far_end", ctypes.c_bool),
+        ("count", ctypes.c_bool),
         ("launches", ctypes.c_uint64),
         ("accesses", ctypes.c_uint64),
         ("report", _Report),
+        ("counted", _Counted),
         ("gil_functions", ctypes.c_void_p * 3),
     )
 
@@ -66,13 +80,22 @@ def _report(*texts: bytes) -> int:
     return ctypes.addressof(_PENDING.message)
 
 
+@_Counted
+def _counted(kernel: bytes, pointer: Any) -> None:
+    counts = pointer.contents
+    traffic = Traffic(*counts.loads), Traffic(*counts.stores)
+    launch = Launch(kernel.decode(), tuple(counts.grid), tuple(counts.block), *traffic)
+    for launches in STATE.counts:
+        launches.append(launch)
+
+
 @functools.cache
 def library() -> tuple[ctypes.CDLL, _Link]:
     runtime = ctypes.CDLL(str(build.runtime()))
     runtime.opwright_link.restype = ctypes.POINTER(_Link)
     runtime.opwright_register.restype = ctypes.c_char_p
     link = runtime.opwright_link().contents
-    link.report = _report
+    link.report, link.counted = _report, _counted
     for i, name in enumerate(["PyGILState_Check", "PyEval_SaveThread", "PyEval_RestoreThread"]):
         link.gil_functions[i] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
     return runtime, link
@@ -86,7 +109,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime, link = library()
-    link.reverse, link.far_end = STATE.reverse, STATE.far_end
+    link.reverse, link.far_end, link.count = STATE.reverse, STATE.far_end, bool(STATE.counts)
     if not _PENDING.depth:
         runtime.opwright_begin_call()
     for tensor in _behind_pointers([*args, *kwargs.values()]):

@@ -260,6 +260,7 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
       at += step;
     } while (at != end && at % kPageBytes);
   }
+  if (counting) count_access(address, bytes, kind, access.trace);
 }
 
 void forget_accesses() {

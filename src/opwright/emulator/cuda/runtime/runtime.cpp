@@ -31,6 +31,7 @@
 #include "threads.h"
 #include "memory.h"
 #include "ordering.h"
+#include "counts.h"
 #include "accesses.h"
 #include "scheduler.h"
 #include "signals.h"
@@ -41,10 +42,11 @@ namespace opwright {
 
 // runtime.py has the same struct.
 struct Link {
-  bool reverse, far_end;
+  bool reverse, far_end, count;
   uint64_t launches, accesses;
   // Tells Python of a fault or warning, and returns its message. It takes the GIL.
   const char* (*report)(const char* kind, const char* kernel, const char* detail);
+  void (*counted)(const char* kernel, const Counts* counts);  // it takes the GIL too
   int (*has_gil)();
   void* (*release_gil)();
   void (*take_gil)(void*);
@@ -127,13 +129,15 @@ void launch(const Launch& launch) {
   std::unique_ptr<void, void (*)(void*)> gil(python.has_gil() ? python.release_gil() : nullptr,
                                              python.take_gil);
   std::unique_lock lock(mutex);
-  running = &launch, kernel_name = launch.name;
+  running = &launch, kernel_name = launch.name, counting = python.count;
   run_grid(launch);
   forget_accesses();
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
   const auto found = std::exchange(fault, std::nullopt);
   const auto warnings = std::exchange(differences, {});
+  const Counts counts = take_counts();
+  const bool counted = counting && !found;
   const int signal = interruption;
   interruption = 0;
   lock.unlock();  // another thread may hold the GIL and wait for this lock
@@ -144,6 +148,7 @@ void launch(const Launch& launch) {
     python.report("stream", name, where(launch.site).c_str());
   }
   for (const auto& [code, warning] : warnings) python.report("differs", name, warning.c_str());
+  if (counted) python.counted(name, &counts);
   std::string message;
   if (found) message = python.report(found->kind.c_str(), name, found->detail.c_str());
   if (signal) raise(signal);  // now for Python's handler

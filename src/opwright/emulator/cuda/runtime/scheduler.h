@@ -185,6 +185,7 @@ void run_block() {
         for (unsigned i = 0; i < count && !stopped(); ++i) {
           if (threads[first + nth(i, count)].state == State::Ready) resume(first + nth(i, count));
         }
+        if (counting) count_turn();
         if (stopped()) return;
       } while (meet(first, count));
     }
