@@ -531,6 +531,15 @@ with contextlib.redirect_stdout(io.StringIO()):
 #
 # .. native:: extension_triton/src/extension_triton/ops/rms_norm.py backward
 #
+# The backward has tiles of its own. A program's threads keep the tile in *registers*, a GPU's
+# fastest memory, and the backward needs more of them than the forward: it loads three tensors and
+# keeps two sums. It needs most when the row length is no multiple of 16, such as 4,099, because
+# every element then has its own address and mask. What does not fit is *spilled* to slow memory,
+# with no warning. So the backward's widest tile is a quarter of the forward's, and a test compiles
+# each for an H100 and checks that nothing is spilled.
+#
+# .. native:: extension_triton/src/extension_triton/kernels/rms_norm.py backward_tiles
+#
 # This page's operator also lacks float64, second derivatives and :term:`forward mode`, and under
 # the interpreter it runs only eagerly. The template has all of those.
 

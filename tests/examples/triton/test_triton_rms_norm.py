@@ -1,12 +1,18 @@
 import re
+import subprocess
 import sys
 
 import launches
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from contract import Functional
-from extension_triton.kernels.rms_norm import TILES, rms_norm_backward_kernel, rms_norm_kernel
+from extension_triton.kernels.rms_norm import (
+    BACKWARD_TILES,
+    rms_norm_backward_kernel,
+    rms_norm_kernel,
+)
 from helpers import DTYPES, all_dtypes, assert_matches, assert_rounded, large, leaves
 from torch._subclasses import FakeTensorMode
 from triton_contract import Triton
@@ -25,7 +31,7 @@ def reference(x, weight, eps=1e-6):
 class TestRmsNorm(Triton, Functional):
     op = op
     kernels = (rms_norm_kernel, rms_norm_backward_kernel)
-    aligned_shapes = [(48, tile.kwargs["BLOCK"]) for tile in TILES]
+    aligned_shapes = [(48, n) for n in (256, 64, 1024, 4096)]
     sizes = [(5,), (2, 3, 4, 8), *Functional.sizes]
 
     def function(self, x, weight):
@@ -97,12 +103,26 @@ def test_the_weight_gradient_is_deterministic(device):
 @pytest.mark.slow
 def test_the_backward_has_no_atomics_and_reaches_every_tile(compiler):
     tiles = []
-    for shape in TestRmsNorm.aligned_shapes:
+    for shape in sorted(TestRmsNorm.aligned_shapes):
         specs = TestRmsNorm().specs(shape, torch.float32)
         _, backward = compiler.build(op, specs, (), "sm_90")
         assert not re.search(r"\b(atom|red)\.", backward.assembly)
         tiles.append(backward.constants)
-    assert tiles == [tile.kwargs for tile in TILES]
+    assert tiles == [tile.kwargs for tile in [*BACKWARD_TILES, BACKWARD_TILES[-1]]]
+
+
+# A length that is no multiple of 16 needs the most registers: an address for every element.
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("n", [100, 300, 4096, 4099])
+def test_no_registers_are_spilled(compiler, dtype, n, tmp_path):
+    builds = compiler.build(op, TestRmsNorm().specs((48, n), dtype), (), "sm_90")
+    assert len(builds) == 2
+    for build in builds:
+        (tmp_path / "cubin").write_bytes(build.binary)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert re.findall(r"STACK:(\d+)", usage) == ["0"], f"{build.kernel}: {usage}"
 
 
 def test_scratch_memory_does_not_grow_with_the_rows(device):
@@ -175,7 +195,7 @@ def test_the_backward_checks_its_gradient(backend):
 
 
 def test_the_last_rows_beyond_2_31_elements(emulator):
-    rows, n, tile = 2**21 + 3, 1024, TILES[0].kwargs
+    rows, n, tile = 2**21 + 3, 1024, BACKWARD_TILES[1].kwargs
     x, weight = torch.empty(rows, n, dtype=torch.float16), torch.randn(n)
     x[-3:].normal_()
     # The launcher would give the last program thousands of tiles, so launch one for each tile.

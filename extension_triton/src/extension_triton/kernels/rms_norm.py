@@ -54,6 +54,16 @@ def rms_norm_kernel(
         # [/forward]
 
 
+# [backward_tiles]
+# From narrow to wide. With up to 8 warps a thread may have 255 registers, and with 16 only 128.
+BACKWARD_TILES = [
+    triton.Config({"ROWS": 32, "BLOCK": 64}, num_warps=4),
+    triton.Config({"ROWS": 8, "BLOCK": 256}, num_warps=4),
+    triton.Config({"ROWS": 2, "BLOCK": 1024}, num_warps=8),
+]
+# [/backward_tiles]
+
+
 # [backward]
 @interpretable
 @triton.jit(do_not_specialize=["rows"])

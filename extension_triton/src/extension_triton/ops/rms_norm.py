@@ -8,7 +8,7 @@ from torch.library import triton_op, wrap_triton
 from .._checks import check_like, check_number
 from .._derivatives import call
 from .._launch import AUTOGRAD_KEYS, check_runnable, is_empty, on_device_of, scalar_for
-from ..kernels.rms_norm import TILES, rms_norm_backward_kernel, rms_norm_kernel
+from ..kernels.rms_norm import BACKWARD_TILES, rms_norm_backward_kernel, rms_norm_kernel
 from .rms_norm_rules import call_with_defaults, check_arguments, register_rules
 
 _NAME = "extension_triton::rms_norm"
@@ -53,12 +53,13 @@ def _launch(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
 
 # [backward]
-def _tile_for(n: int | torch.SymInt) -> triton.Config:
+def _tile_for(n: int | torch.SymInt, dtype: torch.dtype) -> triton.Config:
     """The widest tile that a row fills. The tile sets the order in which the weight's gradient is
     summed, so an autotuner, whose choice depends on timing, would change its bits between runs."""
     if isinstance(n, torch.SymInt):
-        return TILES[0]  # comparing n would compile one graph for each range of lengths
-    tiles = sorted(TILES, key=lambda tile: tile.kwargs["BLOCK"])
+        return BACKWARD_TILES[1]  # comparing n would compile one graph for each range of lengths
+    # In float64 the narrowest tile would spill registers.
+    tiles = BACKWARD_TILES[1:] if dtype == torch.float64 else BACKWARD_TILES
     return next((tile for tile in reversed(tiles) if tile.kwargs["BLOCK"] <= n), tiles[0])
 
 
@@ -71,7 +72,7 @@ def _launch_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tup
     if is_empty(x):
         return grad_x, weight.new_zeros(weight.shape)
     rows, n = math.prod(x.shape[:-1]), weight.shape[0]
-    tile = _tile_for(n)
+    tile = _tile_for(n, x.dtype)
     # At least two, because the compiler makes a separate graph for a size of one.
     programs = torch.sym_max(triton.cdiv(rows, tile.kwargs["ROWS"]), 2)
     programs = torch.sym_min(programs, _MAX_PROGRAMS)
