@@ -28,7 +28,7 @@ def backward_sample(rows=5, width=3):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027)], ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (7, 1027), (2, 33_000)], ids=str)
 def test_result_and_gradients(device, dtype, shape):
     grad, x = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
     weight = torch.randn(shape[-1], dtype=dtype, device=device)

@@ -2,8 +2,8 @@
 A fast CUDA kernel
 ==================
 
-RMSNorm in CUDA: wide loads, threads that add up a row together, and the barrier that is easy to
-forget.
+RMSNorm in CUDA: wide loads, threads that add up a row together, the barrier that is easy to forget,
+and counting the bytes that a kernel moves.
 
 :You will build: A test that runs the CUDA kernel of ``rms_norm``, from the ``extension_cpp``
    :term:`template`, with or without a GPU.
@@ -82,10 +82,12 @@ def check(rows: int, n: int, dtype: torch.dtype, device: str) -> float:
 # %% hidden
 # The kernel
 # ----------
-# A :term:`block` of threads takes one row. Each thread loads 16 bytes at a time, next to its
-# neighbour's, which is what it takes to use a GPU's whole bandwidth. Offsets have 64 bits, since a
-# tensor can have more than 2\ :sup:`31` elements. ``load``, ``store`` and ``block_sum`` follow
-# below, and ``Acc<T>`` is ``float`` for half precision.
+# A :term:`block` of threads has two dimensions here: ``threadIdx.x`` runs along a row of ``x``, and
+# ``threadIdx.y`` picks one of several rows. Each thread loads a *pack* of 16 bytes at a time, next
+# to its neighbour's, which is what it takes to use a GPU's whole bandwidth. Offsets have 64 bits,
+# since a tensor can have more than 2\ :sup:`31` elements. ``load``, ``store`` and ``row_sum``
+# follow below, and ``Acc<T>`` is ``float`` for half precision. Only very long rows have ``pieces``,
+# so on a first reading take ``pieces.count`` for 0 and ``gridDim.x`` for 1.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu forward
 #
@@ -120,14 +122,41 @@ plt.show()
 
 # %%
 # Warps then exchange their sums through :term:`shared memory`. ``__syncthreads()`` is a *barrier*:
-# no thread of the block goes on until all have reached it.
+# no thread of the block goes on until all have reached it. A row that fits in one warp needs
+# neither.
 #
 # .. native:: extension_cpp/csrc/cuda/reduce.cuh reduce
 #
-# The :term:`backward` uses the same sums. It adds up the weight's gradient in a second kernel,
-# because ``atomicAdd`` would add in another order on every run.
+# Filling the GPU
+# ---------------
+# A GPU is made of *multiprocessors*, each of which runs a few blocks at once. While one warp waits
+# for memory, another runs, so a kernel needs many warps *in flight* to keep the memory busy. An
+# H100 has 132 multiprocessors, and each has room for 64 warps but only 32 blocks. A block of one
+# warp for each short row would leave half of that room empty. So a block takes as many rows as give
+# it about 512 threads.
+#
+# .. native:: extension_cpp/csrc/cuda/rms_norm.cu shape
+#
+# A few very long rows have the opposite trouble: 16 rows would occupy 16 multiprocessors. Several
+# blocks must then share a row, but blocks cannot wait for each other. So an earlier launch cuts
+# each row into pieces and adds up each piece, and ``pieces.share`` hands one of those sums to a
+# thread.
+#
+# The backward
+# ------------
+# The :term:`backward` uses the same sums along a row, but the weight's gradient is a sum down each
+# column. A thread therefore keeps the same eight columns in every row that it visits, and holds
+# their running sums in *registers*, its own fastest memory. It holds its elements of ``x`` and
+# ``grad`` there too, so it reads them only once. ``Columns`` reads and writes a thread's columns in
+# packs. A block can hold 8,192 columns in this way, and a longer row needs the pieces.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu backward
+#
+# Each block leaves one row of partial sums, and a second kernel adds those rows, because
+# ``atomicAdd`` would add in another order on every run. Both kernels use ``column_sum``, which adds
+# in pairs, then pairs of pairs, always in the same order.
+#
+# .. native:: extension_cpp/csrc/cuda/rms_norm.cu columns
 #
 # The launcher
 # ------------
@@ -180,9 +209,9 @@ with tempfile.TemporaryDirectory() as folder:
 
     with emulate(broken):
         error = check(1, 64, torch.float32, "cpu")
-        print(f"with one warp to a block, the broken kernel passes: largest difference {error:.1e}")
+        print(f"with one warp to a row, the broken kernel passes: largest difference {error:.1e}")
         try:
-            check(7, 1024, torch.float32, "cpu")  # several warps to a block
+            check(7, 1024, torch.float32, "cpu")  # several warps to a row
         except KernelFault as error:
             assert error.kind == "race"
             print(f"KernelFault: {error}")
@@ -190,6 +219,75 @@ with tempfile.TemporaryDirectory() as folder:
             raise AssertionError("the emulator missed the missing barrier")
 
 # %%
+# Count what it moves
+# -------------------
+# RMSNorm does so little arithmetic that memory sets its speed. The emulator cannot time a kernel,
+# but inside ``count`` it records the warps of each launch, and the bytes that the threads load and
+# store. It also counts *transactions*. A GPU moves memory in aligned *sectors* of 32 bytes, and
+# each sector that a warp touches with one instruction is a transaction, however little of it is
+# wanted.
+#
+# The least possible is to read each input once and write each result once, in whole sectors. To
+# count inputs of 128 MB quickly, ``far_end`` runs only the last block of each launch. With these
+# shapes all blocks do about the same work, so the code multiplies that block's counts by the number
+# of blocks.
+
+import math
+
+from opwright.emulator import Launch, count, far_end
+
+
+def against_least(launches: list[Launch], least_bytes: int) -> tuple[float, float]:
+    moved = transactions = 0
+    for launch in launches:
+        blocks = math.prod(launch.grid)
+        moved += blocks * (launch.loads.bytes + launch.stores.bytes)
+        transactions += blocks * (launch.loads.transactions + launch.stores.transactions)
+    return moved / least_bytes, transactions / (least_bytes / 32)
+
+
+counted = {}
+for rows, n in [(506_880, 128), (67_584, 1024), (16_896, 4096), (16_896, 4099), (16, 2**22)]:
+    large, grad = torch.empty(2, rows, n, dtype=torch.bfloat16)
+    ones = torch.ones(n, dtype=torch.bfloat16)
+    with emulate(csrc), far_end(), count() as launches:
+        rms_norm(large, ones)
+        forward = launches.copy()
+        launches.clear()
+        torch.ops.extension_cpp.rms_norm_backward(grad, large, ones, 1e-6)
+    counted["forward", rows, n] = forward, 2 * large.nbytes + ones.nbytes
+    counted["backward", rows, n] = launches, 3 * large.nbytes + 2 * ones.nbytes
+
+print("counted on the CPU, emulated, in bfloat16; bytes and transactions are over the least")
+print(f"{'':8} {'rows':>7} {'length':>9} {'bytes':>6} {'transactions':>13}  warps in each launch")
+for name in ("forward", "backward"):
+    for (kind, rows, n), (launches, least_bytes) in counted.items():
+        if kind == name:
+            moved, transactions = against_least(launches, least_bytes)
+            warps = " + ".join(f"{launch.warps:,}" for launch in launches)
+            print(f"{name:8} {rows:7,} {n:9,} {moved:6.2f} {transactions:13.2f}  {warps}")
+
+# %% hidden
+for (kind, _, n), (launches, least_bytes) in counted.items():
+    moved, transactions = against_least(launches, least_bytes)
+    reads_twice = kind == "forward" or n == 2**22
+    assert 1.9 < moved < 2.2 if reads_twice else 1 < moved < 1.04
+    assert (transactions > 1.3 * moved) == (n == 4099)
+
+# %%
+# These are counts, and not times. Here is how to read them:
+#
+# - The backward moves hardly more than the least. The rest is its partial sums, whose size does not
+#   grow with the number of rows. Only a row that is cut into pieces is read twice.
+# - The forward reads ``x`` twice, and the weight again for every row. The emulator has no cache,
+#   and counts all of that. On a GPU the caches are meant to serve those reads, unless a row is very
+#   long.
+# - Rows of 4,099 do not start on 16-byte boundaries. They are loaded one element at a time, and a
+#   warp's 64 bytes usually touch three sectors where two would do.
+# - The warps are those that were launched, and registers limit how many are in flight. The backward
+#   takes up to 64 registers a thread, which leaves an H100 room for 4,224 warps, so it launches
+#   about that many. Only nvcc knows the registers, and ``nvcc -Xptxas=-v`` prints them.
+#
 # Streams and CUDA graphs
 # -----------------------
 # A :term:`CUDA graph` records the work queued on one stream, and replays it. A kernel that is
@@ -252,8 +350,11 @@ assert_close(grad_weight, exact_grad_weight)
 # ------
 # - Emulation shows wrong results, races, overruns, misaligned loads and a launch on the wrong
 #   stream. :doc:`/docs/emulator` lists the faults, and the parts of CUDA that it does not run.
-# - It cannot show what nvcc makes of the code, device guards, or speed. ``make gpu-check`` covers
-#   those on a GPU, and :doc:`/docs/kernels` shows its record.
+# - It cannot show what nvcc makes of the code. nvcc can split a 16-byte store, or *spill* registers
+#   to slow memory, with no warning. So Opwright's tests compile these kernels and check for both.
+# - Nor can it show device guards, or speed. ``make gpu-check`` covers those on a GPU, and
+#   :doc:`/docs/kernels` shows its record. The sizes of the blocks and grids were worked out for an
+#   H100, and not tuned by timing.
 #
 # What to read next
 # -----------------

@@ -19,18 +19,32 @@ __device__ A warp_sum(A value) {
   return value;
 }
 
-// Every thread gets the sum. All threads must call it, and the block must be whole warps.
+// Each row of a block's threads, which have one threadIdx.y, gets its own sum. All threads must
+// call it, the block must be whole warps, and a row must be whole warps or a power of two.
 template <typename A>
-__device__ A block_sum(A value) {
+__device__ A row_sum(A value) {
+  if (blockDim.x <= kWarp) {  // the row lies in one warp, so it waits for no other
+    for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
+      value += __shfl_xor_sync(0xffffffff, value, distance);
+    }
+    return value;
+  }
   __shared__ A warp_sums[kWarp];
-  const unsigned lane = threadIdx.x % kWarp;
+  const unsigned lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+  A* of_this_row = warp_sums + threadIdx.y * warps;
   value = warp_sum(value);
-  if (lane == 0) warp_sums[threadIdx.x / kWarp] = value;
+  if (lane == 0) of_this_row[threadIdx.x / kWarp] = value;
   __syncthreads();  // every warp has written before any reads
-  value = lane < blockDim.x / kWarp ? warp_sums[lane] : A(0);
+  value = lane < warps ? of_this_row[lane] : A(0);
   __syncthreads();  // every warp has read before the next call writes
   return warp_sum(value);
 }
 // [/reduce]
+
+// Every thread of a block that has one dimension gets the sum.
+template <typename A>
+__device__ A block_sum(A value) {
+  return row_sum(value);
+}
 
 }  // namespace extension_cpp

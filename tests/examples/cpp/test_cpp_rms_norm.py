@@ -51,6 +51,26 @@ def test_a_weight_of_another_dtype(backend, dtype):
             assert_matches(ops.rms_norm, reference, (x.to(backend), weight.to(backend)))
 
 
+# On CUDA a row gets a part of a warp, a warp, several warps, the largest block, or several blocks.
+# No number of rows here fills the last block, and with no eps a thread that has no row makes NaN.
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(70, 2), (37, 24), (43, 128), (23, 257), (27, 776), (7, 2049), (2, 8192), (7, 8193)]
+    + [(2, 32_776), (1, 70_001)],
+    ids=str,
+)
+def test_each_way_to_share_out_a_row(backend, dtype, shape):
+    x, weight = torch.randn(shape, dtype=dtype), torch.randn(shape[1], dtype=dtype)
+    x += x.sign()  # away from 0, where the gradient has no bound
+    assert_matches(
+        lambda x, weight: ops.rms_norm(x, weight, 0.0),
+        lambda x, weight: reference(x, weight, 0.0),
+        (x.to(backend), weight.to(backend)),
+    )
+
+
 @pytest.mark.kernel
 def test_float16_squares_do_not_overflow(backend):
     x = (1e4 * torch.randn(3, 72, device=backend)).half()
@@ -92,6 +112,16 @@ def test_the_weight_gradient_is_deterministic(device):
     finally:
         torch.set_num_threads(threads)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("shape", [(300, 24), (50, 520), (3, 33_000)], ids=str)
+def test_the_order_of_cuda_threads_changes_no_bit(emulated, shape):
+    grad, x = torch.randn(2, *shape)
+    results = []
+    for reverse in (False, True):
+        with emulated(reverse=reverse):
+            results.append((op(x, x[0], 1e-6), *backward_op(grad, x, x[0], 1e-6)))
+    assert all(map(torch.equal, *results))
 
 
 def test_only_the_inputs_are_saved(device):
