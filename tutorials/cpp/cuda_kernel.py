@@ -131,9 +131,9 @@ plt.show()
 # ---------------
 # A GPU is made of *multiprocessors*, each of which runs a few blocks at once. While one warp waits
 # for memory, another runs, so a kernel needs many warps *in flight* to keep the memory busy. An
-# H100 has 132 multiprocessors, and each has room for 64 warps but only 32 blocks. A block of one
-# warp for each short row would leave half of that room empty. So a block takes as many rows as give
-# it about 512 threads.
+# H100 SXM has 132 multiprocessors, and each has room for 64 warps but only 32 blocks. A block of
+# one warp for each short row would leave half of that room empty. So a block takes as many rows as
+# give it about 512 threads.
 #
 # .. native:: extension_cpp/csrc/cuda/rms_norm.cu shape
 #
@@ -228,51 +228,41 @@ with tempfile.TemporaryDirectory() as folder:
 # wanted.
 #
 # The least possible is to read each input once and write each result once, in whole sectors. To
-# count inputs of 128 MB quickly, ``far_end`` runs only the last block of each launch. With these
-# shapes all blocks do about the same work, so the code multiplies that block's counts by the number
-# of blocks.
+# count inputs of about 128 MB quickly, ``far_end`` runs only the last block of each launch. With
+# these shapes all blocks do about the same work, so the code multiplies that block's counts by the
+# number of blocks.
 
 import math
 
-from opwright.emulator import Launch, count, far_end
+from opwright.emulator import count, far_end
 
 
-def against_least(launches: list[Launch], least_bytes: int) -> tuple[float, float]:
+def count_traffic(backward: bool, rows: int, n: int) -> tuple[float, float, list[int]]:
+    x, grad = torch.empty(2, rows, n, dtype=torch.bfloat16)
+    weight = torch.ones(n, dtype=torch.bfloat16)
+    with emulate(csrc), far_end(), count() as launches:
+        if backward:
+            torch.ops.extension_cpp.rms_norm_backward(grad, x, weight, 1e-6)
+        else:
+            rms_norm(x, weight)
+    least = 3 * x.nbytes + 2 * weight.nbytes if backward else 2 * x.nbytes + weight.nbytes
+
     moved = transactions = 0
     for launch in launches:
         blocks = math.prod(launch.grid)
         moved += blocks * (launch.loads.bytes + launch.stores.bytes)
         transactions += blocks * (launch.loads.transactions + launch.stores.transactions)
-    return moved / least_bytes, transactions / (least_bytes / 32)
+    return moved / least, transactions / (least / 32), [launch.warps for launch in launches]
 
 
-counted = {}
-for rows, n in [(506_880, 128), (67_584, 1024), (16_896, 4096), (16_896, 4099), (16, 2**22)]:
-    large, grad = torch.empty(2, rows, n, dtype=torch.bfloat16)
-    ones = torch.ones(n, dtype=torch.bfloat16)
-    with emulate(csrc), far_end(), count() as launches:
-        rms_norm(large, ones)
-        forward = launches.copy()
-        launches.clear()
-        torch.ops.extension_cpp.rms_norm_backward(grad, large, ones, 1e-6)
-    counted["forward", rows, n] = forward, 2 * large.nbytes + ones.nbytes
-    counted["backward", rows, n] = launches, 3 * large.nbytes + 2 * ones.nbytes
-
-print("counted on the CPU, emulated, in bfloat16; bytes and transactions are over the least")
-print(f"{'':8} {'rows':>7} {'length':>9} {'bytes':>6} {'transactions':>13}  warps in each launch")
+print("counted on the CPU, emulated; bytes and transactions as multiples of the least possible")
+print("bfloat16      rows     length  bytes  transactions  warps in each launch")
 for name in ("forward", "backward"):
-    for (kind, rows, n), (launches, least_bytes) in counted.items():
-        if kind == name:
-            moved, transactions = against_least(launches, least_bytes)
-            warps = " + ".join(f"{launch.warps:,}" for launch in launches)
-            print(f"{name:8} {rows:7,} {n:9,} {moved:6.2f} {transactions:13.2f}  {warps}")
-
-# %% hidden
-for (kind, _, n), (launches, least_bytes) in counted.items():
-    moved, transactions = against_least(launches, least_bytes)
-    reads_twice = kind == "forward" or n == 2**22
-    assert 1.9 < moved < 2.2 if reads_twice else 1 < moved < 1.04
-    assert (transactions > 1.3 * moved) == (n == 4099)
+    for rows, n in [(506_880, 128), (67_584, 1024), (16_896, 4096), (16_896, 4099), (16, 2**22)]:
+        moved, transactions, warps = count_traffic(name == "backward", rows, n)
+        print(f"{name:8} {rows:9,} {n:10,} {moved:6.2f} {transactions:13.2f}  {warps}")
+        assert 1.9 < moved < 2.2 if name == "forward" or rows == 16 else 1 < moved < 1.04
+        assert (transactions > 1.3 * moved) == (n == 4099)
 
 # %%
 # These are counts, and not times. Here is how to read them:
@@ -286,7 +276,9 @@ for (kind, _, n), (launches, least_bytes) in counted.items():
 #   warp's 64 bytes usually touch three sectors where two would do.
 # - The warps are those that were launched, and registers limit how many are in flight. The backward
 #   takes up to 64 registers a thread, which leaves an H100 room for 4,224 warps, so it launches
-#   about that many. Only nvcc knows the registers, and ``nvcc -Xptxas=-v`` prints them.
+#   about that many. At a length of 4,099 only half of them are in flight, because two blocks of 17
+#   warps do not fit in one multiprocessor. Only nvcc knows the registers, and ``nvcc -Xptxas=-v``
+#   prints them.
 #
 # Streams and CUDA graphs
 # -----------------------
