@@ -1,6 +1,7 @@
 """`register_derivatives` on signatures that none of the examples has."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from extension_cpp._derivatives import register_derivatives
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
+
+from extension_cpp import ops
 
 LIBRARY = torch.library.Library("signatures", "FRAGMENT")
 NUMBERS = itertools.count()
@@ -123,3 +126,11 @@ def test_a_list_under_compile():
         lambda: op([a, None, b], n=2).sum(), backend="aot_eager", fullgraph=True
     )().backward()
     assert (a.grad.tolist(), b.grad.tolist()) == ([2] * 3, [1] * 3)
+
+
+def test_the_graph_keeps_only_the_inputs_that_were_saved():
+    a, b = torch.ones(3, requires_grad=True) * 2, torch.ones(3)
+    y, unsaved = ops.mymuladd(a, b, 1.0), weakref.ref(a)  # a's gradient needs b alone
+    del a
+    assert unsaved() is None
+    assert y.grad_fn is not None

@@ -60,7 +60,7 @@ inline Packed8 load_packed(const void* p) {
 }
 
 EXTENSION_CPP_AVX2 inline void widen(const Half* p, Float8& v) {
-  asm("vcvtph2ps %1, %0" : "=x"(v) : "xm"(load_packed(p)));
+  asm("vcvtph2ps %1, %0" : "=x"(v) : "x"(load_packed(p)));
 }
 
 EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, Half* p) {
@@ -71,9 +71,11 @@ EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, Half* p) {
 
 // A bfloat16 is the upper half of a float.
 EXTENSION_CPP_AVX2 inline void widen(const BFloat16* p, Float8& v) {
-  Bits8 bits;
-  asm("vpmovzxwd %1, %0" : "=x"(bits) : "xm"(load_packed(p)));
-  v = (Float8)(bits << 16);
+  // Load the eight values into both halves of the vector, then move each to the top of its lane.
+  const Bits8 to_top = Bits8{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  Bits8 twice;
+  asm("vbroadcasti128 %1, %0" : "=x"(twice) : "m"(*reinterpret_cast<const char (*)[16]>(p)));
+  asm("vpshufb %2, %1, %0" : "=x"(v) : "x"(twice), "x"(to_top));
 }
 
 EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, BFloat16* p) {

@@ -3,25 +3,62 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
+
+#include "cpu/kv_cache_write_quantise.h"
+#include "cpu/simd.h"
+
 namespace extension_cpp {
 namespace {
 
 // [loop]
-// The rows are written in order, so of two with the same slot the later one stays.
+// Writes `n` values to places that are `stride` apart.
+template <typename C, typename T, typename S>
+void write_run(S simd, const T* from, C* to, int64_t n, int64_t stride, Acc<T> scale) {
+  int64_t done = 0;
+  if constexpr (std::is_same_v<C, T>) {
+    if (stride == 1) return void(std::copy_n(from, n, to));
+  } else if constexpr (std::is_same_v<Acc<T>, float>) {
+    if (stride == 1) done = quantise_vectors(simd, from, to, n, scale);
+  }
+  for (int64_t i = done; i < n; ++i) to[i * stride] = to_cache<C>(from[i], scale);
+}
+
+// The threads share out the slots, and not the rows. So two rows with the same slot are written by
+// one thread, in order, and the later one stays. A prime keeps a pattern in the slots from
+// giving all the work to one thread.
+constexpr int64_t kShares = 61;
+// Less work than this, in elements, is not worth waking a thread for.
+constexpr int64_t kGrain = 32768;
+
 template <typename C, typename T>
 void write_rows(C* cache, const KvCacheWriteLayout& layout, const T* values, const int64_t* slots,
                 Acc<T> scale, int64_t rows, int64_t width) {
   // A row is made of runs of evenly spaced elements. In a contiguous cache it is one run.
   const int64_t run = layout.dims == 2 ? 1 : layout.sizes[layout.dims - 1];
   const int64_t stride = layout.strides[layout.dims - 1];
-  for (int64_t row = 0; row < rows; ++row) {
-    if (slots[row] == -1) continue;  // padding
-    for (int64_t column = 0; column < width; column += run) {
-      const T* from = values + row * width + column;
-      C* to = cache + layout.row_offset(slots[row]) + layout.column_offset(column);
-      for (int64_t i = 0; i < run; ++i) to[i * stride] = to_cache<C>(from[i], scale);
-    }
-  }
+  const int64_t grain = 1 + kShares * kGrain / (rows * width);
+  torch::stable::parallel_for(0, kShares, grain, [&](int64_t begin, int64_t end) {
+    const auto next_row = [&](int64_t row) {  // padding has the share -1, which is no thread's
+      while (row < rows && (slots[row] % kShares < begin || slots[row] % kShares >= end)) ++row;
+      return row;
+    };
+    vectorized([&](auto simd) {
+      for (int64_t row = next_row(0), next; row < rows; row = next) {
+        next = next_row(row + 1);
+        if (next < rows) {  // the CPU cannot guess where the next row is
+          const int64_t target = layout.row_offset(slots[next]), n = std::min<int64_t>(run, 256);
+          for (int64_t i = 0; i < n; i += 64 / sizeof(T)) prefetch(values, next * width + i);
+          for (int64_t i = 0; i < n; i += 64 / sizeof(C)) prefetch(cache, target + i * stride);
+        }
+        C* to = cache + layout.row_offset(slots[row]);
+        for (int64_t column = 0; column < width; column += run) {
+          write_run(simd, values + row * width + column, to + layout.column_offset(column), run,
+                    stride, scale);
+        }
+      }
+    });
+  });
 }
 // [/loop]
 

@@ -7,7 +7,9 @@
 #include <tuple>
 #include <utility>
 
+#include "cpu/allocate.h"
 #include "cpu/simd.h"
+#include "cpu/transpose.h"
 #include "layout.h"
 
 namespace extension_cpp {
@@ -125,16 +127,23 @@ void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>
 // [adapter]
 Tensor rms_norm_cpu(const Tensor& x, const Tensor& weight, double eps) {
   check_rms_norm(kRmsNorm, x, weight);
-  Tensor y = torch::stable::new_empty(x, x.sizes());
+  Tensor y = new_contiguous(x);
   if (y.numel() == 0) return y;
 
   // The weight is widened once, not once a row. That also serves a weight of any dtype.
-  const Tensor input = contiguous_as(x, x.scalar_type());
   const Tensor wide = contiguous_as(weight, acc_dtype(x.scalar_type()));
   const int64_t n = weight.numel();
   EXTENSION_CPP_DISPATCH(x.scalar_type(), kRmsNorm, [&] {
-    forward(input.const_data_ptr<scalar_t>(), wide.const_data_ptr<Acc<scalar_t>>(),
-            y.mutable_data_ptr<scalar_t>(), x.numel() / n, n, eps);
+    const auto* w = wide.const_data_ptr<Acc<scalar_t>>();
+    scalar_t* out = y.mutable_data_ptr<scalar_t>();
+    if (const auto layout = as_transposed(x)) {
+      // Each tile of rows is copied into y, and normalised there before it leaves the cache.
+      untranspose(x.const_data_ptr<scalar_t>(), *layout, out,
+                  [=](scalar_t* tile, int64_t rows) { forward(tile, w, tile, rows, n, eps); });
+    } else {
+      const Tensor input = contiguous_as(x, x.scalar_type());
+      forward(input.const_data_ptr<scalar_t>(), w, out, x.numel() / n, n, eps);
+    }
   });
   return y;
 }
@@ -144,18 +153,17 @@ std::tuple<Tensor, Tensor> rms_norm_backward_cpu(const Tensor& grad, const Tenso
                                                  const Tensor& weight, double eps) {
   check_rms_norm(kRmsNormBackward, x, weight);
   check_like(kRmsNormBackward, "grad", grad, x);
-  Tensor grad_x = torch::stable::new_empty(x, x.sizes());
+  Tensor grad_x = new_contiguous(x);
   if (x.numel() == 0) return {grad_x, torch::stable::new_zeros(weight, weight.sizes())};
 
-  // Autograd hands over any strides: the gradient of sum() is one element, expanded.
-  const Tensor grad_y = contiguous_as(grad, x.scalar_type());
-  const Tensor input = contiguous_as(x, x.scalar_type());
   const Tensor wide = contiguous_as(weight, acc_dtype(x.scalar_type()));
   const Tensor grad_weight = torch::stable::new_empty(wide, wide.sizes());
   const int64_t n = weight.numel(), rows = x.numel() / n, chunks = count_chunks(rows, n);
   const Tensor partials = torch::stable::new_empty(wide, {chunks, n}, ScalarType::Double);
   const Tensor recents = torch::stable::new_empty(wide, {chunks, n});
   EXTENSION_CPP_DISPATCH(x.scalar_type(), kRmsNormBackward, [&] {
+    // Autograd hands over any strides: the gradient of sum() is one element, expanded.
+    const Tensor grad_y = contiguous_rows<scalar_t>(grad), input = contiguous_rows<scalar_t>(x);
     backward(grad_y.const_data_ptr<scalar_t>(), input.const_data_ptr<scalar_t>(),
              wide.const_data_ptr<Acc<scalar_t>>(), grad_x.mutable_data_ptr<scalar_t>(),
              grad_weight.mutable_data_ptr<Acc<scalar_t>>(), partials.mutable_data_ptr<double>(),

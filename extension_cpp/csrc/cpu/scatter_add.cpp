@@ -2,6 +2,7 @@
 #include "scatter_add.h"
 
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
 #include "layout.h"
 
@@ -11,17 +12,24 @@ namespace {
 // [loop]
 // T is the C++ type of the dtype. Acc<T> is float for half precision, and otherwise T itself.
 template <typename T>
-void add_rows(const T* src, const int64_t* index, Acc<T>* sums, int64_t rows, int64_t width) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const T* from = src + row * width;
-    Acc<T>* to = sums + index[row] * width;
-    for (int64_t column = 0; column < width; ++column) to[column] += Acc<T>(from[column]);
-  }
+void add_rows(const T* src, const int64_t* index, Acc<T>* sums, int64_t rows, int64_t width,
+              int64_t size) {
+  // Threads that shared out `src` could add to one element at once, and lose an addition. So they
+  // share out the result: each gets its rows from `begin` to `end`, and skips all others.
+  const int64_t least_for_a_thread = width < 64 || rows * width < 65536 ? size : 1;
+  torch::stable::parallel_for(0, size, least_for_a_thread, [=](int64_t begin, int64_t end) {
+    for (int64_t row = 0; row < rows; ++row) {
+      if (index[row] < begin || index[row] >= end) continue;
+      const T* from = src + row * width;
+      Acc<T>* to = sums + index[row] * width;
+      for (int64_t column = 0; column < width; ++column) to[column] += Acc<T>(from[column]);
+    }
+  });
 }
 // [/loop]
 
 // [kernel]
-// One thread adds the rows in order, so this kernel is deterministic whether it is asked or not.
+// Each sum is made by one thread, in order, so this kernel is deterministic, asked or not.
 Tensor scatter_add_cpu(const Tensor& src, const Tensor& index, int64_t size,
                        bool /*deterministic*/) {
   check_scatter_add(src, index, size);
@@ -44,7 +52,7 @@ Tensor scatter_add_cpu(const Tensor& src, const Tensor& index, int64_t size,
   const Tensor sums = scatter_add_zeros(src, size);
   EXTENSION_CPP_DISPATCH(src.scalar_type(), kScatterAdd, [&] {
     add_rows(dense_src.const_data_ptr<scalar_t>(), targets, sums.mutable_data_ptr<Acc<scalar_t>>(),
-             rows, width);
+             rows, width, size);
   });
   return contiguous_as(sums, src.scalar_type());  // half precision is rounded once, here
 }

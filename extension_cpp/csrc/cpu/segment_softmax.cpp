@@ -5,64 +5,81 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <algorithm>
 #include <cmath>
+#include <limits>
+#include <utility>
 
+#include "cpu/allocate.h"
+#include "cpu/segment_softmax_strips.h"
 #include "layout.h"
 
 namespace extension_cpp {
 namespace {
 
-// Columns are taken this many at a time, so that their maxima and sums fit on the stack.
-constexpr int64_t kTile = 64;
-// Less work than this, in elements, is not worth waking a thread for.
-constexpr int64_t kGrain = 4096;
-
 // [forward]
-// One tile: `rows` x `columns` elements, in a matrix that is `width` wide.
 template <typename T>
-void forward(const T* x, T* y, int64_t rows, int64_t columns, int64_t width) {
-  using A = Acc<T>;
-  A largest[kTile];
-  double sums[kTile];  // in float, the error would grow with the segment's length
-  for (int64_t c = 0; c < columns; ++c) largest[c] = -INFINITY, sums[c] = 0;
+struct Forward {
+  const T* x;
+  T* y;
 
-  // Subtracting the largest value changes no result, and keeps exp from overflowing.
-  for (int64_t i = 0; i < rows * width; i += width) {
-    for (int64_t c = 0; c < columns; ++c) largest[c] = std::max(largest[c], A(x[i + c]));
+  template <typename S, typename V>
+  Summary<V> summarise(Strip<T, S> strip, V* kept) const {
+    // Subtracting the largest value changes no result, and keeps exp from overflowing. It starts
+    // finite, or a piece that is all -inf would get NaN from -inf - -inf.
+    V largest = V{} + std::numeric_limits<Acc<T>>::lowest(), other = largest;
+    strip.each([&](auto step) {
+      const V value = kept[step.number] = step.load(x, -INFINITY);
+      // Two maxima take turns, so that a step does not wait for the one before it.
+      largest = std::exchange(other, larger(value, largest));
+    });
+    largest = strip.fold(larger(largest, other), [](V a, V b) { return larger(a, b); });
+    return {largest, strip.sum([=, *this](auto step) {
+              strip.prefetch_next(x, step);
+              strip.prefetch_next(y, step);
+              return kept[step.number] = exp_nonpositive(kept[step.number] - largest);
+            })};
   }
-  constexpr bool exact = std::is_same_v<T, A>;  // whether y can hold a value without rounding it
-  for (int64_t i = 0; i < rows * width; i += width) {
-    for (int64_t c = 0; c < columns; ++c) {
-      const A e = std::exp(A(x[i + c]) - largest[c]);
-      sums[c] += e;
-      if constexpr (exact) y[i + c] = e;
-    }
+
+  template <typename S, typename V, typename Kept>
+  void write(Strip<T, S> strip, Summary<V> summary, Kept kept) const {
+    const V scale = 1 / summary.total;
+    strip.each([=, *this](auto step) {
+      if constexpr (std::is_null_pointer_v<Kept>) {
+        strip.prefetch_next(x, step);
+        strip.prefetch_next(y, step);
+        step.store(y, exp_nonpositive(step.load(x, -INFINITY) - summary.largest) * scale);
+      } else {
+        step.store(y, kept[step.number] * scale);
+      }
+    });
   }
-  for (int64_t i = 0; i < rows * width; i += width) {
-    for (int64_t c = 0; c < columns; ++c) {
-      y[i + c] = T((exact ? A(y[i + c]) : std::exp(A(x[i + c]) - largest[c])) / A(sums[c]));
-    }
-  }
-}
+};
 // [/forward]
 
 // [backward]
 // grad_x = y * (grad - sum(grad * y)). It needs the forward's result y, and not its input.
 template <typename T>
-void backward(const T* grad, const T* y, T* grad_x, int64_t rows, int64_t columns, int64_t width) {
-  using A = Acc<T>;
-  double dots[kTile];
-  std::fill_n(dots, columns, 0.0);
-  for (int64_t i = 0; i < rows * width; i += width) {
-    for (int64_t c = 0; c < columns; ++c) dots[c] += A(grad[i + c]) * A(y[i + c]);
+struct Backward {
+  const T *grad, *y;
+  T* grad_x;
+
+  template <typename S, typename V>
+  Summary<V> summarise(Strip<T, S> strip, V* /*kept*/) const {
+    return {V{}, strip.sum([=, *this](auto step) {
+              strip.prefetch_next(grad, step);
+              strip.prefetch_next(y, step);
+              return step.load(grad, 0) * step.load(y, 0);
+            })};
   }
-  for (int64_t i = 0; i < rows * width; i += width) {
-    for (int64_t c = 0; c < columns; ++c) {
-      grad_x[i + c] = T(A(y[i + c]) * (A(grad[i + c]) - A(dots[c])));
-    }
+
+  template <typename S, typename V, typename Kept>
+  void write(Strip<T, S> strip, Summary<V> dot, Kept /*kept*/) const {
+    strip.each([=, *this](auto step) {
+      strip.prefetch_next(grad_x, step);
+      step.store(grad_x, step.load(y, 0) * (step.load(grad, 0) - dot.total));
+    });
   }
-}
+};
 // [/backward]
 
 // [offsets]
@@ -80,37 +97,18 @@ Tensor checked_offsets(const char* op, const Tensor& given, int64_t rows) {
   }
   return dense;
 }
-
-// Calls `body(first element, rows, columns, width)` for each tile of each segment of `x`.
-template <typename Body>
-void for_each_tile(const Tensor& x, const Tensor& dense_offsets, Body body) {
-  if (x.numel() == 0) return;
-  const int64_t rows = x.size(0), width = x.numel() / rows;
-  const int64_t* offsets = dense_offsets.const_data_ptr<int64_t>();
-  const int64_t* last = offsets + dense_offsets.numel() - 1;
-  // The threads share out rows, since segments differ in length. Each takes the segments that
-  // start in its rows.
-  torch::stable::parallel_for(0, rows, 1 + kGrain / width, [&](int64_t begin, int64_t end) {
-    for (const int64_t* start = std::lower_bound(offsets, last, begin); *start < end; ++start) {
-      for (int64_t column = 0; column < width; column += kTile) {
-        body(*start * width + column, start[1] - *start, std::min(kTile, width - column), width);
-      }
-    }
-  });
-}
 // [/offsets]
 
 Tensor segment_softmax_cpu(const Tensor& x, const Tensor& offsets) {
   check_segment_softmax(kSegmentSoftmax, "x", x, offsets);
   const Tensor dense_offsets = checked_offsets(kSegmentSoftmax, offsets, x.size(0));
   const Tensor dense_x = contiguous_as(x, x.scalar_type());
-  Tensor y = torch::stable::new_empty(x, x.sizes());
+  Tensor y = new_contiguous(x);
+  if (x.numel() == 0) return y;
   EXTENSION_CPP_DISPATCH(x.scalar_type(), kSegmentSoftmax, [&] {
-    const scalar_t* in = dense_x.const_data_ptr<scalar_t>();
-    scalar_t* out = y.mutable_data_ptr<scalar_t>();
-    for_each_tile(x, dense_offsets, [=](int64_t at, int64_t rows, int64_t columns, int64_t width) {
-      forward(in + at, out + at, rows, columns, width);
-    });
+    for_each_strip<scalar_t>(
+        dense_offsets.const_data_ptr<int64_t>(), offsets.numel() - 1, x.numel() / x.size(0),
+        Forward<scalar_t>{dense_x.const_data_ptr<scalar_t>(), y.mutable_data_ptr<scalar_t>()});
   });
   return y;
 }
@@ -122,14 +120,14 @@ Tensor segment_softmax_backward_cpu(const Tensor& grad, const Tensor& y, const T
   // Autograd hands over any strides: the gradient of sum() is one element, expanded.
   const Tensor dense_grad = contiguous_as(grad, y.scalar_type());
   const Tensor dense_y = contiguous_as(y, y.scalar_type());
-  Tensor grad_x = torch::stable::new_empty(y, y.sizes());
+  Tensor grad_x = new_contiguous(y);
+  if (y.numel() == 0) return grad_x;
   EXTENSION_CPP_DISPATCH(y.scalar_type(), kSegmentSoftmaxBackward, [&] {
-    const scalar_t* g = dense_grad.const_data_ptr<scalar_t>();
-    const scalar_t* saved = dense_y.const_data_ptr<scalar_t>();
-    scalar_t* out = grad_x.mutable_data_ptr<scalar_t>();
-    for_each_tile(y, dense_offsets, [=](int64_t at, int64_t rows, int64_t columns, int64_t width) {
-      backward(g + at, saved + at, out + at, rows, columns, width);
-    });
+    for_each_strip<scalar_t>(dense_offsets.const_data_ptr<int64_t>(), offsets.numel() - 1,
+                             y.numel() / y.size(0),
+                             Backward<scalar_t>{dense_grad.const_data_ptr<scalar_t>(),
+                                                dense_y.const_data_ptr<scalar_t>(),
+                                                grad_x.mutable_data_ptr<scalar_t>()});
   });
   return grad_x;
 }

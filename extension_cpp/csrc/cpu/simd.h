@@ -99,9 +99,14 @@ double sum(S simd, int64_t n, Term term) {
 
 // [vectorized]
 #ifdef EXTENSION_CPP_AVX2
-// `flatten` inlines the kernel and all that it calls here, where AVX2 is allowed.
+// The kernel and all that it calls must be inlined here, where AVX2 is allowed. `flatten` makes g++
+// do that. Clang does it anyway for whatever is small or has one caller; its `flatten` goes only
+// one call deep, and leaves a second caller behind that stops the rest.
 template <typename Kernel>
-EXTENSION_CPP_AVX2 __attribute__((flatten)) void run_avx2(Kernel kernel) {
+#ifndef __clang__
+[[gnu::flatten]]
+#endif
+EXTENSION_CPP_AVX2 void run_avx2(Kernel kernel) {
   kernel(Simd<32>{});
 }
 
@@ -113,7 +118,7 @@ inline bool use_avx2() {
     // Clang before 18 does not know __builtin_cpu_supports("f16c"), so ask the CPU itself.
     unsigned eax, ebx, ecx, edx;
     const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    return f16c && __builtin_cpu_supports("avx2");
+    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   }();
   return use;
 }

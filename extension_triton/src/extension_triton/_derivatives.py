@@ -79,6 +79,10 @@ def register_derivatives(
     name, arguments, results = op.name(), op._schema.arguments, len(op._schema.returns)
     defaults = tuple(a.default_value for a in arguments if not a.kwarg_only)
     keywords = {a.name: a.default_value for a in arguments if a.kwarg_only}
+    # Most operators have no lists, and their calls need not pay for looking into any.
+    types = " ".join(str(a.type) for a in (*arguments, *op._schema.returns))
+    lists = "List" in types or "Any" in types
+    no_lists_in, no_lists_out = [None] * len(arguments), [None] * results
     no_jvp = None if jvp else "register_derivatives was given no jvp"
     if _MISSING:
         no_jvp = f"torch {torch.__version__} lacks a private name ({_MISSING})"
@@ -93,16 +97,18 @@ def register_derivatives(
 
     # [function]
     def forward(ctx: Any, *flat: Any) -> Any:
-        below, args, kwargs, ctx.input_lengths, output_lengths, modes = _caller.call
-        _caller.call = None
+        ctx.call, _caller.call = _caller.call, None
+        below, args, kwargs, ctx.input_lengths, output_lengths, modes = ctx.call
         if modes:  # `apply` has turned both modes off, but the transforms below this one need them
             with torch.set_grad_enabled(modes[0]), _set_forward_enabled(modes[1]):
                 output = below()
         else:
             output = below()
         ctx.set_materialize_grads(False)  # a made-up zero times an infinite input would be NaN
-        ctx.save_for_forward(*[x if isinstance(x, Tensor) else None for x in flat])
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in flat]
+        if not lists:
+            save(ctx, args, kwargs, output)
+            ctx.output_lengths = no_lists_out
+            return output
         _with_lists(save, ctx, args, kwargs, output)
         outputs = (output,) if results == 1 else output
         ctx.output_lengths = _lengths(outputs)
@@ -111,7 +117,7 @@ def register_derivatives(
 
     def pull(ctx: Any, *grads: Tensor | None) -> Any:
         if all(grad is None for grad in grads):
-            return (None,) * len(ctx.constants)
+            return (None,) * len(ctx.needs_input_grad)
         found = _with_lists(backward, ctx, *_regroup(grads, ctx.output_lengths))
         found = found if isinstance(found, tuple) else (found,)
         if keywords and len(found) == len(defaults):
@@ -124,10 +130,9 @@ def register_derivatives(
         if no_jvp or not jvp:
             raise NotImplementedError(f"{name} has no forward-mode derivative, because {no_jvp}")
         # Drop this level's tangents but keep the outer ones, or jacfwd(jacfwd(f)) would be zero.
-        inputs = [
-            constant if t is None else _unpack_dual(t, level=0)[0]
-            for t, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
-        ]
+        _, args, kwargs, *_ = ctx.call
+        flat = _spread((*args, *kwargs.values()), ctx.input_lengths)
+        inputs = [_unpack_dual(x, level=0)[0] if isinstance(x, Tensor) else x for x in flat]
         with _set_forward_enabled(True):
             found = jvp(_regroup(inputs, ctx.input_lengths), _regroup(tangents, ctx.input_lengths))
         return _spread((found,) if results == 1 else found, ctx.output_lengths, f"{name}: the jvp")
@@ -144,18 +149,21 @@ def register_derivatives(
         below = functools.partial(_pass_down, op, keyset, args, kwargs)
         # The dispatcher leaves out the arguments that equal their defaults.
         args, kwargs = args + defaults[len(args) :], keywords | kwargs
-        lengths = _lengths(values := (*args, *kwargs.values()))
-        if not _differentiated(flat := _spread(values, lengths)):
+        flat = (*args, *kwargs.values())
+        lengths = _lengths(flat) if lists else no_lists_in
+        if not _differentiated(flat := _spread(flat, lengths) if lists else flat):
             return below()
         output_lengths: list[int | None] = []
+        _caller.call = this_call = [below, args, kwargs, lengths, output_lengths, None]
         if single_level and _in_transform():
-            modes = torch.is_grad_enabled(), _is_forward_enabled()
-            _caller.call = below, args, kwargs, lengths, output_lengths, modes
+            this_call[-1] = torch.is_grad_enabled(), _is_forward_enabled()
             with enable_single_level_autograd_function():
                 outputs = single_level.apply(*flat)
         else:
-            _caller.call = below, args, kwargs, lengths, output_lengths, None
             outputs = ordinary.apply(*flat)
+        this_call.clear()  # `push` has run by now, and the graph must not keep the inputs alive
+        if not lists:
+            return outputs
         outputs = _regroup(outputs, output_lengths)
         return outputs[0] if results == 1 else outputs
         # [/function]
@@ -226,11 +234,12 @@ def _pass_down(op: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def _differentiated(values: Sequence[Any]) -> bool:
-    tensors = [x for x in values if isinstance(x, Tensor)]
-    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-        return True
+    for x in values if torch.is_grad_enabled() else ():
+        if isinstance(x, Tensor) and x.requires_grad:
+            return True
     # Look for the tangents themselves, since a compiled graph does not say that it has any.
     with _untraced():
+        tensors = (x for x in values if isinstance(x, Tensor))
         dense = (t for t in tensors if t.layout is torch.strided and not t.is_nested)
         return any(_unpack_dual(t, level=0)[1] is not None for t in dense)
 

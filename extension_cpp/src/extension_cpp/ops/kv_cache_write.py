@@ -10,7 +10,7 @@ from .._checks import (
     check_tensor,
     fail,
 )
-from .._derivatives import register_out_rules
+from .._derivatives import call, register_out_rules
 from .._native import explain_missing_kernels
 
 _NAME = "extension_cpp::kv_cache_write"
@@ -27,7 +27,7 @@ def kv_cache_write(
     int32 or int64, and a slot of -1 is skipped. An int8 or float8_e4m3fn cache gets
     `values / scale`, rounded and saturated, where `scale` is a 0-dim tensor.
     """
-    _op(cache, values, slots, scale)
+    call(_op, cache, values, slots, scale)
     # [/wrapper]
 
 

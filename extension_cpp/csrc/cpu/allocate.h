@@ -1,0 +1,43 @@
+// Support file: `opwright update` replaces it, unless you have edited it.
+// Allocates a large result so that glibc can use its memory again for the next one.
+//
+// To align a large block, glibc cuts a few bytes off each end. It keeps such scraps in a cache if
+// that has room, and then they do not merge with the block when it is freed. The block alone is
+// too small to be aligned again, so the next call gets fresh memory, and a page fault for each 4 kB
+// of it. The stable ABI's handles are small allocations, and so leave room in that very cache.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+
+#include <cstdlib>
+#include <vector>
+
+namespace extension_cpp {
+
+// `torch::stable::new_empty(like, like.sizes())`, for a CPU tensor.
+inline torch::stable::Tensor new_contiguous(const torch::stable::Tensor& like) {
+#ifdef __GLIBC__
+  if (like.numel() * like.element_size() >= 4 << 20) {
+    std::vector<int64_t> strides(like.dim(), 1);
+    for (int64_t d = like.dim() - 1; d > 0; --d) strides[d - 1] = strides[d] * like.size(d);
+    int32_t dtype;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
+
+    // Fill the cache, which has seven places for each size that a scrap can have.
+    for (size_t bytes = 24; bytes <= 88; bytes += 16) {
+      void* volatile blocks[7];
+      for (auto& block : blocks) block = std::malloc(bytes);
+      for (auto& block : blocks) std::free(block);
+    }
+    // This goes round the dispatcher, which would make room again.
+    AtenTensorHandle result;
+    if (aoti_torch_empty_strided(like.dim(), like.sizes().data(), strides.data(), dtype,
+                                 aoti_torch_device_type_cpu(), 0, &result) == AOTI_TORCH_SUCCESS) {
+      return torch::stable::Tensor(result);
+    }
+  }
+#endif
+  return torch::stable::new_empty(like, like.sizes());  // also raises PyTorch's own error, if any
+}
+
+}  // namespace extension_cpp
