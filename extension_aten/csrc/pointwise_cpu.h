@@ -9,32 +9,60 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
 
+#include <type_traits>
 #include <utility>
 
-// Compiles a function twice, and picks one when the library loads: no need for -march=native.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define EXTENSION_ATEN_VECTORISED [[gnu::flatten, gnu::target_clones("avx2", "default")]]
-#else
-#define EXTENSION_ATEN_VECTORISED
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
 namespace extension_aten {
 
-// One run of n elements. Operand 0 is the output, operand I + 1 is input I; strides are in bytes.
+// Elements [begin, n) of one run. Operand 0 is the output, and operand I + 1 is input I. The
+// strides are in bytes.
 template <typename T, typename Formula, size_t... I>
-EXTENSION_ATEN_VECTORISED void pointwise_run(char** data, const int64_t* strides, int64_t n,
-                                             Formula formula, std::index_sequence<I...>) {
+[[gnu::always_inline]] inline void pointwise_run(char** data, const int64_t* strides, int64_t n,
+                                                 Formula formula, std::index_sequence<I...>,
+                                                 int64_t begin = 0) {
   using Wide = at::opmath_type<T>;  // float for the half-precision dtypes, else T
   T* const out = reinterpret_cast<T*>(data[0]);
   const T* const in[] = {reinterpret_cast<const T*>(data[I + 1])...};
   constexpr int64_t kSize = sizeof(T);
   if (strides[0] == kSize && ((strides[I + 1] == kSize) && ...)) {
-    for (int64_t i = 0; i < n; ++i) out[i] = formula(Wide(in[I][i])...);  // this one vectorises
+    for (int64_t i = begin; i < n; ++i) out[i] = formula(Wide(in[I][i])...);  // this vectorises
   } else {
     const int64_t step[] = {strides[0] / kSize, strides[I + 1] / kSize...};
-    for (int64_t i = 0; i < n; ++i) out[i * step[0]] = formula(Wide(in[I][i * step[I + 1]])...);
+    for (int64_t i = begin; i < n; ++i) out[i * step[0]] = formula(Wide(in[I][i * step[I + 1]])...);
   }
 }
+
+#ifdef __x86_64__
+// The same loop, compiled a second time for AVX2, so there is no need for -march=native. Such a CPU
+// also converts eight float16 values in one instruction, which compilers do not find by themselves.
+template <typename T, typename Formula, size_t... I>
+[[gnu::target("avx2,f16c"), gnu::flatten]] void pointwise_run_avx2(char** data,
+                                                                   const int64_t* strides,
+                                                                   int64_t n, Formula formula,
+                                                                   std::index_sequence<I...> all) {
+  int64_t done = 0;
+  if constexpr (std::is_same_v<T, at::Half>) {
+    // An input with a stride of 0 is one value that is broadcast.
+    const bool even = strides[0] == 2 && ((strides[I + 1] == 2 || strides[I + 1] == 0) && ...);
+    const at::Half* const in[] = {reinterpret_cast<const at::Half*>(data[I + 1])...};
+    const bool moves[] = {strides[I + 1] != 0 ...};
+    for (char* const out = data[0]; even && done + 8 <= n; done += 8) {
+      const __m256 wide[] = {
+          _mm256_cvtph_ps(moves[I] ? _mm_loadu_si128(reinterpret_cast<const __m128i*>(in[I] + done))
+                                   : _mm_set1_epi16(in[I]->x))...};
+      float result[8];
+      for (int lane = 0; lane < 8; ++lane) result[lane] = formula(wide[I][lane]...);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 2 * done),
+                       _mm256_cvtps_ph(_mm256_loadu_ps(result), _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+  pointwise_run<T>(data, strides, n, formula, all, done);
+}
+#endif
 
 // Sets each element of `out` to formula(inputs...). The formula gets floats or doubles.
 template <typename Formula, typename... Tensors>
@@ -55,7 +83,13 @@ void pointwise_cpu(const at::Tensor& out, Formula formula, const Tensors&... inp
   at::TensorIterator iter = config.build();
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, dtype, "pointwise_cpu", [&] {
     iter.for_each([&](char** data, const int64_t* strides, int64_t n) {
-      pointwise_run<scalar_t>(data, strides, n, formula, std::index_sequence_for<Tensors...>());
+      constexpr auto all = std::index_sequence_for<Tensors...>();
+#ifdef __x86_64__
+      if (__builtin_cpu_supports("avx2")) {
+        return pointwise_run_avx2<scalar_t>(data, strides, n, formula, all);
+      }
+#endif
+      pointwise_run<scalar_t>(data, strides, n, formula, all);
     });
   });
 }

@@ -252,3 +252,12 @@ def test_export_with_dynamic_shapes_saved_and_loaded():
     file.seek(0)
     a, b = torch.randn(7, 2, 6), torch.randn(2)
     assert_close(torch.export.load(file).module()(a, b), reference(a.permute(2, 0, 1), b, 0.5))
+
+
+@pytest.mark.kernel
+def test_every_float16_is_rounded_once():
+    a = torch.arange(-(2**15), 2**15 - 3).short().view(torch.float16)
+    for b in (a.flip(0), torch.tensor([1.7]).half()):
+        expected = (a.float() * b.float() + 0.25).half()
+        for pair in ((a, b), (b, a)):
+            assert_close(mymuladd(*pair, 0.25), expected, rtol=0, atol=0, equal_nan=True)
