@@ -2,14 +2,13 @@
 
 import resource
 import sys
-import timeit
 import warnings
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from opwright import emulator
+from opwright import emulator, timing
 
 CASES = {"add": (2**20,), "matmul": (256, 256)}
 
@@ -28,9 +27,10 @@ def main() -> None:
         a, b, out, expected = (torch.rand(shape) for _ in range(4))
         ours = partial(getattr(torch.ops.emulator_benchmark, name), a, b, out)
         theirs = partial(getattr(torch, name), a, b, out=expected)
-        emulated, native = (min(timeit.repeat(f, number=1, repeat=3)) for f in (ours, theirs))
+        timings = timing.compare({"emulated": ours, "torch": theirs}, rounds=3)
         torch.testing.assert_close(out, expected, rtol=1e-4, atol=0)
-        print(f"emulated {name} {shape}: {emulated:.2f} s, {emulated / native:.0f} times torch's")
+        seconds = f" ({timings.seconds['emulated']:.2f} s)" if timings else ""
+        print(f"{name} {shape}: {timings.text('emulated', 'torch')}{seconds}")
     print(f"peak memory grew by {peak_megabytes() - before:.0f} MB")
 
 

@@ -1,42 +1,24 @@
-"""How it is timed: check first, then interleave the rivals, and compare their medians."""
+"""How one case is measured: check each rival's result, then time them against each other."""
 
 import itertools
-import random
-import statistics
-import time
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.cases import MB, Case, Step, rivals
-
-RIVALS = ("eager", "inductor", "limit")
-TURN_SECONDS = 0.004
+from benchmarks.cases import MB, Case
+from benchmarks.rivals import Step, rivals
+from benchmarks.tables import RIVAL_NAMES, Result
+from opwright import timing
 
 
 def check(name: str, results: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> None:
     """Compare with float64. The bound is relative to the largest value, since sums cancel."""
     for actual, exact in zip(results, expected, strict=True):
         bound = 16 * torch.finfo(actual.dtype).eps if actual.dtype == torch.float32 else 2**-6
+        actual, exact = actual.double(), exact.double()
         error = ((actual - exact).abs().max() / exact.abs().max().clamp(min=1)).item()
-        if not error <= (bound if name not in RIVALS else 10 * bound):
+        if not error <= (bound if name not in RIVAL_NAMES else 10 * bound):
             raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
-
-
-def seconds_per_call(step: Step, calls: int, device: str) -> float:
-    if device == "cuda":
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(calls):
-            step()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000 / calls
-    began = time.perf_counter()
-    for _ in range(calls):
-        step()
-    return (time.perf_counter() - began) / calls
 
 
 def peak_bytes(step: Step, device: str) -> int:
@@ -50,39 +32,40 @@ def peak_bytes(step: Step, device: str) -> int:
         step()
     events = profile.kineto_results.events() if profile.kineto_results else []
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return max(itertools.accumulate(size for _, size in changes))
+    return max(itertools.accumulate((size for _, size in changes), initial=0))
 
 
-def interleave(steps: dict[str, Step], rounds: int, device: str) -> dict[str, list[float]]:
-    """In each round every rival has one turn, in a new order, so drift hits them all alike."""
-    calls = {
-        name: max(2, round(TURN_SECONDS / min(seconds_per_call(step, 2, device) for _ in range(3))))
-        for name, step in steps.items()
-    }
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for seed in range(rounds):
-        for name in random.Random(seed).sample(list(steps), len(steps)):
-            steps[name]()  # so that it does not pay for what the last rival left in the cache
-            times[name].append(seconds_per_call(steps[name], calls[name], device))
-    return times
+def measure(case: Case, device: str, rounds: int) -> list[Result]:
+    """Return one result for each template that has the case's operator on this device.
 
-
-def measure(case: Case, device: str, rounds: int) -> list[dict[str, Any]]:
-    """Return one result for each template that has the case's operator on this device."""
+    A result has no "microseconds" if its own times were not steady. A rival whose times were not
+    is named in "unsteady", and has no ratio.
+    """
     torch.manual_seed(0)
     torch.set_num_threads(case.threads)
     steps, expected = rivals(case, device)
-    for name in steps.keys() - {"limit"}:
+    for name in steps.keys() - {"limit", "dense"}:  # those two compute something else
         check(name, steps[name](), expected)
     del expected
-    times = interleave(steps, rounds, device)
+    pause = 0.01 * ("onnxruntime" in steps)  # it has threads of its own
+    timings = timing.compare(steps, device=device, rounds=rounds, pause=pause)
 
-    def ratio(ours: list[float], theirs: list[float]) -> dict[str, float]:
-        low, _, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
+    def figures(name: str) -> Result:
+        if not (seconds := timings.seconds.get(name)):
+            return {}
+        ratios = {rival: timings.ratio(name, rival) for rival in RIVAL_NAMES if rival in steps}
         return {
-            "ratio": statistics.median(ours) / statistics.median(theirs),
-            "low": low,
-            "high": high,
+            "microseconds": seconds * 1e6,
+            "gb_per_second": case.bytes_moved / seconds / 1e9,
+            "versus": {
+                rival: {"ratio": ratio.value, "low": ratio.low, "high": ratio.high}
+                for rival, ratio in ratios.items()
+                if ratio
+            },
+            "unsteady": [rival for rival, ratio in ratios.items() if not ratio],
+            "page_faults": {each: timings.page_faults[each] for each in (name, *ratios)},
+            "peak_mb": peak_bytes(steps[name], device) / MB,
+            "eager_peak_mb": peak_bytes(steps["eager"], device) / MB,
         }
 
     return [
@@ -93,14 +76,11 @@ def measure(case: Case, device: str, rounds: int) -> list[dict[str, Any]]:
             "dtype": str(case.dtype).removeprefix("torch."),
             "shape": case.shape,
             "transposed": case.transposed,
+            "notes": case.notes,
             "threads": case.threads,
             "output_mb": case.output_bytes / MB,
-            "microseconds": statistics.median(ours) * 1e6,
-            "gb_per_second": case.bytes_moved / statistics.median(ours) / 1e9,
-            "versus": {rival: ratio(ours, times[rival]) for rival in RIVALS if rival in times},
-            "peak_mb": peak_bytes(steps[name], device) / MB,
-            "eager_peak_mb": peak_bytes(steps["eager"], device) / MB,
+            **figures(name),
         }
-        for name, ours in times.items()
-        if name not in RIVALS
+        for name in steps
+        if name not in RIVAL_NAMES
     ]

@@ -17,7 +17,7 @@ def plot(results: list[Result], path: Path) -> None:
     heights = [len(group) + 0.5 for group in groups.values()]
     axes = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for ax, (title, group) in zip(axes, groups.items(), strict=True):
-        for (rival, name), marker in zip(RIVAL_NAMES.items(), "os|", strict=True):
+        for (rival, name), marker in zip(RIVAL_NAMES.items(), "os^D|", strict=True):
             rows = {y: r["versus"][rival] for y, r in enumerate(group) if rival in r["versus"]}
             (points,) = ax.plot(
                 [v["ratio"] for v in rows.values()],

@@ -27,17 +27,27 @@ def run(device: str, short: bool, out: Path) -> str:
     """Return the results as Markdown. Progress goes to stderr."""
     machine, todo = hardware(device), cases(device, short)
     results: list[Result] = []
+    too_busy: list[Result] = []
+    record = {"hardware": machine, "torch": torch.__version__}
+    out.mkdir(parents=True, exist_ok=True)
     for number, case in enumerate(todo, 1):
         print(f"[{number}/{len(todo)}] {case.operator} {case.dtype} {case.shape}", file=sys.stderr)
-        results += measure(case, device, rounds=15 if short else 31)
+        for result in measure(case, device, rounds=15 if short else 31):
+            (results if "microseconds" in result else too_busy).append(result)
+        # After each case, so that a run that is stopped keeps what it has measured.
+        whole = record | {
+            "results": results,
+            "too_busy": too_busy,
+            "cases_left": len(todo) - number,
+        }
+        (out / "results.partial").write_text(json.dumps(whole, indent=1) + "\n")
+        (out / "results.partial").replace(out / "results.json")
 
     text = f"Our time over theirs on {machine}, with torch {torch.__version__}.\n\n"
-    text += ratio_table(results)
-    record = {"hardware": machine, "torch": torch.__version__, "results": results}
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "results.json").write_text(json.dumps(record, indent=1) + "\n")
+    text += ratio_table(results, too_busy)
     (out / "results.md").write_text(text)
-    if importlib.util.find_spec("matplotlib"):
+    (out / "results.png").unlink(missing_ok=True)
+    if results and importlib.util.find_spec("matplotlib"):
         from benchmarks.plots import plot
 
         plot(results, out / "results.png")

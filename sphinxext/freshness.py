@@ -16,7 +16,7 @@ _USES = {
     "from opwright": ["src/opwright"],
     "template_path": list(TEMPLATES),
     "opwright new": list(TEMPLATES),
-    "from benchmarks": ["benchmarks", *TEMPLATES],
+    "from benchmarks": ["benchmarks", "src/opwright", *TEMPLATES],
 }
 _SETTINGS = ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET", "ATEN_CPU_CAPABILITY")
 

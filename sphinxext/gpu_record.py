@@ -44,4 +44,8 @@ def describe_benchmarks(path: Path = RECORD) -> str:
     record = json.loads(path.read_text())
     if not record["benchmarks"]:
         return f"{_heading(record)} Its benchmark did not finish.\n"
-    return f"{_heading(record)}\n\n{ratio_table(record['benchmarks']['results'])}"
+    figures = record["benchmarks"]
+    left = figures.get("cases_left")
+    stopped = f" Its benchmark was stopped with {left} cases left." if left else ""
+    tables = ratio_table(figures["results"], figures.get("too_busy", []))
+    return f"{_heading(record)}{stopped}\n\n{tables}"

@@ -35,7 +35,7 @@ from sphinxext.provenance import describe_run, watch_gpu_kernels
 
 _generate = gen_rst.generate_file_rst
 _logger = getLogger(__name__)
-_CLOCKS = re.compile(r"perf_counter|timeit|benchmark")
+_CLOCKS = re.compile(r"perf_counter|timeit|benchmark|timing\.compare")
 
 
 def configure(app: Sphinx, config: Config) -> None:
@@ -172,7 +172,7 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
 
     arguments[-1]["plot_gallery"] = not skip
     script = Path(arguments[2], arguments[0])
-    gen_rst.rst_blocks = partial(_write_page, script, skip, time.monotonic())
+    gen_rst.rst_blocks = partial(_write_page, script, skip)
     gen_rst.identify_names = lambda *_: {}  # sphinxext/site/links.py links the names in code
     capture = gen_rst._LoggingTee.set_std_and_reset_position
     gen_rst._LoggingTee.set_std_and_reset_position = lambda tee: _capture_only_stdout(capture, tee)
@@ -191,9 +191,7 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
         atexit._run_exitfuncs()  # a fork skips them, and they remove temporary files
 
 
-def _write_page(
-    script: Path, skip: str, start: float, _: Any, outputs: list[str], *__: Any, **___: Any
-) -> str:
+def _write_page(script: Path, skip: str, _: Any, outputs: list[str], *__: Any, **___: Any) -> str:
     """Return the page in rST. sphinxext/site/lesson.py has the directives that it uses."""
     parts = []
     for number, (cell, output) in enumerate(zip(cells.read(script), outputs, strict=False)):
@@ -203,7 +201,7 @@ def _write_page(
     if skip:
         notice = f".. warning:: This page was **not run**, because {skip}.\n"
         return re.sub(r"^=+\n", lambda rule: f"{rule[0]}\n{notice}", page, count=1, flags=re.M)
-    footer = f"{describe_run()} It took {time.monotonic() - start:.0f} s."
+    footer = describe_run()
     return f"{page}\n\n.. admonition:: How this page ran\n   :class: provenance\n\n   {footer}\n\n"
 
 

@@ -46,14 +46,15 @@ import os
 import shlex
 import subprocess
 import tempfile
-import timeit
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import opwright
+from opwright import timing
 
 SOURCE = """
 #include <stdint.h>
@@ -249,7 +250,8 @@ torch.library.opcheck(smooth, (torch.randn(5, requires_grad=True),))
 # ``custom_op`` is not the only way to register a kernel. ``define`` and ``impl`` make the same kind
 # of operator in separate steps, and let you leave the backward out. An ``autograd.Function`` gives
 # a backward but no operator, so the compiler would try to trace its body. This block times each way
-# on a vector so short that the C function takes no time.
+# on a vector so short that the C function takes no time. ``timing.compare`` lets the ways take
+# turns, and gives no figure if the machine was too busy for a steady one.
 
 if not hasattr(torch.ops.course, "cummax"):
     for name in ("course::cummax", "course::cummax_inference"):
@@ -279,29 +281,29 @@ ways: dict[str, Callable[[Tensor], Any]] = {
     "JAX, not registered": lambda x: torch.from_dlpack(moving_average(to_jax(x))),
     "JAX, custom_op": smooth,
 }
-best = {(name, needs_grad): 1e9 for name in ways for needs_grad in (False, True)}
-for _ in range(7):  # they take turns, so that a busy moment hits them all
-    for name, needs_grad in best:
-        short = torch.ones(8, requires_grad=needs_grad)
-        seconds = timeit.timeit("f(x)", globals={"f": ways[name], "x": short}, number=100) / 100
-        best[name, needs_grad] = min(best[name, needs_grad], 1e6 * seconds)
-
+inputs = {"": torch.ones(8), " and gradient": torch.ones(8, requires_grad=True)}
+timings = timing.compare(
+    {name + kind: partial(way, x) for name, way in ways.items() for kind, x in inputs.items()},
+    rounds=9,
+)
 for name in ("autograd.Function", "define, no backward", "define, with backward", "custom_op"):
-    ratio = best[f"ctypes, {name}", False] / best["ctypes, not registered", False]
-    print(f"{name}: {ratio:.1f} times as long as the bare ctypes call")
+    print(timings.text(f"ctypes, {name}", "ctypes, not registered"))
 
 # %% hidden
-fig, ax = plt.subplots(figsize=(7, 4), layout="constrained")
-fig.set_label("Microseconds for one forward call, for each way to register the two kernels")
-for needs_grad, label in enumerate(["no gradient needed", "the input requires a gradient"]):
-    rows = torch.arange(len(ways)) + 0.4 * needs_grad - 0.2
-    bars = ax.barh(rows, [best[name, needs_grad] for name in ways], 0.4, label=label)
-    ax.bar_label(bars, fmt="%.1f", padding=3)
-ax.set_yticks(range(len(ways)), ways, fontsize=11)
-ax.set(xlabel="microseconds for one forward call", xlim=(0, 1.12 * max(best.values())))
-ax.invert_yaxis()
-ax.legend(loc="upper right")
-plt.show()
+if timings.seconds:
+    fig, ax = plt.subplots(figsize=(7, 4), layout="constrained")
+    fig.set_label("Microseconds for one forward call, for each way to register the two kernels")
+    labels = ["no gradient needed", "the input requires a gradient"]
+    for shift, kind, label in zip((-0.2, 0.2), inputs, labels, strict=True):
+        times = [1e6 * timings.seconds.get(name + kind, 0) for name in ways]
+        bars = ax.barh(torch.arange(len(ways)) + shift, times, 0.4, label=label)
+        ax.bar_label(bars, [f"{t:.1f}" if t else "machine too busy" for t in times], padding=3)
+    ax.set_yticks(range(len(ways)), ways, fontsize=11)
+    longest = 1e6 * max(timings.seconds.values())
+    ax.set(xlabel="microseconds for one forward call", xlim=(0, 1.12 * longest))
+    ax.invert_yaxis()
+    ax.legend(loc="upper right")
+    plt.show()
 
 # %%
 # These costs are the same for a large tensor, so they matter only if your kernel takes no longer

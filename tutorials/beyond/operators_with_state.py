@@ -32,7 +32,6 @@ warnings.filterwarnings("ignore", "The given buffer is not writable")  # torch.e
 
 # %% setup: Imports, and helpers that count graphs and that save and load a model
 import io
-import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -81,8 +80,16 @@ def heat_matrix(side: int, diagonal: float) -> scipy.sparse.csc_array:
 
 large, ones = heat_matrix(100, 5.0), torch.ones(100**2, dtype=torch.float64).numpy()
 plan = splu(large)
-seconds = [min(timeit.repeat(f, number=1)) for f in (lambda: splu(large), lambda: plan.solve(ones))]
-print(f"making the plan takes {seconds[0] / seconds[1]:.0f} times as long as using it")
+print(f"the matrix has {large.nnz} entries, and its plan has {plan.nnz}")
+
+# %% hidden
+try:
+    from opwright import timing
+except ModuleNotFoundError:
+    print("The timing was not run, because it needs the package opwright.")
+else:
+    rivals = {"making the plan": lambda: splu(large), "using it": lambda: plan.solve(ones)}
+    print(timing.compare(rivals, rounds=7).text(*rivals))
 
 # %%
 # But a :term:`schema` has only tensors, numbers, strings and the like, so the plan itself cannot be

@@ -21,9 +21,6 @@ and that of :doc:`/course/cpp/first_cpp_operator`.
 import importlib.util
 import logging
 import re
-import statistics
-import time
-import timeit
 
 import torch
 
@@ -455,28 +452,23 @@ assert "extension_aten" not in sys.modules
 #      - You pin torch, or have no Python
 #
 # Rules in C++ also make a call cheaper. These timings are of one call on one element, where only
-# the overhead shows. The rivals take turns, and the clock counts only this thread's CPU time, so
-# that other programs disturb it little.
+# the overhead shows. ``timing.compare`` lets the rivals take turns, and gives no figure if the
+# machine was too busy for a steady one.
 
-rivals = {"eager": reference, "cpp": extension_cpp.ops.mymuladd, "aten": mymuladd}
+from functools import partial
 
+from opwright import timing
 
-def overheads(requires_grad: bool) -> list[str]:
-    x, y = torch.randn(1, requires_grad=requires_grad), torch.randn(1)
-    ratios: dict[str, list[float]] = {"cpp": [], "aten": []}
-    for _ in range(25):
-        times = {
-            name: timeit.timeit(lambda f=f: f(x, y, 0.5), timer=time.thread_time, number=200)
-            for name, f in rivals.items()
-        }
-        for name in ratios:
-            ratios[name].append(times[name] / times["eager"])
-    return [f"{statistics.median(values):.1f}" for values in ratios.values()]
-
-
-print("Time of a call, as a multiple of the time of a * b + c:")
+rivals = {
+    "a * b + c": reference,
+    "extension_cpp": extension_cpp.ops.mymuladd,
+    "extension_aten": mymuladd,
+}
 for label, requires_grad in [("no gradient", False), ("with a gradient", True)]:
-    print("{}: extension_cpp {}, extension_aten {}".format(label, *overheads(requires_grad)))
+    x, y = torch.randn(1, requires_grad=requires_grad), torch.randn(1)
+    timings = timing.compare({name: partial(f, x, y, 0.5) for name, f in rivals.items()})
+    for name in ("extension_cpp", "extension_aten"):
+        print(f"{label}: {timings.text(name, 'a * b + c')}")
 
 # %%
 # Running an AOTInductor package needs only an operator's kernels, not its rules. It is training,

@@ -7,7 +7,7 @@ and against the speed of memory.
 
 :You will build: An accuracy check and a benchmark for ``rms_norm``, the CPU kernel of the
    ``extension_cpp`` :term:`template`, whose C++ you will read.
-:You need: torch, numpy, matplotlib, extension_cpp
+:You need: torch, numpy, matplotlib, opwright, extension_cpp
 :Read first: :doc:`/course/cpp/first_cpp_operator`
 
 At the end of this page you will know how to tell whether a :term:`kernel` can win before you write
@@ -25,24 +25,22 @@ except ModuleNotFoundError as error:
     raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
 try:
     from extension_cpp import ops
+    from opwright import timing
 except ModuleNotFoundError as error:
     raise SystemExit(
-        "This page needs extension_cpp: run `pip install ./extension_cpp` in Opwright's source "
+        f"This page needs {error.name}: run `pip install . ./extension_cpp` in Opwright's source "
         "folder."
     ) from error
 
 torch.manual_seed(0)
 
 # %% setup: Imports
-import statistics
-import time
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from extension_cpp import ops
+from opwright import timing
 
 # %%
 # The reference, and its cost in bytes
@@ -93,7 +91,9 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 #
 # The adapter checks, allocates and picks the dtype. It is the only part that sees a ``Tensor``.
 # :doc:`/course/cpp/indices_and_ragged_rows` has a table of its helpers, and the operator's own are
-# in :source:`rms_norm.h <extension_cpp/csrc/rms_norm.h>`.
+# in :source:`rms_norm.h <extension_cpp/csrc/rms_norm.h>`. A first version needs only the ``else``
+# branch. The other one is for a transposed input, where a copy of the whole would cost more than
+# the kernel, and its tools are in :source:`transpose.h <extension_cpp/csrc/cpu/transpose.h>`.
 #
 # .. native:: extension_cpp/csrc/cpu/rms_norm.cpp adapter
 #
@@ -201,57 +201,74 @@ assert same
 # %%
 # How fast is it?
 # ---------------
-# The rivals take turns, so that a busy moment hits them all. Bandwidth counts one read and one
-# write of the input, whatever a rival really moves.
+# ``timing.compare`` lets the rivals take turns, so that a slow moment hits them all. If their times
+# spread widely, or other programs took the cores, it measures again. If that does not help, it
+# gives no figure, because a wrong one is worse than none.
 
 
-def bandwidths(x: Tensor, weight: Tensor) -> dict[str, float]:
-    rivals: dict[str, Callable[[], Tensor]] = {
+def measure(megabytes: float, dtype: torch.dtype) -> timing.Timings:
+    x = torch.randn(int(megabytes * 2**20 / dtype.itemsize / 2048), 2048, dtype=dtype)
+    weight = torch.randn(2048, dtype=dtype)
+    rivals = {
         "a copy": x.clone,
         "ours": lambda: ops.rms_norm(x, weight),
         "F.rms_norm": lambda: F.rms_norm(x, weight.shape, weight, 1e-6),
     }
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(5):
-        for name, rival in rivals.items():
-            rival()
-            start = time.perf_counter()
-            for _ in range(3):
-                rival()
-            times[name].append((time.perf_counter() - start) / 3)
-    return {name: 2 * x.nbytes / statistics.median(t) / 1e9 for name, t in times.items()}
+    return timing.compare(rivals, rounds=7)
 
 
-for dtype in (torch.float32, torch.bfloat16):
-    rows = 8 * 2**20 // dtype.itemsize // 2048
-    speed = bandwidths(torch.randn(rows, 2048, dtype=dtype), torch.randn(2048, dtype=dtype))
-    print(
-        f"{dtype} at 8 MB: ours takes {speed['F.rms_norm'] / speed['ours']:.2f} times F.rms_norm, "
-        f"and {speed['a copy'] / speed['ours']:.2f} times a copy"
-    )
+at_8_mb = {dtype: measure(8, dtype) for dtype in (torch.float32, torch.bfloat16)}
+for dtype, timings in at_8_mb.items():
+    for rival in ("F.rms_norm", "a copy"):
+        print(f"{dtype} at 8 MB: {timings.text('ours', rival)}")
 
 # %% hidden
-# The figure repeats that measurement over a range of sizes.
+# The figure repeats that measurement over a range of sizes. Its bandwidth counts one read and one
+# write of the input, whatever a rival really moves.
 
 sizes = [0.125, 1, 8, 40]
-fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained", sharey=True)
-fig.set_label("Bandwidth against size for a copy, our kernel and F.rms_norm, in two dtypes")
-for ax, dtype in zip(axes, (torch.float32, torch.bfloat16), strict=True):
-    measured, weight = [], torch.randn(2048, dtype=dtype)
-    for mb in sizes:
-        x = torch.randn(int(mb * 2**20 / dtype.itemsize / 2048), 2048, dtype=dtype)
-        assert_close(ops.rms_norm(x, weight), F.rms_norm(x, weight.shape, weight, 1e-6))
-        measured.append(bandwidths(x, weight))
-    for name, style in zip(measured[0], ("k--", "C1o-", "C0s-"), strict=True):
-        ax.plot(sizes, [point[name] for point in measured], style, label=name)
-    ax.set(title=str(dtype), xscale="log", xlabel="size of the result, MB", ylim=(0, None))
-axes[0].set(ylabel="GB/s", ylim=(0, 1.05 * max(ax.dataLim.y1 for ax in axes)))
-axes[1].legend()
-plt.show()
+measured = {
+    (dtype, mb): timings if mb == 8 else measure(mb, dtype)
+    for dtype, timings in at_8_mb.items()
+    for mb in sizes
+}
+if busy := sum(3 - len(timings.seconds) for timings in measured.values()):
+    print(f"The machine was too busy to time {busy} of the {3 * len(measured)} points.")
+if 2 * busy < 3 * len(measured):
+    fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained", sharey=True)
+    fig.set_label("Bandwidth against size for a copy, our kernel and F.rms_norm, in two dtypes")
+    for ax, dtype in zip(axes, at_8_mb, strict=True):
+        for name, style in {"a copy": "k.--", "ours": "C1o-", "F.rms_norm": "C0s-"}.items():
+            seconds = [measured[dtype, mb].seconds.get(name, torch.nan) for mb in sizes]
+            speeds = [2 * mb * 2**20 / t / 1e9 for mb, t in zip(sizes, seconds, strict=True)]
+            ax.plot(sizes, speeds, style, label=name)
+        ax.set(title=str(dtype), xscale="log", xlabel="size of the result, MB")
+    axes[0].set(ylabel="GB/s", ylim=(0, None))
+    axes[1].legend()
+    plt.show()
+
+# %%
+# Page faults
+# -----------
+# Small inputs measure the cost of a call, and large ones measure *page faults*. Memory that is
+# fresh from the system stops the program once for each 4 kB that it first touches, and that can
+# take longer than the kernel. Above 32 MB, glibc, the C library of most Linux systems, gives every
+# result fresh memory. So when a time surprises you, look at the faults beside it.
+
+for megabytes in (8, 40):
+    faults = measure(megabytes, torch.float32).page_faults
+    print(f"faults in a call at {megabytes} MB:", {name: round(n) for name, n in faults.items()})
 
 # %% finished
-# Small inputs measure the cost of a call. Large ones measure page faults: above 32 MB, glibc maps
-# fresh memory for every result, and all rivals slow down together.
+# Below that size, glibc can use the memory of an earlier result again. Whether it does depends on
+# the small allocations round the large one, and a call through the :term:`stable ABI` makes many.
+# That is why the adapter gets its result from ``new_contiguous``, and
+# :source:`allocate.h <extension_cpp/csrc/cpu/allocate.h>` explains what it does about them.
+#
+# glibc also hands freed memory back to the system, which no kernel can prevent. To stop both that
+# and the rule for large results, start Python with the environment variables
+# ``MALLOC_TRIM_THRESHOLD_`` and ``MALLOC_MMAP_THRESHOLD_`` set to a number of bytes such as
+# 1000000000. The price is that the process keeps the memory that it has freed.
 #
 # The finished operator
 # ---------------------
@@ -281,7 +298,8 @@ assert_close(grad_weight, exact_grad_weight, rtol=1e-5, atol=1e-4)
 # %%
 # Limits
 # ------
-# - An input that is not :term:`contiguous` is copied first, which can cost more than the kernel.
+# - An input that is neither :term:`contiguous` nor transposed is copied first, which can cost more
+#   than the kernel.
 # - A row is never split between threads, so a single long row runs on one.
 # - There are two instruction sets: AVX2 and the baseline. The vector types need GCC or Clang.
 #

@@ -74,7 +74,9 @@ assert_close(ours, expected)
 #
 # The CPU kernel
 # --------------
-# The loop knows only pointers and sizes.
+# The loop knows only pointers and sizes. ``parallel_for`` cuts a range into parts, and calls the
+# lambda for each on one of PyTorch's threads. Its third argument is the smallest part, so ``size``
+# there means one thread. Skipping a narrow row takes as long as adding it, so those get only one.
 #
 # .. native:: extension_cpp/csrc/cpu/scatter_add.cpp loop
 #
@@ -214,6 +216,11 @@ plt.show()
 #
 # .. native:: extension_cpp/csrc/cpu/segment_softmax.cpp offsets
 #
+# Segments differ in length, so threads that each took as many segments would not finish together.
+# The CPU kernel shares out rows instead, and cuts a long segment into pieces for several threads.
+# That is in :source:`segment_softmax_strips.h <extension_cpp/csrc/cpu/segment_softmax_strips.h>`,
+# which uses the vector instructions of :doc:`/course/cpp/fast_cpu_kernel`.
+#
 # In CUDA, each :term:`block` takes one segment at a time, and up to 32 of its columns. No two
 # blocks write to one element, so there are no atomics and the result is always repeatable. If your
 # indices are sorted, this is the way to avoid a scatter.
@@ -289,7 +296,8 @@ assert calls["segment_softmax"] == calls["scatter_add"] == 1
 #
 # Limits
 # ------
-# - One very long segment keeps one block, or one CPU thread, busy while the others wait.
+# - On a GPU, one very long segment keeps one block busy while the others wait.
+# - The CPU loop of ``scatter_add`` is kept plain, and :doc:`/docs/benchmarks` says what that costs.
 # - If the size of your result does depend on values, as that of ``nonzero`` does, see
 #   :doc:`/course/python/data_dependent_shapes`.
 #

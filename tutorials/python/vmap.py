@@ -12,8 +12,8 @@ for each sample. Write a rule, so that the kernel is called once for the whole b
 """
 
 # %% hidden
-import timeit
 from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import torch
@@ -149,26 +149,41 @@ assert calls["kernel"] == len(batch)
 sizes = [1, 4, 16, 64, 256, 1024]
 
 
-def seconds(operator: Callable[[Tensor], Tensor], size: int) -> float:
-    x = torch.randn(size, 8, device=device)
-    return min(timeit.repeat(lambda: torch.vmap(operator)(x).cpu(), number=1, repeat=5))
+def time_both() -> None:
+    def run(operator: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return torch.vmap(operator)(x).cpu()
+
+    operators = {"the fallback": tanh_without_rule, "the rule": tanh}
+    measured = {}
+    for size in sizes:
+        x = torch.randn(size, 8, device=device)
+        rivals = {name: partial(run, operator, x) for name, operator in operators.items()}
+        measured[size] = timing.compare(rivals, rounds=7)
+    print(f"at {sizes[-1]} samples,", measured[sizes[-1]].text(*operators))
+
+    steady = {size: timings.seconds for size, timings in measured.items() if timings}
+    if len(steady) < len(sizes):
+        print("The machine was too busy to time", len(sizes) - len(steady), "of the sizes.")
+    if len(steady) > 1:
+        fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
+        fig.set_label("Time against batch size, for the fallback loop and for the vmap rule")
+        for name, color in zip(operators, ("tab:orange", "tab:blue"), strict=True):
+            times = [1000 * seconds[name] for seconds in steady.values()]
+            ax.loglog(list(steady), times, "o-", color=color, label=name)
+        ax.legend()
+        ax.set(xlabel="samples in the batch", ylabel="milliseconds")
+        plt.show()
 
 
-# A private switch keeps the warning from repeating.
-torch._C._functorch._set_vmap_fallback_warning_enabled(False)
-fallback_seconds = [seconds(tanh_without_rule, size) for size in sizes]
-torch._C._functorch._set_vmap_fallback_warning_enabled(True)
-rule_seconds = [seconds(tanh, size) for size in sizes]
-ratio = fallback_seconds[-1] / rule_seconds[-1]
-print(f"at {sizes[-1]} samples the fallback takes {ratio:.0f} times as long as the rule")
-
-fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
-fig.set_label("Time against batch size, for the fallback loop and for the vmap rule")
-ax.loglog(sizes, np.divide(fallback_seconds, rule_seconds[0]), "o-", color="tab:orange")
-ax.loglog(sizes, np.divide(rule_seconds, rule_seconds[0]), "o-", color="tab:blue")
-ax.legend(["fallback", "rule"])
-ax.set(xlabel="samples in the batch", ylabel="time, relative to one sample")
-plt.show()
+try:
+    from opwright import timing
+except ModuleNotFoundError:
+    print("The timing was not run, because it needs the package opwright.")
+else:
+    # A private switch keeps the warning from repeating.
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+    time_both()
+    torch._C._functorch._set_vmap_fallback_warning_enabled(True)
 
 # %%
 # A rule for one input

@@ -7,7 +7,7 @@ our attention, and let it generate through our int8 cache.
 
 :You will build: A model that uses ``rms_norm``, ``attention`` and ``kv_cache_write``, and a
     comparison that shows why a falling loss proves little.
-:You need: torch, numpy, matplotlib, extension_cpp
+:You need: torch, numpy, matplotlib, opwright, extension_cpp
 :Read first: :doc:`/course/ship/testing`
 
 This is the last test of an :term:`operator`: it sits in a real model, gets whatever tensors and
@@ -26,9 +26,10 @@ except ModuleNotFoundError as error:
     raise SystemExit("This page needs matplotlib: run `pip install matplotlib`.") from error
 try:
     import extension_cpp
+    from opwright import timing
 except ModuleNotFoundError as error:
     raise SystemExit(
-        "This page needs extension_cpp: run `pip install ./extension_cpp` in Opwright's source "
+        f"This page needs {error.name}: run `pip install . ./extension_cpp` in Opwright's source "
         "folder."
     ) from error
 
@@ -38,9 +39,8 @@ torch.manual_seed(0)
 import copy
 import importlib.util
 import os
-import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,7 @@ from torch import Tensor, nn
 
 import extension_cpp
 from extension_cpp import ops
+from opwright import timing
 
 device = extension_cpp.kernel_device()
 if device == "cpu":  # Triton reads this when it is imported, and training imports it.
@@ -197,60 +198,40 @@ assert errors["ours"] < 1e-5 and errors["wrong backward"] > 1e-2
 # %%
 # Train
 # -----
-# Train a copy of each model, so that the start stays as it is. The copies take turns on the same
-# batches, so whatever else the machine is doing slows them alike. A GPU runs behind Python, so wait
-# for it before you read the clock.
+# Train a copy of each model, so that the start stays as it is. The copies get the same batches.
 
 STEPS = 100
 trained = copy.deepcopy(models)
 optimizers = {name: torch.optim.AdamW(model.parameters()) for name, model in trained.items()}
 losses: dict[str, list[float]] = {name: [] for name in trained}
-milliseconds: dict[str, list[float]] = {name: [] for name in trained}
-
-
-def now() -> float:
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return 1000 * time.perf_counter()
-
 
 for step in range(STEPS):
     batch = make_batch(32)
-    for name in sorted(trained, reverse=step % 2 == 0):  # Nobody always goes first.
-        optimizer = optimizers[name]
+    for name, optimizer in optimizers.items():
         optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / STEPS)
-        start = now()
         optimizer.zero_grad()
         loss = loss_of(trained[name], batch)
         loss.backward()
         optimizer.step()
-        milliseconds[name].append(now() - start)
         losses[name].append(loss.item())
 
-timed = {name: milliseconds[name][10:] for name in ("built-in", "ours")}  # After warming up.
-medians = {name: statistics.median(times) for name, times in timed.items()}
-print(f"median step, ours / built-in: {medians['ours'] / medians['built-in']:.2f}")
-
 # %% hidden
-fig, (left, right) = plt.subplots(1, 2, figsize=(7, 3.2), width_ratios=(2, 1), layout="constrained")
-fig.set_label("Our loss curve lies on the built-in one; box plots compare their step times")
-left.semilogy(losses["wrong backward"], color="0.6", lw=1, label="wrong backward")
-left.semilogy(losses["built-in"], color="tab:blue", lw=3.5, label="built-in")
-left.semilogy(losses["ours"], color="tab:orange", lw=1.3, label="ours")
-left.set(title="Loss", xlabel="step")
-left.legend()
-boxes = right.boxplot(
-    list(timed.values()),
-    tick_labels=list(timed),
-    widths=0.6,
-    showfliers=False,
-    patch_artist=True,
-    medianprops={"color": "black", "lw": 2},
-)
-for box, color in zip(boxes["boxes"], ("tab:blue", "tab:orange"), strict=True):
-    box.set_facecolor(color)
-right.set(title=f"Step time on {device}", ylabel="milliseconds", ylim=(0, None))
+fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
+fig.set_label("Our loss curve lies on the built-in one, and that of the wrong backward falls too")
+ax.semilogy(losses["wrong backward"], color="0.6", lw=1, label="wrong backward")
+ax.semilogy(losses["built-in"], color="tab:blue", lw=3.5, label="built-in")
+ax.semilogy(losses["ours"], color="tab:orange", lw=1.3, label="ours")
+ax.set(xlabel="step", ylabel="loss")
+ax.legend()
 plt.show()
+
+# %%
+# Time a forward and a backward of the whole model too. The norm is a small part of it, so expect
+# little change. ``timing.compare`` lets the models take turns, waits for a GPU before it reads the
+# clock, and gives no figure if the machine was too busy for a steady one.
+
+rivals = {name: partial(gradients, trained[name], batch) for name in ("ours", "built-in")}
+print(timing.compare(rivals, device=device).text("ours", "built-in"))
 
 # %%
 # Check it
