@@ -24,6 +24,11 @@ void write_run(S simd, const T* from, C* to, int64_t n, int64_t stride, Acc<T> s
   for (int64_t i = done; i < n; ++i) to[i * stride] = to_cache<C>(from[i], scale);
 }
 
+template <typename T>
+void prefetch_start(const T* row, int64_t n) {
+  for (int64_t i = 0; i < std::min<int64_t>(n, 256); i += 64 / sizeof(T)) prefetch(row, i);
+}
+
 // The threads share out the slots, and not the rows. So two rows with the same slot are written by
 // one thread, in order, and the later one stays. A prime keeps a pattern in the slots from
 // giving all the work to one thread.
@@ -39,22 +44,27 @@ void write_rows(C* cache, const KvCacheWriteLayout& layout, const T* values, con
   const int64_t stride = layout.strides[layout.dims - 1];
   const int64_t grain = 1 + kShares * kGrain / (rows * width);
   torch::stable::parallel_for(0, kShares, grain, [&](int64_t begin, int64_t end) {
-    const auto next_row = [&](int64_t row) {  // padding has the share -1, which is no thread's
-      while (row < rows && (slots[row] % kShares < begin || slots[row] % kShares >= end)) ++row;
-      return row;
-    };
-    vectorized([&](auto simd) {
-      for (int64_t row = next_row(0), next; row < rows; row = next) {
-        next = next_row(row + 1);
-        if (next < rows) {  // the CPU cannot guess where the next row is
-          const int64_t target = layout.row_offset(slots[next]), n = std::min<int64_t>(run, 256);
-          for (int64_t i = 0; i < n; i += 64 / sizeof(T)) prefetch(values, next * width + i);
-          for (int64_t i = 0; i < n; i += 64 / sizeof(C)) prefetch(cache, target + i * stride);
+    vectorized([=](auto simd) {
+      constexpr int64_t batch = 256, ahead = 2;
+      int64_t mine[batch], places[batch];
+      for (int64_t first = 0; first < rows; first += batch) {
+        // List this thread's rows with no `if`, which the CPU would guess wrong half of the time.
+        int64_t count = 0;
+        for (int64_t row = first; row < std::min(rows, first + batch); ++row) {
+          const int64_t share = slots[row] % kShares;  // -1 for padding, which is no thread's
+          mine[count] = row;
+          count += (share >= begin) & (share < end);
         }
-        C* to = cache + layout.row_offset(slots[row]);
-        for (int64_t column = 0; column < width; column += run) {
-          write_run(simd, values + row * width + column, to + layout.column_offset(column), run,
-                    stride, scale);
+        for (int64_t i = 0; i < count; ++i) places[i] = layout.row_offset(slots[mine[i]]);
+        for (int64_t i = 0; i < count; ++i) {
+          if (i + ahead < count) {  // nor can it guess where the next rows are
+            prefetch_start(values + mine[i + ahead] * width, width);
+            prefetch_start(cache + places[i + ahead], run);
+          }
+          for (int64_t column = 0; column < width; column += run) {
+            C* to = cache + places[i] + (column == 0 ? 0 : layout.column_offset(column));
+            write_run(simd, values + mine[i] * width + column, to, run, stride, scale);
+          }
         }
       }
     });
