@@ -30,7 +30,7 @@ def libraries(with_cuda: bool, debug: bool) -> list[Extension]:
     host = [
         *(["-O0", "-g"] if debug else ["-O3", "-g0"]),
         "-fvisibility=hidden",
-        "-ffp-contract=off",  # the same bits with every instruction set
+        "-ffp-contract=off",  # round a product before adding to it, as eager PyTorch does
         "-fno-math-errno",
         "-Wno-psabi",  # see csrc/cpu/convert.h
     ]

@@ -13,7 +13,6 @@
 #include "cpu/vector_math.h"
 
 namespace extension_cpp {
-// A second operator that is made from this one has the same names, so they stay in their file.
 namespace {
 
 // No strip has more steps than this, so a kernel can keep a vector for each on the stack.
@@ -104,7 +103,6 @@ struct Piece {
   size_t first;
 };
 
-// [pieces]
 // The cuts depend on the shape and the offsets alone, so every thread count gives the same bits.
 std::vector<Piece> cut_long_segments(const int64_t* offsets, int64_t segments, int64_t longest) {
   std::vector<Piece> pieces;
@@ -117,7 +115,6 @@ std::vector<Piece> cut_long_segments(const int64_t* offsets, int64_t segments, i
   }
   return pieces;
 }
-// [/pieces]
 
 // Gives the first piece of each segment the summaries of the whole segment.
 template <typename A>
@@ -163,7 +160,6 @@ void for_each_strip(const int64_t* offsets, int64_t segments, int64_t width, Ker
     }
   };
 
-  // [threads]
   // The threads share out rows, since segments differ in length. Each takes the short segments and
   // the pieces that start in its rows.
   torch::stable::parallel_for(0, bands * rows, 1 + grain / band_width, [&](auto from, auto to) {
@@ -187,7 +183,6 @@ void for_each_strip(const int64_t* offsets, int64_t segments, int64_t width, Ker
       }
     });
   });
-  // [/threads]
   if (pieces.empty()) return;
 
   merge_pieces(pieces, largest.data(), total.data(), pitch);

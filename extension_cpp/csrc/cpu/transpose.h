@@ -83,7 +83,7 @@ void transpose(const T* from, int64_t stride, T* to, int64_t rows, int64_t n) {
 }
 
 // Copies `from` to contiguous rows, a tile of rows at a time and on all threads. It calls
-// `then(first element, rows)` for each tile, while the tile is still in the cache.
+// `then(tile, rows)` for each tile, while the tile is still in the cache.
 template <typename T, typename Then>
 void untranspose(const T* from, Transposed layout, T* to, Then then) {
   constexpr int64_t line = 64 / sizeof(T), cache = 512 * 1024 / sizeof(T), grain = 16384;
