@@ -290,20 +290,19 @@ for name in ("autograd.Function", "define, no backward", "define, with backward"
     print(timings.text(f"ctypes, {name}", "ctypes, not registered"))
 
 # %% hidden
-if timings.seconds:
-    fig, ax = plt.subplots(figsize=(7, 4), layout="constrained")
-    fig.set_label("Microseconds for one forward call, for each way to register the two kernels")
-    labels = ["no gradient needed", "the input requires a gradient"]
-    for shift, kind, label in zip((-0.2, 0.2), inputs, labels, strict=True):
-        times = [1e6 * timings.seconds.get(name + kind, 0) for name in ways]
-        bars = ax.barh(torch.arange(len(ways)) + shift, times, 0.4, label=label)
-        ax.bar_label(bars, [f"{t:.1f}" if t else "machine too busy" for t in times], padding=3)
-    ax.set_yticks(range(len(ways)), ways, fontsize=11)
-    longest = 1e6 * max(timings.seconds.values())
-    ax.set(xlabel="microseconds for one forward call", xlim=(0, 1.12 * longest))
-    ax.invert_yaxis()
-    ax.legend(loc="upper right")
-    plt.show()
+fig, ax = plt.subplots(figsize=(7, 4), layout="constrained")
+fig.set_label("Microseconds for one forward call, for each way to register the two kernels")
+labels = ["no gradient needed", "the input requires a gradient"]
+for shift, kind, label in zip((-0.2, 0.2), inputs, labels, strict=True):
+    times = [1e6 * timings.seconds.get(name + kind, 0) for name in ways]
+    bars = ax.barh(torch.arange(len(ways)) + shift, times, 0.4, label=label)
+    ax.bar_label(bars, [f"{t:.1f}" if t else "machine too busy" for t in times], padding=3)
+ax.set_yticks(range(len(ways)), ways, fontsize=11)
+longest = 1e6 * max(timings.seconds.values(), default=1e-6)
+ax.set(xlabel="microseconds for one forward call", xlim=(0, 1.12 * longest))
+ax.invert_yaxis()
+ax.legend(loc="upper right")
+plt.show()
 
 # %%
 # These costs are the same for a large tensor, so they matter only if your kernel takes no longer

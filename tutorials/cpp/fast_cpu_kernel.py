@@ -232,20 +232,20 @@ measured = {
     for dtype, timings in at_8_mb.items()
     for mb in sizes
 }
+fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained", sharey=True)
+fig.set_label("Bandwidth against size for a copy, our kernel and F.rms_norm, in two dtypes")
+for ax, dtype in zip(axes, at_8_mb, strict=True):
+    ax.set(title=str(dtype), xscale="log", xlim=(0.1, 50), xlabel="size of the result, MB")
+    for name, style in {"a copy": "k.--", "ours": "C1o-", "F.rms_norm": "C0s-"}.items():
+        seconds = [measured[dtype, mb].seconds.get(name, torch.nan) for mb in sizes]
+        speeds = [2 * mb * 2**20 / t / 1e9 for mb, t in zip(sizes, seconds, strict=True)]
+        ax.plot(sizes, speeds, style, label=name)
+axes[0].set(ylabel="GB/s", ylim=(0, None))
+axes[1].legend()
 if busy := sum(3 - len(timings.seconds) for timings in measured.values()):
-    print(f"The machine was too busy to time {busy} of the {3 * len(measured)} points.")
-if 2 * busy < 3 * len(measured):
-    fig, axes = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained", sharey=True)
-    fig.set_label("Bandwidth against size for a copy, our kernel and F.rms_norm, in two dtypes")
-    for ax, dtype in zip(axes, at_8_mb, strict=True):
-        for name, style in {"a copy": "k.--", "ours": "C1o-", "F.rms_norm": "C0s-"}.items():
-            seconds = [measured[dtype, mb].seconds.get(name, torch.nan) for mb in sizes]
-            speeds = [2 * mb * 2**20 / t / 1e9 for mb, t in zip(sizes, seconds, strict=True)]
-            ax.plot(sizes, speeds, style, label=name)
-        ax.set(title=str(dtype), xscale="log", xlabel="size of the result, MB")
-    axes[0].set(ylabel="GB/s", ylim=(0, None))
-    axes[1].legend()
-    plt.show()
+    note = f"The machine was too busy to time {busy} of the {3 * len(measured)} points."
+    fig.suptitle(note, fontsize=10)
+plt.show()
 
 # %%
 # Page faults
