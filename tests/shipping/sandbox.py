@@ -98,7 +98,7 @@ def update(project):
 def remove(project, name):
     """Remove an operator as the README says: the files named after it, and its line."""
     for folder in ("csrc", "src", "tests", "app"):
-        for pattern in (f"{name}.*", f"{name}_rules.*", f"test_{name}.*"):
+        for pattern in (f"{name}.*", f"{name}_*.*", f"test_{name}.*"):
             for path in list((project / folder).rglob(pattern)):
                 path.unlink()
     (index,) = [*project.glob("src/*/ops/__init__.py"), *project.glob("src/*/ops.py")]

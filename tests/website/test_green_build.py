@@ -121,7 +121,8 @@ class Site:
             (self.root / path).write_text(original)
 
     def make(self, *arguments):
-        """Return whether it passed, its output, and the pages that ran."""
+        """Return whether it passed, its output, and the pages that ran. Two run at a time, so
+        those are sorted."""
         self.log.write_text("")
         inherited = {
             k: v
@@ -138,7 +139,7 @@ class Site:
             stderr=subprocess.STDOUT,
             text=True,
         )
-        return result.returncode == 0, result.stdout, self.log.read_text().split()
+        return result.returncode == 0, result.stdout, sorted(self.log.read_text().split())
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +147,7 @@ def built(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("site"))
     passed, output, ran = site.make()
     assert passed, output
-    assert ran == ["plain", "kernel"]
+    assert ran == ["kernel", "plain"]
     return site
 
 

@@ -465,8 +465,8 @@ rivals = {
     "extension_aten": mymuladd,
 }
 for label, requires_grad in [("no gradient", False), ("with a gradient", True)]:
-    x, y = torch.randn(1, requires_grad=requires_grad), torch.randn(1)
-    timings = timing.compare({name: partial(f, x, y, 0.5) for name, f in rivals.items()})
+    tiny = torch.randn(1, requires_grad=requires_grad), torch.randn(1), 0.5
+    timings = timing.compare({name: partial(f, *tiny) for name, f in rivals.items()})
     for name in ("extension_cpp", "extension_aten"):
         print(f"{label}: {timings.text(name, 'a * b + c')}")
 

@@ -27,9 +27,9 @@ try:
     from extension_cpp import ops
     from opwright import timing
 except ModuleNotFoundError as error:
+    what = "." if error.name == "opwright" else "./extension_cpp"
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . ./extension_cpp` in Opwright's source "
-        "folder."
+        f"This page needs {error.name}: run `pip install {what}` in Opwright's source folder."
     ) from error
 
 torch.manual_seed(0)
@@ -206,7 +206,7 @@ assert same
 # gives no figure, because a wrong one is worse than none.
 
 
-def measure(megabytes: float, dtype: torch.dtype) -> timing.Timings:
+def measure(megabytes: float, dtype: torch.dtype, attempts: int = 3) -> timing.Timings:
     x = torch.randn(int(megabytes * 2**20 / dtype.itemsize / 2048), 2048, dtype=dtype)
     weight = torch.randn(2048, dtype=dtype)
     rivals = {
@@ -214,7 +214,7 @@ def measure(megabytes: float, dtype: torch.dtype) -> timing.Timings:
         "ours": lambda: ops.rms_norm(x, weight),
         "F.rms_norm": lambda: F.rms_norm(x, weight.shape, weight, 1e-6),
     }
-    return timing.compare(rivals, rounds=7)
+    return timing.compare(rivals, rounds=7, attempts=attempts)
 
 
 at_8_mb = {dtype: measure(8, dtype) for dtype in (torch.float32, torch.bfloat16)}
@@ -228,7 +228,7 @@ for dtype, timings in at_8_mb.items():
 
 sizes = [0.125, 1, 8, 40]
 measured = {
-    (dtype, mb): timings if mb == 8 else measure(mb, dtype)
+    (dtype, mb): timings if mb == 8 else measure(mb, dtype, attempts=2)
     for dtype, timings in at_8_mb.items()
     for mb in sizes
 }
@@ -256,7 +256,7 @@ plt.show()
 # result fresh memory. So when a time surprises you, look at the faults beside it.
 
 for megabytes in (8, 40):
-    faults = measure(megabytes, torch.float32).page_faults
+    faults = measure(megabytes, torch.float32, attempts=1).page_faults
     print(f"faults in a call at {megabytes} MB:", {name: round(n) for name, n in faults.items()})
 
 # %% finished

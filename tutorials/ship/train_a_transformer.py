@@ -28,9 +28,9 @@ try:
     import extension_cpp
     from opwright import timing
 except ModuleNotFoundError as error:
+    what = "." if error.name == "opwright" else "./extension_cpp"
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . ./extension_cpp` in Opwright's source "
-        "folder."
+        f"This page needs {error.name}: run `pip install {what}` in Opwright's source folder."
     ) from error
 
 torch.manual_seed(0)
