@@ -154,22 +154,25 @@ def time_both() -> None:
         return torch.vmap(operator)(x).cpu()
 
     operators = {"the fallback": tanh_without_rule, "the rule": tanh}
-    measured = {}
-    for size in sizes:
-        x = torch.randn(size, 8, device=device)
-        rivals = {name: partial(run, operator, x) for name, operator in operators.items()}
-        measured[size] = timing.compare(rivals, rounds=7)
-    print(f"at {sizes[-1]} samples,", measured[sizes[-1]].text(*operators))
+    # One comparison for all sizes, or a machine that changes its pace would bend the curves.
+    rivals = {
+        f"{name} at {size}": partial(run, operator, torch.randn(size, 8, device=device))
+        for size in sizes
+        for name, operator in operators.items()
+    }
+    timings = timing.compare(rivals, rounds=7)
+    print(timings.text(*(f"{name} at {sizes[-1]}" for name in operators)))
 
-    steady = {size: timings.seconds for size, timings in measured.items() if timings}
+    seconds = timings.seconds
+    steady = [n for n in sizes if all(f"{name} at {n}" in seconds for name in operators)]
     if len(steady) < len(sizes):
         print("The machine was too busy to time", len(sizes) - len(steady), "of the sizes.")
     if len(steady) > 1:
         fig, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
         fig.set_label("Time against batch size, for the fallback loop and for the vmap rule")
         for name, color in zip(operators, ("tab:orange", "tab:blue"), strict=True):
-            times = [1000 * seconds[name] for seconds in steady.values()]
-            ax.loglog(list(steady), times, "o-", color=color, label=name)
+            times = [1000 * seconds[f"{name} at {size}"] for size in steady]
+            ax.loglog(steady, times, "o-", color=color, label=name)
         ax.legend()
         ax.set(xlabel="samples in the batch", ylabel="milliseconds")
         plt.show()
