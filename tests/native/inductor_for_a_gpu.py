@@ -1,4 +1,5 @@
-"""Has Inductor compile graphs with our Triton operators for an sm_90 GPU that is not there.
+"""Has Inductor compile graphs with our Triton operators for an sm_90 GPU that is not there,
+and then a write to a float8 cache for sm_80.
 
 Run as a script, since what it replaces stays replaced. It prints the kernels that were built, as
 JSON. Nothing is launched.
@@ -8,6 +9,7 @@ import contextlib
 import json
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 os.environ |= {"TRITON_INTERPRET": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 os.environ |= {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -15,16 +17,17 @@ os.environ |= {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "CUDA_VISIBLE_DEVICES"
 import torch
 import triton
 from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import config
+from torch._inductor import config, lowering
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from triton.backends.compiler import GPUTarget
 
+import extension_cpp
 from extension_triton import ops
 
-H100 = SimpleNamespace(
+CARD = SimpleNamespace(
     name="a stand-in",
     gcnArchName="",
     major=9,
@@ -52,15 +55,15 @@ def compile_only(autotuner, *args, **kwargs):
 def pretend():
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_target=lambda: GPUTarget("cuda", 10 * CARD.major, 32),
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
         )
     )
     for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
-        owner.get_device_properties = lambda device=None: H100
+        owner.get_device_properties = lambda device=None: CARD
         owner.current_device = lambda: 0
-    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.cuda.get_device_capability = lambda device=None: (CARD.major, 0)
     torch.cuda.is_bf16_supported = CudaInterface.is_bf16_supported = lambda **_: True
     CudaInterface.is_available = lambda: True
     CudaInterface.device = lambda index: contextlib.nullcontext()
@@ -84,9 +87,15 @@ def attend(q, k, v):
     return torch.ops.extension_triton.attention_backward(out, q, k, v, logsumexp, -logsumexp, True)
 
 
-def kernels_of(function, shapes, dtype):
+def store(values, cache, slots, scale):
+    extension_cpp.ops.kv_cache_write(cache[:, 1], values.sin(), slots, scale)
+    return (values.cos(),)
+
+
+def kernels_of(function, shapes, dtype, *others):
     with FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()):
-        inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes]
+        specs = [*((shape, dtype) for shape in shapes), *others]
+        inputs = [torch.empty(shape, dtype=dtype, device="cuda:0") for shape, dtype in specs]
         graph = make_fx(function)(*inputs)
     built.clear()
     torch._inductor.compile(graph, inputs)
@@ -99,4 +108,12 @@ for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
     results[str(dtype)] = kernels_of(model, [(48, 1024), (1024,), (48, 1024)], dtype)
 torch.set_float32_matmul_precision("high")
 results["attention"] = kernels_of(attend, [(1, 2, 1, 9), (1, 2, 7, 9), (1, 2, 7, 1)], torch.float32)
+
+CARD.major = 8
+if asks := getattr(lowering, "is_triton_fp8_dtype_supported", None):  # it looks for a GPU first
+    lowering.is_triton_fp8_dtype_supported = mock.patch("torch.cuda.is_available", lambda: True)(
+        asks
+    )
+rest = ((4, 2, 4, 8), torch.float8_e4m3fn), ((2,), torch.int64), ((), torch.float32)
+results["float8"] = kernels_of(store, [(2, 8)], torch.float32, *rest)
 print(json.dumps(results))

@@ -45,3 +45,7 @@ def test_inductor_builds_attention_with_tf32_when_that_is_allowed(built):
     ours = [kernel for kernel in built["attention"] if kernel["name"].startswith("attention")]
     assert len({kernel["name"] for kernel in ours}) == 3
     assert all(re.search(r"mma\S*\.tf32", kernel["ptx"]) and kernel["cubin"] for kernel in ours)
+
+
+def test_inductor_builds_a_write_to_a_float8_cache_for_an_a100(built):
+    assert built["float8"] and all(kernel["cubin"] for kernel in built["float8"])

@@ -1,5 +1,5 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Autograd kernels. Every private PyTorch name that this package uses is in this file.
+"""Rules that `torch.library` lacks. They use private names of PyTorch, and need no other file.
 
 With `torch.library.register_autograd` alone, `torch.func.grad` raises and forward mode gives zeros
 without a warning. The kernels here do what those of built-in operators do: record the derivative
@@ -12,9 +12,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import DispatchKey, Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 
 try:  # torch.func needs these. A torch without them gets a warning, and errors in place of zeros.
@@ -42,6 +44,7 @@ _AUTOGRAD = torch.DispatchKeySet(DispatchKey.AutogradFunctionality)
 _AUTOGRAD = _AUTOGRAD.add(DispatchKey.AutogradOther).add(DispatchKey.AutogradNestedTensor)
 _caller = threading.local()  # what the kernel tells `forward`, which takes the arguments alone
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
+_writers: dict[str, dict[int, str]] = {}  # the arguments that each operator writes to
 
 
 def call(op: Any, *args: Any) -> Any:
@@ -173,9 +176,11 @@ def register_derivatives(
 
 
 def register_out_rules(op: Any) -> None:
-    """Treat an operator that writes to its arguments as autograd treats `out=` functions."""
-    names = [a.name for a in op._schema.arguments]
-    written = {a.name for a in op._schema.arguments if a.is_write}
+    """Give an operator that writes to its arguments the rules of an `out=` function.
+
+    Autograd refuses tensors that need a derivative, and learns of each write. Compiled code writes
+    where eager code does, also through a view, or else compiling raises an error.
+    """
 
     def refuse_derivatives(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _differentiated(_tensors((*args, *kwargs.values()))):
@@ -187,14 +192,11 @@ def register_out_rules(op: Any) -> None:
         return _pass_down(op, keyset, args, kwargs)
 
     def bump_versions(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        outputs = _tensors([given.get(name) for name in written])
+        outputs = _written(op, args, kwargs)
         if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in outputs):
             raise RuntimeError(
                 f"{op.name()}: cannot write to an inference tensor outside inference mode"
             )
-        if any(isinstance(t.storage_offset(), torch.SymInt) for t in outputs):
-            _teach_inductor_offsets()
         with _below_version_counter():
             result = op.redispatch(keyset.remove(DispatchKey.ADInplaceOrView), *args, **kwargs)
         # This is how a backward that saved one of them learns that it has changed.
@@ -203,28 +205,158 @@ def register_out_rules(op: Any) -> None:
 
     _register(op, "Autograd", refuse_derivatives)
     _register(op, "ADInplaceOrView", bump_versions)
+    # A triton_op has a rule already. PyTorch takes no second one for an operator of another kind,
+    # which matters in a notebook that runs this twice.
+    made_in_python = torch._library.custom_ops._maybe_get_opdef(op)
+    if made_in_python or op.name() not in _writers:
+        rule = made_in_python and made_in_python._torch_dispatch_fns.get(FunctionalTensorMode)
+        ours = functools.partial(_functionalize, rule or FunctionalTensorMode.__torch_dispatch__)
+        torch.library.register_torch_dispatch(op, FunctionalTensorMode, ours)
+    _writers[op.name()] = {i: a.name for i, a in enumerate(op._schema.arguments) if a.is_write}
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    places = _writers[op.name()].items()
+    return _tensors([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
+
+
+def _functionalize(rule: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """The compiler turns a write to a view into a write to its base, and notes where the view is.
+
+    PyTorch counts that place from the start of the memory. But the base may be an input such as
+    `caches[layer]`, which starts elsewhere in each call. So count from the start of the base.
+    """
+    from torch._higher_order_ops import auto_functionalize as hop
+
+    _repair_compiler()
+    if fake_mode := torch._guards.detect_fake_mode():
+        # For `refuse_overlap`. After a write, only its size tells which memory a tensor came from.
+        for t in _written(op, args, kwargs):
+            if isinstance(t, FunctionalTensor):
+                size = torch._functionalize_get_storage_size(t.elem, True)  # type: ignore[attr-defined]
+                vars(fake_mode).setdefault("writes", []).append((size, op.name()))
+    if torch.compiler.is_exporting():  # a saved program must not need our kind of offset
+        with torch._export.config.patch(enable_auto_functionalized_v2_for_export=False):
+            return rule(mode, op, types, args, kwargs)
+    describe = hop.write_view_information_to_args
+
+    def describe_from_base(names: Any, kinds: Any, found: Any, bases: Any) -> None:
+        describe(names, kinds, found, bases)
+        for name in names:
+            is_list = isinstance(found[name], list | tuple)
+            for i, view in enumerate(found[name] if is_list else [found[name]]):
+                key = f"_{name}_{i}" if is_list else f"_{name}"
+                if f"{key}_slice_dim" in found or f"{key}_storage_offset" in found:
+                    for part in ("dim", "start", "end"):
+                        found.pop(f"{key}_slice_{part}", None)
+                    # What they stand for now. An earlier write may have changed their layouts.
+                    base, view = hop.get_base(view).from_functional(), view.from_functional()
+                    found[f"{key}_size"], found[f"{key}_stride"] = view.size(), view.stride()
+                    found[f"{key}_storage_offset"] = _offset_in(op, base, view)
+
+    with mock.patch.object(hop, "write_view_information_to_args", describe_from_base):
+        return rule(mode, op, types, args, kwargs)
+
+
+def _offset_in(op: Any, base: Tensor, view: Tensor) -> Any:
+    """Return how far after its base a view starts, in a list to tell it from PyTorch's offsets."""
+    from torch.fx.experimental import proxy_tensor, symbolic_shapes
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    offset, tracing = view.storage_offset() - base.storage_offset(), proxy_tensor.get_proxy_mode()
+    if symbolic_shapes.free_unbacked_symbols(offset):  # backends differ in where they count it from
+        if symbolic_shapes.statically_known_true(base.storage_offset() == 0):
+            return view.storage_offset()
+        raise RuntimeError(
+            f"{op.name()}: cannot compile a write to a view whose place depends on a tensor's "
+            "value, inside an input that is itself a view. Pass the whole tensor, and index that."
+        )
+    if isinstance(offset, torch.SymInt) and tracing:
+        # The graph would ask the real view for its offset, but might have the base's as a constant.
+        # So compute the difference from the graph's own sizes.
+        values = [*base.shape, *(node.meta.get("val") for node in tracing.tracer.graph.nodes)]
+        sizes = {value.node.expr: value for value in values if isinstance(value, torch.SymInt)}
+        if offset.node.expr.free_symbols <= sizes.keys():
+            offset = sympy_interp(PythonReferenceAnalysis, sizes, offset.node.expr)
+    return [offset]
 
 
 @functools.cache
-def _teach_inductor_offsets() -> None:
-    """Inductor has no rule for a view's offset when that depends on dynamic sizes, and takes it for
-    0. A write to `caches[layer]` would go to `caches[0]`. This adds the rule if it is missing."""
-    try:
-        from torch._inductor.lowering import V, lowerings
+def _repair_compiler() -> None:
+    """Correct how the compiler treats our writes. This runs when it first traces one."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+    from torch._higher_order_ops import auto_functionalize as hop
+    from torch._inductor import ir, lowering, pattern_matcher
+    from torch._prims_common import compute_required_storage_length
 
-        def offset(view: Any) -> Any:
-            traced = V.graph.current_node.meta["val"]
-            return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
-        lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, offset)
-    except ImportError as error:
-        warning = f"With dynamic sizes, a compiled write to a view may miss its place: {error}"
-        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    def make_view(original: Any, view: Any, bases: list[Tensor]) -> Tensor:
+        if not isinstance(view.storage_offset, list | tuple):
+            return original(view, bases)
+        # One step along an extra dimension. An offset given to as_strided would not be relative.
+        strides = [*view.storage_offset, *view.stride]
+        return bases[view.base_index].as_strided([2, *view.size], strides)[1]
+
+    def copy_of_base(base: Tensor) -> Tensor:
+        start, layout = base.storage_offset(), (base.shape, base.stride())
+        flat = base.as_strided([compute_required_storage_length(*layout, 0)], [1])
+        return torch.constant_pad_nd(flat, [start, 0]).as_strided(*layout, start)
+
+    def write(original: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # If the old contents are still needed, PyTorch copies them from the start of the memory.
+        copy = copy_of_base if op.name() in _writers else hop.clone_preserve_strides
+        with mock.patch.object(hop, "clone_preserve_strides", copy):
+            return original(op, *args, **kwargs)
+
+    def refuse_overlap(original: Any, config: Any, inputs: Any, aliased: list[int]) -> set[int]:
+        # PyTorch would merge these inputs, and keep the places of the first call for all others.
+        overlapping, first = original(config, inputs, aliased), inputs[aliased[0]]
+        writes = getattr(torch._guards.detect_fake_mode(), "writes", [])
+        writers = {str(size): name for size, name in writes}
+        if len(overlapping) > 1 and (name := writers.get(str(first.untyped_storage().nbytes()))):
+            raise RuntimeError(
+                f"{name}: the compiled function writes to one of several inputs or buffers that "
+                "are interleaved or overlapping views of one tensor, such as kv[layer, :, 0] and "
+                "kv[layer, :, 1]. PyTorch would send later calls' writes to the first call's "
+                "place. Pass one tensor, such as kv[layer], and make the views inside the "
+                "function, with no graph break before the write."
+            )
+        return overlapping
+
+    def is_unsupported(original: Any, node: Any, *args: Any, **kwargs: Any) -> bool:
+        # Inductor gives up on a write of a dtype that it cannot compute in, such as float8 before
+        # sm_89. But it has only to call our kernel.
+        is_ours = node.target is hop.auto_functionalized_v2 and node.args[0].name() in _writers
+        return not is_ours and original(node, *args, **kwargs)
+
+    def offset(view: Any) -> Any:
+        # Inductor has no rule for an offset that depends on dynamic sizes, and takes it for 0.
+        traced = lowering.V.graph.current_node.meta["val"]
+        return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+
+    def as_strided(x: Any, size: Any, stride: Any, start: Any = None) -> Any:
+        # Given no offset, as_strided keeps that of its input. Older releases of Inductor drop it.
+        result = lowering.as_strided(x, size, stride, start)
+        if start is None and isinstance(x.data, ir.BaseView) and (layout := x.maybe_get_layout()):
+            result.get_layout().offset = layout.offset
+        return result
+
+    if torch.__version__ < "2.13":  # which compares the numbers
+        lowering.lowerings[torch.ops.aten.as_strided.default] = as_strided
+    wrap(hop.AsStridedViewInfo, "regenerate_view", make_view)
+    wrap(hop, "auto_functionalized_v2_dense", write)
+    wrap(runtime_wrappers, "compute_overlapping_inputs", refuse_overlap)
+    wrap(pattern_matcher, "fallback_node_due_to_unsupported_type", is_unsupported)
+    lowering.lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, offset)
 
 
 def _register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
     _libraries.append(torch.library.Library(op.namespace, "FRAGMENT"))
-    _libraries[-1].impl(op.name(), kernel, key, with_keyset=True)
+    _libraries[-1].impl(op.name(), kernel, key, with_keyset=True, allow_override=True)
 
 
 def _pass_down(op: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
