@@ -17,7 +17,9 @@ def reference(cache, values, slots, scale=None):
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         values = (values / scale.to(values.dtype)).clamp(*RANGES[cache.dtype])
         values = values.round() if cache.dtype == torch.int8 else values
-    kept, page_size = slots != -1, cache.shape[1]
+    # Of several rows with one slot, the last stays.
+    kept = sorted({slot: row for row, slot in enumerate(slots.tolist()) if slot != -1}.values())
+    page_size = cache.shape[1]
     cache[slots[kept] // page_size, slots[kept] % page_size] = values[kept].to(cache.dtype)
 
 
@@ -38,8 +40,8 @@ def test_it_writes_through_a_view(device, dtype, quantised):
     # Each layer's cache holds keys and values, and only the values of one layer are written.
     ours = torch.randn(2, 3, 4, 2, 40, device=device).to(quantised or dtype)
     expected = ours.clone()
-    values = torch.randn(4, 40, dtype=dtype, device=device)
-    slots = torch.tensor([11, -1, 0, 5], device=device)
+    values = torch.randn(5, 40, dtype=dtype, device=device)
+    slots = torch.tensor([11, -1, 0, 5, 11], device=device)
     scale = torch.tensor(0.004, device=device) if quantised else None  # so that some saturate
     ops.kv_cache_write(ours[1, :, :, 1], values, slots, scale)
     reference(expected[1, :, :, 1], values, slots, scale)

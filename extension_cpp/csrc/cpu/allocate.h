@@ -9,15 +9,25 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <vector>
 
 namespace extension_cpp {
 
+// Whether PyTorch fills new tensors with NaN, as it does in deterministic mode. The stable ABI
+// cannot ask, so look at a small one. If that holds NaN by chance, the only cost is some speed.
+inline bool fills_new_tensors(const torch::stable::Tensor& like) {
+  const auto probe = torch::stable::new_empty(like, {4}, torch::headeronly::ScalarType::Float);
+  const float* values = probe.const_data_ptr<float>();
+  return std::all_of(values, values + 4, [](float value) { return std::isnan(value); });
+}
+
 // `torch::stable::new_empty(like, like.sizes())`, for a CPU tensor.
 inline torch::stable::Tensor new_contiguous(const torch::stable::Tensor& like) {
 #ifdef __GLIBC__
-  if (like.numel() * like.element_size() >= 4 << 20) {
+  if (like.numel() * like.element_size() >= 4 << 20 && !fills_new_tensors(like)) {
     std::vector<int64_t> strides(like.dim(), 1);
     for (int64_t d = like.dim() - 1; d > 0; --d) strides[d - 1] = strides[d] * like.size(d);
     int32_t dtype;
@@ -29,7 +39,7 @@ inline torch::stable::Tensor new_contiguous(const torch::stable::Tensor& like) {
       for (auto& block : blocks) block = std::malloc(bytes);
       for (auto& block : blocks) std::free(block);
     }
-    // This goes round the dispatcher, which would make room again.
+    // Bypass the dispatcher: its own allocations would drain the cache that we just filled.
     AtenTensorHandle result;
     if (aoti_torch_empty_strided(like.dim(), like.sizes().data(), strides.data(), dtype,
                                  aoti_torch_device_type_cpu(), 0, &result) == AOTI_TORCH_SUCCESS) {

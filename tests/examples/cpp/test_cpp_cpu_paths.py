@@ -153,3 +153,14 @@ def test_no_conversion_of_a_vector_is_left_as_a_call():
     assert "extension_cpp::" in symbols
     for name in ("widen", "narrow", "multiply_add_in_place"):
         assert f"extension_cpp::{name}" not in symbols
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_mode_fills_a_result_of_4_mb(request, deterministic):
+    torch._C._set_deterministic_algorithms(deterministic)
+    request.addfinalizer(lambda: torch._C._set_deterministic_algorithms(False))
+    x, weight = torch.ones(1024, 1024), torch.ones(1024)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        ops.rms_norm(x, weight)
+    filled = [e.input_shapes[0] for e in profile.function_events if e.name == "aten::fill_"]
+    assert ([1024, 1024] in filled) == deterministic

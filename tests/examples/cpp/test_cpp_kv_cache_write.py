@@ -67,6 +67,17 @@ def test_rounding_and_saturation(backend, stored, expected):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize(("rows", "distinct"), [(2, 1), (128, 9), (129, 1), (300, 40), (300, 600)])
+def test_of_rows_with_one_slot_the_last_stays(backend, rows, distinct):
+    cache, values = torch.zeros(200, 3, 2, device=backend), torch.randn(rows, 2, device=backend)
+    slots = torch.randint(distinct, (rows,), device=backend) * (600 // distinct)
+    slots[2::7] = -1
+    reference(expected := cache.clone(), values, slots)
+    ops.kv_cache_write(cache, values, slots)
+    same(cache, expected)
+
+
+@pytest.mark.kernel
 def test_values_may_lie_in_the_cache(backend):
     cache, slots = torch.randn(2, 4, 3, device=backend), torch.tensor([1, 2, 3, 4], device=backend)
     reference(expected := cache.clone(), cache[0], slots)

@@ -24,8 +24,9 @@ def kv_cache_write(
     """Do `cache[slot // page_size, slot % page_size] = values[i]` for each `slot = slots[i]`.
 
     `cache` has the shape (pages, page_size, ...), and may be a view of a larger one. `slots` is
-    int32 or int64, and a slot of -1 is skipped. An int8 or float8_e4m3fn cache gets
-    `values / scale`, rounded and saturated, where `scale` is a 0-dim tensor.
+    int32 or int64, and a slot of -1 is skipped. Of several rows with one slot, the last stays. An
+    int8 or float8_e4m3fn cache gets `values / scale`, rounded and saturated, where `scale` is a
+    0-dim tensor.
     """
     call(_op, cache, values, slots, scale)
     # [/wrapper]
