@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,13 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in (ROOT / "csrc").glob(pattern))
 
 
+def digests() -> dict[str, str]:
+    """By these, the tests tell whether a source has been edited since the build."""
+    suffixes = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl")
+    files = [p for p in (ROOT / "csrc").rglob("*") if p.suffix in suffixes and p.is_file()]
+    return {str(p.relative_to(ROOT / "csrc")): sha256(p.read_bytes()).hexdigest() for p in files}
+
+
 def empty_source() -> str:
     """Something to link, for a project that has no operator yet."""
     BUILD.mkdir(exist_ok=True)
@@ -77,11 +85,21 @@ def build_command(info: dict[str, Any]) -> type:
             # pip would compile in a new temporary folder each time. In a lasting one, ninja
             # recompiles only what has changed.
             self.build_temp = str(BUILD / f"torch-{info['torch']}" / extension.name)
+            self.touch_replaced_sources(Path(f"{self.build_temp}.json"))
             # Python's own link flags may point into the folder where it is installed.
             for name in ("linker_so", "linker_so_cxx"):
                 linker = getattr(self.compiler, name, [])
                 linker[:] = [word for word in linker if not word.startswith("-Wl,-rpath")]
             super().build_extension(extension)
+
+        def touch_replaced_sources(self, record: Path) -> None:
+            # ninja goes by dates, and so would miss a file that was replaced by an older one.
+            before = json.loads(record.read_text()) if record.exists() else {}
+            for name, digest in info["sources"].items():
+                if digest != before.get(name) and Path(self.build_temp).exists():
+                    (ROOT / "csrc" / name).touch()
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(info["sources"]))
 
         def run(self) -> None:
             super().run()
@@ -102,6 +120,7 @@ def prepare() -> dict[str, Any]:
         "torch": toolchain.check_packages(),
         "compiler": toolchain.find_compiler(),
         "debug": bool(toolchain.flag("DEBUG")),
+        "sources": digests(),
     }
     toolchain.find_ninja()
     cuda = toolchain.find_cuda() if sources("cuda/*.cu") else "there are no CUDA sources"

@@ -114,10 +114,10 @@ def find_cuda() -> Cuda | str:
     if release is None:
         stop(f"{nvcc} --version names no release. Repair the toolkit, or set USE_CUDA=0.")
     if release[1].split(".")[0] != torch_cuda.split(".")[0]:
-        stop(
-            f"nvcc is CUDA {release[1]}, but torch {torch} was built with CUDA "
-            f"{torch_cuda}. Set CUDA_HOME to a matching toolkit, install a matching torch "
-            "and pass --no-build-isolation to pip, or set USE_CUDA=0."
+        return absent(
+            f"nvcc is CUDA {release[1]}, but torch {torch} was built with CUDA {torch_cuda}",
+            "Set CUDA_HOME to a matching toolkit, install a matching torch and pass "
+            "--no-build-isolation to pip",
         )
     return Cuda(home, release[1], _architectures(nvcc, release[1]))
 
@@ -150,6 +150,8 @@ def _architectures(nvcc: str, release: str) -> list[str]:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         gpus = map(torch.cuda.get_device_capability, range(count))
         wanted = [f"{major}.{minor}" for major, minor in sorted(set(gpus))]
+        if not set(wanted) <= set(known):  # the default's PTX serves a GPU that is too new for nvcc
+            wanted = sorted({*DEFAULT_ARCHITECTURES, *set(wanted).intersection(known)})
     for entry in wanted:
         number = re.fullmatch(r"(\d+\.\d)[af]?(\+PTX)?", entry)
         if number is None or number[1] not in known:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from opwright.kernels import states
+from scripts.sources import ROOT
 from sphinxext.freshness import compiler_version
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def describe_run() -> str:
     if torch.cuda.is_initialized():
         sentences.append(f"GPU: {torch.cuda.get_device_name()}.")
     if package := sys.modules.get("extension_cpp"):
-        build = states.describe(states.of_cuda_build(package.build_info()), "**")
+        built = states.of_cuda_build(package.build_info(), ROOT / "extension_cpp" / "csrc")
+        build = states.describe(built, "**")
         sentences.append(f"The CUDA library of extension_cpp was {build}.")
         if "CUDA" not in _SEEN:
             sentences.append("This page used none of its CUDA kernels.")

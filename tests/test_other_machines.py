@@ -68,23 +68,58 @@ def test_triton_may_be_interpreted_beside_a_gpu(gpu_without_nvcc):
     assert "Triton kernels: ran on the CPU (interpreted)\n" in output
 
 
+def put_gpu(monkeypatch, capability):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: capability is not None)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: capability)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "card")
+    monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_75", "sm_80", "compute_90"])
+
+
+def built_for(*architectures):
+    return {"nvcc": "13.0", "architectures": architectures}
+
+
 @pytest.mark.parametrize(
-    ("info", "cuda", "has_gpu", "expected"),
+    ("info", "cuda", "capability", "expected", "reason"),
     [
-        ({"nvcc": "13.0"}, "13.0", True, "cuda"),
-        ({"nvcc": "13.0"}, "13.0", False, "cpu"),  # no GPU, or a driver that is too old
-        ({"nvcc": "13.0"}, None, True, "cpu"),  # ROCm, with a wheel that has CUDA kernels
-        (NO_NVCC, "13.0", True, "cpu"),
+        (built_for("8.0"), "13.0", (8, 6), "cuda", None),
+        (built_for("9.0+PTX"), "13.0", (12, 0), "cuda", None),
+        (built_for("8.0"), "13.0", None, "cpu", None),  # no GPU, or a driver that is too old
+        (built_for("8.0"), None, (9, 0), "cpu", None),  # ROCm, with a wheel that has CUDA kernels
+        (NO_NVCC, "13.0", (8, 0), "cpu", None),
+        (built_for("7.0"), "13.0", (7, 0), "cpu", r"torch \S+ has no kernels for the card .*7\.0"),
+        (built_for("8.6"), "13.0", (8, 0), "cpu", "this package has no kernels .* only for 8.6"),
+        (built_for("8.0"), "13.0", (9, 0), "cpu", "this package has no kernels"),
     ],
 )
-def test_the_device_of_the_cuda_kernels(monkeypatch, info, cuda, has_gpu, expected):
+def test_the_device_of_the_cuda_kernels(
+    monkeypatch, recwarn, info, cuda, capability, expected, reason
+):
     from extension_cpp import _native
 
+    put_gpu(monkeypatch, capability)
     monkeypatch.setattr("torch.version.cuda", cuda)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
     monkeypatch.setattr(_native, "_load", lambda name: None)
+    monkeypatch.setattr(_native, "_INFO", info)
     monkeypatch.setattr(_native, "_CUDA_STATUS", _native._load_cuda(info))
     assert _native.kernel_device() == expected
+    assert [bool(re.search(reason, str(w.message))) for w in recwarn] == [True] * bool(reason)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_beside_a_v100_triton_is_interpreted_and_the_report_says_why(gpu_without_nvcc):
+    command = "-m", "pytest", "-q", "tests/test_mymuladd.py::test_gradients"
+    variables = {"STAND_IN": "old-gpu", "TRITON_INTERPRET": "0"}
+    output = gpu_without_nvcc(*command, cwd=ROOT / "extension_triton", **variables)
+    assert re.search(r"The GPU was not used, because torch .* capability 7\.0", output)
+    assert "Triton kernels: ran on the CPU (interpreted)\n" in output
+
+
+def test_no_page_takes_an_available_gpu_for_a_usable_one():
+    lines = [line for p in ROOT.glob("tutorials/*/*.py") for line in p.read_text().splitlines()]
+    asking = [line for line in lines if "cuda.is_available()" in line]
+    assert asking and [line for line in asking if "get_device_capability" not in line] == []
 
 
 def test_nothing_that_uses_a_template_picks_its_own_device():

@@ -65,7 +65,9 @@ def test_released_schemas_still_hold(template):
     "path",
     [
         "src/{}/_checks.py",
+        "src/{}/_compile_cache.py",
         "src/{}/_derivatives.py",
+        "src/{}/_gpu.py",
         "src/{}/_elementwise.py",
         "src/{}/ops/rms_norm_rules.py",
     ],
@@ -75,6 +77,8 @@ def test_shared_files_are_identical(path):
         (ROOT / t / path.format(t)).read_text() for t in ("extension_cpp", "extension_triton")
     )
     assert cpp == triton
+    aten = ROOT / "extension_aten" / path.format("extension_aten")
+    assert not aten.exists() or aten.read_text() == cpp
 
 
 @pytest.mark.parametrize("name", ["LICENSE", ".clang-format"])

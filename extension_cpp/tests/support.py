@@ -2,19 +2,18 @@
 """Runs an operator's tests wherever it has a kernel: on the CPU, in the emulator and on a GPU."""
 
 import functools
-import re
-from pathlib import Path
+import warnings
 
 import pytest
 import torch
+from summary import CSRC, changed_since_build, cuda_operators
 from torch.utils._pytree import tree_map_only
 
 import extension_cpp
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-# Opwright's `--check-kernels` reads these two, to find the CUDA kernels even if they are not built.
+# Opwright's `--check-kernels` reads this and CSRC, to find CUDA kernels that are not built too.
 NAMESPACE = "extension_cpp"
-CSRC = Path(__file__).resolve().parents[1] / "csrc"
 NEEDS_OPWRIGHT = "the audit and the emulator need Opwright: README.md says where to get it"
 
 
@@ -26,17 +25,19 @@ def each_device(op):
 
     @pytest.fixture(params=_places(op))
     def device(request):
-        place = request.param
-        request.node.user_properties.append(("backend", place))  # for the closing summary
+        place, is_kernel_test = request.param, request.node.get_closest_marker("kernel")
+        _check_build(place)
         if place != "emulated":
             yield place
+            _note(request, [op.name()] if is_kernel_test else [], place)
             return
         emulator = pytest.importorskip("opwright.emulator", reason=NEEDS_OPWRIGHT)
         # With so few blocks, even a small input takes a kernel round its grid-stride loop.
         flags = ["-DEXTENSION_CPP_MAX_BLOCKS=5"]
         with emulator.emulate(CSRC, flags=flags, namespaces=[NAMESPACE]) as calls:
             yield "cpu"
-        if request.node.get_closest_marker("kernel"):
+        _note(request, calls, place)
+        if is_kernel_test:
             assert calls, "this test has the marker `kernel`, but it called no CUDA kernel"
 
     return device
@@ -52,27 +53,42 @@ def audit(op, samples, reference=None, **options):
     @pytest.mark.parametrize("place", _places(op))
     def test(place, request):
         opwright = pytest.importorskip("opwright", reason=NEEDS_OPWRIGHT)
-        request.node.user_properties.append(("backend", place))
+        _check_build(place)
         emulate = place == "emulated" and {"csrc": CSRC, "namespaces": [NAMESPACE]}
         given = [samples] if callable(samples) else samples
         given = [_on_gpu(sample) for sample in given] if place == "cuda" else given
         report = opwright.audit(op, given, reference, emulate=emulate, **options)
         assert report.ok, str(report)
+        _note(request, [op.name()], place)
 
     return test
 
 
+def _note(request, names, place):
+    """Record for the closing summary that the CUDA kernels of these operators ran."""
+    if place != "cpu":
+        request.node.user_properties += [("ran", (n.rpartition("::")[2], place)) for n in names]
+
+
+def _check_build(place):
+    """A test of an old library says nothing about the sources. The emulator compiles them anew."""
+    if place != "emulated" and (changed := changed_since_build(place)):
+        pytest.fail(
+            f"{', '.join(changed)} changed after the last install, so this would test the old "
+            "code. Run `pip install --no-build-isolation -e .` again.",
+            pytrace=False,
+        )
+
+
 def _places(op):
-    # The source is asked and not the dispatcher, since a build without nvcc registers no CUDA.
-    code = "\n".join(path.read_text("utf-8", "replace") for path in CSRC.rglob("*.cu"))
-    code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", code)
-    name = re.escape(op.name().partition("::")[2])
-    if not re.search(rf'\.impl\(\s*"({NAMESPACE}::)?{name}"', code):
+    if not any(op.name().partition("::")[2] in names for names in cuda_operators().values()):
         return ["cpu"]  # if it has no kernel there either, its tests fail and say so
 
+    with warnings.catch_warnings(record=True, action="always") as said:
+        runs = extension_cpp.kernel_device() == "cuda"
     status = extension_cpp.cuda_status()
-    reason = "needs a GPU" if status == "loaded" else f"the CUDA kernels are {status}"
-    runs = status == "loaded" and torch.cuda.is_available()
+    no_gpu = str(said[-1].message) if said else "needs a GPU"
+    reason = no_gpu if status == "loaded" else f"the CUDA kernels are {status}"
     return [
         *(["cpu"] if op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU) else []),
         pytest.param("emulated", marks=pytest.mark.emulated),

@@ -4,22 +4,19 @@
 import contextlib
 import functools
 import importlib.util
-import os
 
 import pytest
+import summary  # noqa: F401  (it chooses between the GPU and the interpreter)
 import torch
 from torch.utils._pytree import tree_map_only
 
-# Triton reads the variable when it is imported. Set it yourself to interpret beside a GPU.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton", reason="Triton is not installed: run `pip install triton`")
 
 import extension_triton
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 DEVICE = "cpu" if extension_triton.kernel_mode() == "interpreted" else "cuda"
-TARGETS = ["sm_80", "sm_90", "gfx942"]  # the A100, the H100 and the MI300
+TARGETS = ["sm_80", "sm_86", "sm_90", "gfx942"]  # the A100, RTX cards, the H100 and the MI300
 NEEDS_OPWRIGHT = "this needs Opwright: README.md says where to get it"
 
 
@@ -32,7 +29,6 @@ def each_device(op):
 
     @pytest.fixture(params=[DEVICE])
     def device(request):
-        request.node.user_properties.append(("device", request.param))  # for the closing summary
         checked = contextlib.nullcontext()
         if request.param == "cpu" and importlib.util.find_spec("opwright"):
             checked = importlib.import_module("opwright.emulator").emulate()
@@ -56,16 +52,14 @@ def audit(op, samples, reference=None, **options):
     @pytest.mark.parametrize("place", [DEVICE, *compiled])
     def test(place, request):
         opwright = pytest.importorskip("opwright", reason=NEEDS_OPWRIGHT)
-        facts = request.node.user_properties
         if place in TARGETS:
             from opwright.kernels.targets import build_samples
 
             builds = build_samples(place, op, samples, **options)
             if not builds:
                 pytest.skip(f"{op.name()} is no triton_op that launches through wrap_triton")
-            facts += {("compiled", (build.name, place)) for build in builds}
+            request.node.user_properties += {("compiled", (build.name, place)) for build in builds}
         else:
-            facts.append(("device", place))
             given = [_on_gpu(sample) for sample in samples] if place == "cuda" else samples
             report = opwright.audit(op, given, reference, **{"emulate": place == "cpu"} | options)
             assert report.ok, str(report)

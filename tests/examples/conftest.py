@@ -5,11 +5,9 @@ Run it as `pytest tests/examples`, apart from the other tests, because it sets T
 
 import importlib.util
 import os
+import runpy
 import sys
 
-# Inductor's caches do not notice an edited backward formula or fake, and would serve the old one.
-os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the graphs are too small for a pool
 
 # This folder is on sys.path, so without Triton its subfolder `triton` would be imported as that.
@@ -19,10 +17,13 @@ if not importlib.util.find_spec("triton").origin:
 import pytest
 import torch
 
+from scripts.sources import ROOT
+
 pytest.register_assert_rewrite("contract", "elementwise", "helpers", "indexed", "triton_contract")
 
 # Triton reads the variable when it is imported. Set it yourself to interpret beside a GPU.
-if not torch.cuda.is_available():
+gpu = runpy.run_path(str(ROOT / "extension_triton/src/extension_triton/_gpu.py"))
+if not torch.cuda.is_available() or gpu["lacks_kernels"]():
     os.environ["TRITON_INTERPRET"] = "1"
 
 

@@ -109,9 +109,12 @@ def test_no_ninja(env, project):
 
 def test_nvcc_does_not_match_torch(env, project, tmp_path):
     put_torch(env, cuda="13.0")
-    output = failure(env, project, CUDA_HOME=put_nvcc(tmp_path / "cuda", "12.4"))
-    assert "nvcc is CUDA 12.4, but torch 2.14.0 was built with CUDA 13.0" in output
-    assert "Set CUDA_HOME to a matching toolkit" in output
+    home = put_nvcc(tmp_path / "cuda", "12.4")
+    reason = "nvcc is CUDA 12.4, but torch 2.14.0 was built with CUDA 13.0"
+    code = "import toolchain; print(toolchain.find_cuda())"
+    assert env.code(code, cwd=project, CUDA_HOME=home, USE_CUDA=None) == f"{reason}\n"
+    output = failure(env, project, CUDA_HOME=home, USE_CUDA="1")
+    assert f"USE_CUDA=1, but {reason}. Set CUDA_HOME to a matching toolkit" in output
 
 
 def test_wrong_cuda_home(env, project, tmp_path):
@@ -149,6 +152,8 @@ def test_an_architecture_that_nvcc_lacks(env, project, entry, tmp_path):
         (None, (), ["7.5", "8.0", "9.0+PTX"]),
         ("", (), ["7.5", "8.0", "9.0+PTX"]),
         (None, ((9, 0), (8, 6), (9, 0)), ["8.6", "9.0"]),
+        (None, ((7, 0),), ["7.5", "8.0", "9.0+PTX"]),  # a V100, which this nvcc has dropped
+        (None, ((8, 6), (13, 0)), ["7.5", "8.0", "8.6", "9.0+PTX"]),
     ],
 )
 def test_architectures(env, project, setting, gpus, expected, tmp_path):

@@ -1,5 +1,6 @@
 """A project from the cpp template, as its owner grows it, edits it and installs it."""
 
+import os
 import re
 import shutil
 import sys
@@ -50,6 +51,7 @@ def history(env, home):
     edit("cpu/my_gather.cpp")
     history["after a kernel"] = install()
     edit("my_gather.h")
+    os.utime(project / "csrc/my_gather.h", (0, 0))  # as if it had been restored from a backup
     history["after a header"] = install()
     history["plain pytest"] = env.module("pytest", "-v", cwd=project)
     for name in COPIES.values():
@@ -103,7 +105,7 @@ def test_building_and_testing_leave_only_ignored_files(env, history, home):
     copy = shutil.copytree(history["project"], home / "committed")
     git_url(copy)
     tracked = env.run("git", "ls-files", cwd=copy)
-    assert not re.search(r"\.so$|\.pyc$|^build/|egg-info|_build_info|_cache", tracked, re.M)
+    assert not re.search(r"\.so$|\.pyc$|^build/|egg-info|_build_info|_cache/", tracked, re.M)
 
 
 def test_a_cuda_tensor_is_told_that_the_build_is_cpu_only(env, history):

@@ -15,10 +15,12 @@ import torch
 from elftools.elf.elffile import ELFFile
 from sandbox import OFFLINE, ROOT, Environment, contents, plain_copy
 
+import extension_cpp
+
 pytestmark = pytest.mark.slow
 
-CUDA = bool(torch.version.cuda and shutil.which("nvcc")) and os.environ.get("USE_CUDA") != "0"
-needs_cuda = pytest.mark.skipif(not CUDA, reason="needs nvcc and a CUDA build of torch")
+CUDA = "nvcc" in extension_cpp.build_info()
+needs_cuda = pytest.mark.skipif(not CUDA, reason="needs a CUDA build of torch, and its nvcc")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="make_wheel.py needs Linux")
 KEPT = ("mymul", "scatter_add")  # each further example would cost another run of nvcc
 

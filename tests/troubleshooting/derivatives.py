@@ -137,7 +137,7 @@ def gradient(factor):
     return int(x.grad)
 
 found = [gradient(2), gradient(3)]
-torch._functorch.config.enable_autograd_cache = False  # what the variable sets
+torch.compiler.config.cache_key_tag += "the edited file's digest"
 print([*found, gradient(3)])
 """
 

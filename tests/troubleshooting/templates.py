@@ -48,10 +48,10 @@ def cuda_demanded(tmp_path):
     return setup_py("extension_cpp", tmp_path, ("2.14.0+cpu", None), USE_CUDA="1")
 
 
-@error("cannot build extension_cpp: nvcc is CUDA ..., but torch ... was built with CUDA")
+@error("nvcc is CUDA ..., but torch ... was built with CUDA")
 def another_cuda(tmp_path):
     home = toolkit(tmp_path, "11.8")
-    return setup_py("extension_cpp", tmp_path, ("2.14.0", "13.0"), CUDA_HOME=home)
+    return setup_py("extension_cpp", tmp_path, ("2.14.0", "13.0"), CUDA_HOME=home, USE_CUDA="1")
 
 
 @error("nvcc ... cannot compile for architecture")
@@ -67,7 +67,9 @@ def aten_without_torch(tmp_path):
 
 @error("extension_cpp is not built")
 def sources_only(tmp_path):
-    runpy.run_path(shutil.copy(ROOT / "extension_cpp/src/extension_cpp/_native.py", tmp_path))
+    built = shutil.ignore_patterns("*.so", "*.json")
+    shutil.copytree(ROOT / "extension_cpp/src", tmp_path, ignore=built, dirs_exist_ok=True)
+    return python("-c", "import extension_cpp", cwd=tmp_path)
 
 
 @error("extension_cpp: the CUDA kernels are not loaded, because")
@@ -95,10 +97,8 @@ def cuda_tensor_without_kernels(monkeypatch):
 
 
 @error("extension_aten was built with torch ... and works with no other release")
-def torch_was_upgraded(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "3.0.0")
-    (folder,) = importlib.util.find_spec("extension_aten").submodule_search_locations
-    runpy.run_path(f"{folder}/_library.py")["load"]()
+def torch_was_upgraded():
+    return python("-c", "import torch; torch.__version__ = '3.0.0'; import extension_aten")
 
 
 @error("extension_triton needs Triton")

@@ -9,6 +9,7 @@ import pytest
 import extension_cpp
 from opwright.kernels import states
 from opwright.kernels.record import Record
+from scripts.sources import ROOT
 from sphinxext import template_tests
 
 pytestmark = pytest.mark.slow  # they need the site
@@ -49,7 +50,8 @@ def test_the_support_table_has_every_overload(html, records):
 
 
 def test_a_footer_tells_of_its_own_page(html, records):
-    build = states.describe(states.of_cuda_build(extension_cpp.build_info()))
+    csrc = ROOT / "extension_cpp/csrc"
+    build = states.describe(states.of_cuda_build(extension_cpp.build_info(), csrc))
     for page in ("cpp/cuda_kernel", "cpp/fast_cpu_kernel"):
         assert f"The CUDA library of extension_cpp was {build}." in footer(html, page)
     assert states.EMULATED in footer(html, "cpp/cuda_kernel")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from ._compile_cache import add_package_to_key
+
 HOW_TO_REBUILD = (
     "Rebuild it in its source folder, with this Python (add -e for an editable install):\n"
     "    pip install --no-build-isolation --no-deps --force-reinstall --no-cache-dir ."
@@ -42,3 +44,4 @@ def load() -> None:
             f"extension_aten could not load its library: {error.__cause__ or error}. "
             f"{HOW_TO_REBUILD}"
         ) from error
+    add_package_to_key()

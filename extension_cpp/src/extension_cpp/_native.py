@@ -8,12 +8,15 @@ from typing import Any, Literal, NoReturn
 
 import torch  # first: the libraries need the ones that torch loads
 
+from ._compile_cache import add_package_to_key
+from ._gpu import lacks_kernels
+
 _FOLDER = Path(__file__).resolve().parent
 
 
 def build_info() -> dict[str, Any]:
-    """Return what built the libraries: `torch`, `compiler` and `debug`, then either `nvcc` and
-    `architectures`, or `no_cuda` with the reason."""
+    """Return what built the libraries: `torch`, `compiler`, `debug` and a digest of each of the
+    `sources`, then either `nvcc` and `architectures`, or `no_cuda` with the reason."""
     try:
         return json.loads((_FOLDER / "_build_info.json").read_text())
     except FileNotFoundError:
@@ -28,12 +31,18 @@ def cuda_status() -> str:
 
 
 def kernel_device() -> Literal["cuda", "cpu"]:
-    """Return "cuda" if the CUDA kernels are loaded and torch can use a GPU, and otherwise "cpu".
+    """Return "cuda" if the CUDA kernels are loaded and the GPU can run them, and otherwise "cpu".
 
     Ask this, not `torch.cuda.is_available()`: a machine with a GPU often has no nvcc, and then the
-    package was built without its CUDA kernels.
+    package was built without its CUDA kernels. If torch or this package was not compiled for the
+    GPU, a warning says so.
     """
-    return "cuda" if _CUDA_STATUS == "loaded" and torch.cuda.is_available() else "cpu"
+    if _CUDA_STATUS != "loaded" or not torch.cuda.is_available():
+        return "cpu"
+    if reason := lacks_kernels(_INFO.get("architectures", ())):
+        warnings.warn(f"extension_cpp uses the CPU, because {reason}", RuntimeWarning, stacklevel=2)
+        return "cpu"
+    return "cuda"
 
 
 # [load]
@@ -96,3 +105,4 @@ _LIBRARY = torch.library.Library("extension_cpp", "FRAGMENT")
 _INFO = build_info()
 _load("_cpu")
 _CUDA_STATUS = _load_cuda(_INFO)
+add_package_to_key()

@@ -49,7 +49,14 @@ jobs:
         run: pip install "opwright @ $OPWRIGHT_SOURCE"
       - if: env.OPWRIGHT_SOURCE == ''
         run: echo "::warning::To run Opwright's audit, fill in OPWRIGHT_SOURCE in .github/workflows/ci.yml."
-      - run: pytest
+      - run: set -o pipefail; pytest | tee pytest.log
+      - name: Publish no kernel that has never run
+        if: startsWith(github.ref, 'refs/tags/v')
+        run: |
+          if ! grep -qx "Not run by any test that passed: none" pytest.log; then
+            echo "::error::The tests do not report that they ran all Triton kernels. Add a test that launches them."
+            exit 1
+          fi
 
   # Pushing a tag such as v0.1.0 publishes, once PyPI lists this workflow as a trusted publisher.
   publish:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from ._checks import message
+from ._compile_cache import add_package_to_key
+from ._gpu import lacks_kernels
 
 # triton_op has its own kernel for the Autograd key. Kernels for these keys go before that one.
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
@@ -21,6 +23,7 @@ if isinstance(tl.sum, triton.JITFunction) == _INTERPRETED:
         "extension_triton: TRITON_INTERPRET changed after Triton was imported, which leaves half "
         "of Triton in the other mode. Set it before Python starts, or before the first import."
     )
+add_package_to_key()
 
 
 def kernel_mode() -> Literal["native", "interpreted"]:
@@ -32,12 +35,14 @@ def kernel_mode() -> Literal["native", "interpreted"]:
 def kernel_device() -> Literal["cuda", "cpu"]:
     """Return the device that the kernels run on: "cpu" if they are interpreted, even beside a GPU,
     and otherwise "cuda". Raise a RuntimeError if they can run nowhere."""
-    if not (_INTERPRETED or torch.cuda.is_available()):
+    if _INTERPRETED:
+        return "cpu"
+    if reason := lacks_kernels() if torch.cuda.is_available() else "torch sees no GPU":
         raise RuntimeError(
-            "extension_triton: torch sees no GPU to run the kernels on. Set TRITON_INTERPRET=1 "
+            f"extension_triton cannot run its kernels, because {reason}. Set TRITON_INTERPRET=1 "
             "before Python starts to run them slowly on the CPU."
         )
-    return "cpu" if _INTERPRETED else "cuda"
+    return "cuda"
 
 
 def interpretable(kernel: Any) -> Any:
@@ -68,6 +73,18 @@ def on_device_of(t: Tensor) -> contextlib.AbstractContextManager[Any]:
     if t.is_cuda and torch.cuda.is_initialized():
         return torch.cuda.device(t.device)
     return contextlib.nullcontext()
+
+
+def compute_capability(t: Tensor) -> int | None:
+    """Return that of the NVIDIA GPU which Triton compiles for, such as 75 for a T4, or None."""
+    if _INTERPRETED:
+        return None
+    try:
+        with on_device_of(t):
+            target = triton.runtime.driver.active.get_current_target()
+    except RuntimeError:  # a program can be traced where there is no GPU
+        return None
+    return target.arch if target.backend == "cuda" else None
 
 
 def is_empty(t: Tensor) -> bool:

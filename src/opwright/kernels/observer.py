@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -26,6 +27,7 @@ class Observer:
         self._values: dict[Kernel, set[str]] = {}  # for each kernel that the current test ran
         self._audit: Audit | None = None
         self._fault: tuple[Kernel, str] | None = None
+        self._csrc: Path | None = None
 
         if not overloads(package) and importlib.util.find_spec(package):
             try:
@@ -39,6 +41,7 @@ class Observer:
         # They do so in support.py, or in an older project in emulator.py.
         for project in map(sys.modules.get, ("support", "emulator")):
             if project and getattr(project, "NAMESPACE", None) == package:
+                self._csrc = Path(project.CSRC)
                 names = registered_names(project.CSRC)
                 kernels += [Kernel(f"{package}::{name}", "CUDA") for name in names]
         defined = {op.name() for op in overloads(package)}
@@ -107,7 +110,7 @@ class Observer:
                 entry.numbers = set(faults.numbers(kernel.name)) - self.ignored
             build_info = getattr(sys.modules.get(self.package), "build_info", None)
             if kernel.kind == "CUDA" and build_info:
-                entry.states = states.of_cuda_build(build_info())
+                entry.states = states.of_cuda_build(build_info(), self._csrc)
         return self.record.kernels[kernel]
 
     def _saw(self, run: Run) -> None:

@@ -1,6 +1,8 @@
 """The words for what happened to a kernel. Every report takes them from here, so all agree."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 ON_THE_CPU = "ran on the CPU"
@@ -24,10 +26,21 @@ def not_built(reason: str) -> str:
     return f"{NOT_BUILT}, because {reason}"
 
 
-def of_cuda_build(info: Mapping[str, Any]) -> set[str]:
-    """The states that a build recorded, in the `build_info()` of the C++ template."""
+def of_cuda_build(info: Mapping[str, Any], csrc: Path | None) -> set[str]:
+    """The states that a build recorded, in the `build_info()` of the C++ template.
+
+    The kernels count as compiled only if the sources in `csrc` are those that the build recorded.
+    """
     if "no_cuda" in info:
         return {not_built(info["no_cuda"])}
+    if csrc is None or "sources" not in info:
+        return set()
+    built = info["sources"]
+    for name in sorted({*built, *(f"cuda/{path.name}" for path in csrc.glob("cuda/*.cu"))}):
+        path = csrc / name
+        now = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+        if now != built.get(name) and not name.startswith("cpu/"):
+            return {not_built(f"csrc/{name} changed after the last install")}
     return set(map(compiled_for, info["architectures"]))
 
 

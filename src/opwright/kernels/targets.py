@@ -24,8 +24,12 @@ from torch.utils import _pytree as pytree
 from opwright.auditing.session import Session
 from opwright.kernels.watch import overload, tensors_in
 
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # for one program
+TARGETS: dict[str, tuple[str, int | str, int]] = {
+    **{f"sm_{arch}": ("cuda", arch, 32) for arch in (75, 80, 86, 90)},
+    "gfx942": ("hip", "gfx942", 64),
+}
+# The most that one program may have, in KB.
+SHARED_MEMORY = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "gfx942": 64}
 
 
 class Build(NamedTuple):
@@ -60,8 +64,8 @@ def build(
     """Compile each launch of `op(*args, **kwargs)`, and of its backward if a tensor requires grad.
 
     Importing the package that is named like the operator's namespace must register the operator.
-    Of an autotuner's configs the first is compiled, or `every_config`. A kernel that needs more
-    shared memory than the target has is an error, unless an autotuner could pass over it.
+    Of an autotuner's configs, the first that fits the target's shared memory is returned, or with
+    `every_config` all that do. It is an error if none fits.
     """
     if target not in TARGETS:
         raise ValueError(f"there is no target {target!r}. The targets are {', '.join(TARGETS)}")
@@ -143,15 +147,14 @@ def _compile(launch: Any, target: str, every_config: bool) -> Iterator[Build]:
         **kernel_side_table.get_constant_args(launch.kwargs["constant_args_idx"]),
     }
     pointers = [p for p in kernel.params if torch.is_tensor(arguments.get(p.name))]
-    for config in configs if every_config else configs[:1]:
+    limit, needs = SHARED_MEMORY[target] * 1024, []
+    for config in configs:
         given = arguments | config
         compiled = kernel.run(**given, grid=(1,), warmup=True)
         code, shared = compiled.asm, compiled.metadata.shared
-        if shared > SHARED_MEMORY[target] and len(configs) == 1:
-            raise RuntimeError(
-                f"{kernel.__name__} needs {shared:,} bytes of shared memory, but {target} has "
-                f"{SHARED_MEMORY[target]:,}. Use smaller tiles or fewer stages."
-            )
+        needs.append(shared)
+        if shared > limit:
+            continue  # as an autotuner does
         text, binary = ("ptx", "cubin") if "ptx" in code else ("amdgcn", "hsaco")
         yield Build(
             f"{kernel.fn.__module__}.{kernel.__name__}",
@@ -162,4 +165,11 @@ def _compile(launch: Any, target: str, every_config: bool) -> Iterator[Build]:
             shared,
             code[text],
             code[binary],
+        )
+        if not every_config:
+            break
+    if min(needs) > limit:
+        raise RuntimeError(
+            f"{kernel.__name__} needs {min(needs):,} bytes of shared memory, but {target} has "
+            f"{limit:,}. Use smaller tiles or fewer stages."
         )

@@ -5,12 +5,14 @@ launch. A watch lasts as long as the process.
 """
 
 import contextlib
+import dis
 import functools
 import inspect
+import itertools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -123,7 +125,7 @@ class Watcher:
         values = [value for module in modules for value in vars(module).values()]
         functions = {_source(value) for value in values if isinstance(value, KernelInterface)}
         # A function that another one calls is a part of that kernel, and is never launched.
-        called = {name for function in functions for name in function.__code__.co_names}
+        called = {name for function in functions for name in _names_used(function)}
         return sorted(
             _triton_kernel(function)
             for function in functions
@@ -181,6 +183,16 @@ def _source(function: Any) -> Any:
     while not inspect.isfunction(function):
         function = function.fn
     return function
+
+
+def _names_used(function: Any) -> Iterator[str]:
+    """The names by which a function can reach another. `tl.sigmoid` is not our `sigmoid`."""
+    for one, following in itertools.pairwise(dis.get_instructions(function)):
+        if one.opname == "LOAD_GLOBAL":
+            yield one.argval
+            owner = getattr(function.__globals__.get(one.argval), "__name__", "").split(".")[0]
+            if following.opname in ("LOAD_ATTR", "LOAD_METHOD") and owner != "triton":
+                yield following.argval
 
 
 def _triton_kernel(function: Any) -> Kernel:

@@ -1,5 +1,6 @@
 import io
 import re
+import sys
 import weakref
 from functools import partial
 
@@ -7,6 +8,7 @@ import launches
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from contract import TRANSFORMS, Module
 from helpers import LAYOUTS, all_dtypes, all_layouts, leaves
 from torch._subclasses import FakeTensorMode
@@ -261,6 +263,9 @@ def test_export_saved_and_loaded(device):
     assert_matches(loaded.module(), inputs(device, 35, 2, 4, 6, heads=(3, 1)))
 
 
+NOT_T4 = [target for target in TARGETS if target != "sm_75"]
+
+
 def build(compiler, target, dtype, *sizes, causal=True):
     builds = compiler.build(op, [(shape, dtype) for shape in shapes(*sizes)], (causal,), target)
     assert [build.kernel for build in builds] == KERNELS
@@ -270,20 +275,37 @@ def build(compiler, target, dtype, *sizes, causal=True):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [("sm_80", torch.float32), ("sm_80", torch.float64), *((t, torch.bfloat16) for t in TARGETS)],
+    [("sm_86", torch.float32), ("sm_86", torch.float64), *((t, torch.bfloat16) for t in NOT_T4)],
     ids=str,
 )
 def test_the_widest_heads_fit_in_shared_memory(compiler, target, dtype):
     # `build` has checked the target's own limit.
     for kernel in build(compiler, target, dtype, 1024, 1024, 128, 128):
         assert kernel.written == kernel.not_const, "mark each input tl.const"
-        if target == "sm_80":  # sm_86 and sm_89 get the same tiles, and have less
-            assert kernel.shared <= 99 * 1024, kernel.kernel
         if target.startswith("sm_"):
             assert vectorised("ld", kernel.assembly), kernel.kernel
             assert not re.search(r"\b(atom|red)\.|tf32", kernel.assembly), kernel.kernel
             assert dtype != torch.bfloat16 or "mma" in kernel.assembly, "no tensor cores"
             assert dtype != torch.float64 or not re.search(r"approx\S*\.f32", kernel.assembly)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_the_widest_heads_fit_a_t4(compiler, dtype):
+    if dtype == torch.float64 and triton.__version__.startswith(("3.6", "3.7")):
+        with pytest.raises(NotImplementedError, match="on a T4"):
+            build(compiler, "sm_75", dtype, 1024, 1024, 128, 128)
+    else:
+        assert max(k.shared for k in build(compiler, "sm_75", dtype, 64, 64, 128, 128)) <= 2**16
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_the_tiles_of_a_t4_are_right(backend, monkeypatch, dtype):
+    monkeypatch.setattr(sys.modules[ops.attention.__module__], "compute_capability", lambda t: 75)
+    width = 64 if triton.__version__.startswith(("3.6", "3.7")) else 70
+    tensors = inputs(backend, 19, 21, width, 5, dtype=dtype, heads=(1, 1))
+    assert_matches(partial(ops.attention, causal=True), tensors, causal=True)
 
 
 # Triton makes a constant of an argument that is 1, and an int64 of one that is large.

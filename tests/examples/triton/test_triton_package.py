@@ -11,6 +11,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from extension_triton._derivatives import register_out_rules
+from torch._dynamo.backends.common import aot_autograd
 
 from extension_triton import _launch, kernel_device, kernel_mode
 
@@ -51,11 +53,15 @@ def test_setting_the_variable_too_late_is_an_error():
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_kernel_device(monkeypatch, has_gpu):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(_launch, "lacks_kernels", lambda: None)
     monkeypatch.setattr(_launch, "_INTERPRETED", True)
     assert kernel_device() == "cpu"
     monkeypatch.setattr(_launch, "_INTERPRETED", False)
     if has_gpu:
         assert kernel_device() == "cuda"
+        monkeypatch.setattr(_launch, "lacks_kernels", lambda: "torch has none for a V100")
+        with pytest.raises(RuntimeError, match="a V100.*TRITON_INTERPRET=1"):
+            kernel_device()
     else:
         with pytest.raises(RuntimeError, match="sees no GPU.*TRITON_INTERPRET=1"):
             kernel_device()
@@ -97,3 +103,23 @@ def test_launches_from_several_threads(device):
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda loads: total(device, loads)[0].item(), counts)
     assert list(results) == counts
+
+
+@pytest.mark.slow
+def test_a_triton_op_with_out_rules_still_shows_its_kernel(device):
+    @torch.library.triton_op("writes::total", mutates_args={"out"})
+    def write_total(x: torch.Tensor, out: torch.Tensor) -> None:
+        torch.library.wrap_triton(sum_kernel)[(1,)](x, out, 5, 5, SHIFT=0)
+
+    def collect(graph, example_inputs):
+        nodes.extend(graph.graph.nodes)
+        return graph
+
+    register_out_rules(torch.ops.writes.total.default)
+    nodes, table = [], torch.zeros(2, 2, 5, device=device)
+    step = torch.compile(
+        lambda x, t: write_total(x, t[1]), backend=aot_autograd(fw_compiler=collect)
+    )
+    step(torch.ones(5, device=device), table[1])
+    assert table.sum(2).tolist() == [[0, 0], [0, 25]]
+    assert any("kernel_idx" in node.kwargs for node in nodes)

@@ -7,7 +7,7 @@ from torch.library import triton_op, wrap_triton
 
 from .._checks import message
 from .._derivatives import call
-from .._launch import AUTOGRAD_KEYS, check_runnable, is_empty, on_device_of
+from .._launch import AUTOGRAD_KEYS, check_runnable, compute_capability, is_empty, on_device_of
 from ..kernels.attention import attention_grad_kv_kernel, attention_grad_q_kernel, attention_kernel
 from .attention_rules import (
     WIDTHS,
@@ -35,6 +35,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
 
 
 # [settings]
+def _block(q: Tensor, v: Tensor) -> int:
+    """The rows of a tile. tl.dot passes its tiles through shared memory, which they must fit."""
+    if (compute_capability(q) or 80) >= 80:
+        return 128 // q.element_size()  # a wider dtype gets fewer rows
+    # A T4 has only 64 KB.
+    if q.dtype != torch.float64 or (q.shape[3] <= 64 and v.shape[3] <= 64):
+        return 16
+    if triton.__version__.startswith(("3.6", "3.7")):  # 3.6 needs 16 rows, and 3.7 is untried
+        raise NotImplementedError(
+            f"{_NAME}: on a T4 or another GPU before sm_80, float64 heads wider than 64 need "
+            "Triton 3.8 or later. Use float32, or narrower heads."
+        )
+    return 8
+
+
 def _settings(q: Tensor, v: Tensor, causal: bool) -> dict[str, Any]:
     """The sizes and constants that all three kernels take."""
     return {
@@ -45,12 +60,11 @@ def _settings(q: Tensor, v: Tensor, causal: bool) -> dict[str, Any]:
         "CAUSAL": causal,
         # PyTorch's own matmul reads this setting. Each way to allow TF32 shows up in it.
         "TF32": q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
-        # tl.dot passes its tiles through shared memory, so a wider dtype gets fewer rows. No
-        # constant depends on a length, so one compiled graph serves all lengths.
-        "BLOCK": 128 // q.element_size(),
+        # No constant depends on a length, so one compiled graph serves all lengths.
+        "BLOCK": _block(q, v),
         "WIDTH": next(n for n in WIDTHS if q.shape[3] <= n),
         "V_WIDTH": next(n for n in WIDTHS if v.shape[3] <= n),
-        # Each stage holds another copy of the tiles. Two fit the 99 KB of NVIDIA's smaller GPUs.
+        # Each stage holds another copy of the tiles. Two fit the 99 KB of an RTX card.
         "num_stages": 2,
         # Without TF32, float32 products use no tensor cores, and need more threads' registers.
         "num_warps": 8 if q.dtype == torch.float32 else 4,
