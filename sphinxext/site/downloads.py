@@ -3,16 +3,16 @@
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import ReferenceRole
 
+import opwright
 from scripts.sources import ROOT
 
-_VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+_VERSION = opwright.__version__
 FOLDER = "_downloads"
 SOURCE_FOLDER = f"opwright-{_VERSION}"
 FILES = {

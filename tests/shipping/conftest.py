@@ -21,19 +21,37 @@ def env(home):
     return Environment(home / "env")
 
 
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
+def unpack(name, tmp_path_factory):
     """The templates and `opwright new` as they were released. They are stored, because a shallow
-    clone and the source archive have no history. This made the file:
+    clone and the source archive have no history. This made the files, from 1760f3a and 1b7d84c:
 
-    git archive 1760f3a extension_{cpp,triton,aten} src/opwright/{new,templates.py} | xz -9
+    git archive COMMIT extension_{cpp,triton,aten} src/opwright/{new,templates.py} | xz -9
     """
-    folder = tmp_path_factory.mktemp("first release")
-    with tarfile.open(Path(__file__).with_name("first_release.tar.xz")) as archive:
+    folder = tmp_path_factory.mktemp(name.replace("_", " "))
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
             (folder / member.name).write_bytes(archive.extractfile(member).read())
     return folder
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    return unpack("first_release", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    """A function that runs that release's `new`, `add` or `update`, and returns the process."""
+    folder = unpack("second_release", tmp_path_factory)
+    code = (
+        "import argparse, sys; sys.path.insert(0, sys.argv.pop(1)); "
+        "from opwright.new import command; "
+        "parser = argparse.ArgumentParser(); command.add_parsers(parser.add_subparsers()); "
+        "arguments = parser.parse_args(); sys.exit(arguments.run(arguments))"
+    )
+    python = [sys.executable, "-I", "-S", "-c", code, folder / "src"]
+    return lambda *words: subprocess.run([*python, *words], capture_output=True, text=True)
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,8 @@ def test_the_new_name_is_everywhere_and_the_old_one_nowhere(template, tmp_path, 
     assert written[Path("README.md")].startswith("# my_ops\n")
     assert {Path("src/my_ops/py.typed"), Path(".gitignore"), Path("LICENSE")} <= set(written)
     workflow = yaml.safe_load(written[Path(".github/workflows/ci.yml")])
-    assert {"run": "pytest"} in workflow["jobs"]["test"]["steps"]
+    runs = [step.get("run") for step in workflow["jobs"]["test"]["steps"]]
+    assert "pytest" in runs or "set -o pipefail; pytest | tee pytest.log" in runs
     printed = capsys.readouterr().out
     assert f"cd '{tmp_path}/a b/c'" in printed and "pip install" in printed
     assert ("--no-build-isolation" in printed) == (template != "triton")
@@ -80,7 +81,7 @@ def named_in(text, template):
 @all_templates
 def test_a_project_with_no_examples_is_small_and_speaks_of_none(template, tmp_path):
     written = files(new("my-ops", tmp_path / "out", template, "none"))
-    assert sum(len(text.splitlines()) for text in written.values()) <= 1800
+    assert sum(len(text.splitlines()) for text in written.values()) <= 1900
     for path, text in written.items():
         assert named_in(f"{path} {text}", template) == [], path
     assert "## The operators" not in written[Path("README.md")]
@@ -170,7 +171,7 @@ def test_a_name_that_holds_the_old_one_is_put_in_once(tmp_path):
         ("size_t", "a global name in C or C++"),
         ("support", "tests/support.py"),
         ("toolchain", "toolchain.py"),
-        ("info", "a variable in the template's tests/conftest.py"),
+        ("info", "a variable in the template's tests/summary.py"),
         ("3d-ops", "starts with a digit"),
         ("", "empty"),
         ("my ops", "it has ' '"),

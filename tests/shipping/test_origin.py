@@ -8,6 +8,7 @@ import pytest
 import yaml
 from sandbox import new, update
 
+import opwright
 from opwright.templates import TEMPLATES
 
 WORKFLOW = Path(".github/workflows/ci.yml")
@@ -50,7 +51,7 @@ def test_an_address_is_filled_in(template, fields, source, installed_from, tmp_p
     assert setting(project) == source
     assert f'pip install "opwright @ {source}"' in (project / "README.md").read_text()
     record = json.loads((project / ".opwright.json").read_text())
-    assert (record["opwright"], record["source"]) == ("7.7", source)
+    assert (record["opwright"], record["source"]) == (opwright.__version__, source)
 
 
 @pytest.mark.parametrize(

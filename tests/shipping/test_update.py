@@ -1,5 +1,6 @@
 """`opwright update`: what it replaces, and what it keeps. Nothing is compiled here."""
 
+import hashlib
 import json
 import shutil
 import subprocess
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 from sandbox import files, new, plain_copy, update
 
+import opwright
 from opwright.cli import main
-from opwright.new import project, record
+from opwright.new import examples, project, record
 from opwright.templates import TEMPLATES
 
 all_templates = pytest.mark.parametrize("template", TEMPLATES)
@@ -89,6 +91,74 @@ def test_nothing_is_written_through_a_link(ops, later, tmp_path):
     assert CHECKS.is_symlink() and "// fixed" not in shared.read_text()
 
 
+def test_nor_through_a_linked_folder(ops, later, tmp_path, capsys):
+    shared = Path("csrc/cuda").rename(tmp_path / "shared")
+    Path("csrc/cuda").symlink_to(shared)
+    (shared / "pack.cuh").unlink()  # which another header there includes
+    for name in (CHECKS, "csrc/cuda/platform.cuh"):
+        append(later / name, "// fixed\n")
+    before = files(shared)
+    update(ops)
+    output = capsys.readouterr().out
+    for name in ("platform", "pack"):
+        assert f"left      csrc/cuda/{name}.cuh, which is behind a link" in output
+    assert CHECKS.read_text().endswith("// fixed\n")
+
+    ours = files(ops)
+    assert main(["add", "mine", "--like", "scatter_add"]) == 2
+    assert "a link leads csrc/cuda/mine.cu out of the project" in capsys.readouterr().err
+    assert files(shared) == before and files(ops) == ours
+
+
+@pytest.mark.parametrize("command", [["update"], ["add", "mine", "--like", "mymul"]])
+def test_an_older_opwright_changes_nothing(
+    ops, later, monkeypatch, capsys, second_release, command
+):
+    append(later / CHECKS, "// fixed\n")
+    with monkeypatch.context() as patch:
+        for module in ("record", "adding", "updating"):
+            patch.setattr(f"opwright.new.{module}.__version__", "0.10.0")
+        assert main(["add", "theirs", "--like", "mymul"]) == 0
+    before = files(ops)
+    assert main(command) == 2
+    assert "support files of Opwright 0.10.0, but this is" in capsys.readouterr().err
+    assert "needs a newer Opwright" in second_release(*command).stderr
+    assert files(ops) == before and CHECKS.read_text().endswith("// fixed\n")
+
+
+# `add` and `update` tell from the version alone whose support files are newer.
+SUPPORT_FILES = {"0.2.0": "f69ba36cb575899b"}
+
+
+def test_the_version_changes_whenever_a_support_file_does():
+    support = [sorted(examples.support(project.read_plain(name)).items()) for name in TEMPLATES]
+    digest = hashlib.sha256(b"".join(text for files in support for _, text in files)).hexdigest()
+    advice = "raise opwright.__version__, and put it in SUPPORT_FILES with the new digest"
+    assert {opwright.__version__: digest[:16]} == SUPPORT_FILES, advice
+
+
+@all_templates
+def test_a_project_of_format_2_becomes_a_new_one(template, second_release, tmp_path):
+    folder = tmp_path / "old"
+    second_release("new", "my-ops", "--template", template, "--dir", folder).check_returncode()
+    before, today = files(folder), files(new("my-ops", tmp_path / "new", template))
+    assert json.loads(before[record.PATH])["format_version"] == 2
+    update(folder)
+    after = files(folder)
+    assert after[record.PATH] == today[record.PATH]
+    renewed = {*map(Path, json.loads(after[record.PATH])["files"]), Path("tests/conftest.py")}
+    assert all(after[path] == today[path] for path in renewed)
+    assert all(after[path] == before[path] for path in before.keys() - renewed - {record.PATH})
+
+
+def test_an_edited_conftest_is_kept(second_release, tmp_path, capsys):
+    second_release("new", "my-ops", "--dir", tmp_path).check_returncode()
+    append(tmp_path / "tests/conftest.py", "# mine\n")
+    update(tmp_path)
+    assert (tmp_path / "tests/conftest.py").read_text().endswith("# mine\n")
+    assert "does not import tests/summary.py" in capsys.readouterr().out
+
+
 def test_a_deleted_file_stays_away_unless_something_needs_it(ops, capsys):
     shutil.rmtree(".github")
     CHECKS.unlink()
@@ -120,8 +190,8 @@ def test_a_file_is_held_back_until_what_it_needs_is_merged(ops, later, capsys):
     ("change", "cause"),
     [
         ("<<<<<<< HEAD", "is not valid JSON"),
-        ("[]", 'does not have "format_version": 2'),
-        ({"format_version": 3}, "needs a newer Opwright"),
+        ("[]", 'does not have "format_version": 3'),
+        ({"format_version": 4}, "needs a newer Opwright"),
         ({"template": "rust"}, "not one of cpp, triton, aten"),
         ({"package": "../other"}, "not a package in src/"),
         ({"files": []}, 'does not have "files"'),

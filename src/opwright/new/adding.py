@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from opwright import __version__
 from opwright.new import examples, names, project, record, sources, updating
 from opwright.new.project import Files
 from opwright.new.renaming import Renaming
@@ -14,7 +15,7 @@ from opwright.new.renaming import Renaming
 class Addition:
     created: Files
     replaced: Files
-    edited: list[Path]  # support files that the copy uses, and that the user has changed
+    edited: list[Path]  # support files that the copy uses, and that the user has changed or linked
 
 
 def plan(root: Path, made: record.Record, name: str, stem: str) -> Addition:
@@ -54,16 +55,17 @@ def plan(root: Path, made: record.Record, name: str, stem: str) -> Addition:
             f"{update.waiting[waiting[0]]}. `opwright update` shows what to merge."
         )
     brought = {path: text for path, text in needed.items() if states[path] == "missing"}
-    edited = [path for path in needed if states[path] == "edited"]
+    edited = [path for path in needed if states[path] in ("edited", "linked")]
     for path in edited:
         users = copy | {user: text for user, text in needed.items() if user not in edited}
         users = {p: text for p, text in users.items() if path in sources.needed({p: text}, support)}
         if lacking := sources.lacking(users, path, needed[path], (root / path).read_bytes()):
             raise ValueError(
                 f"the example {stem} needs {', '.join(lacking)} from {path}, which you have "
-                "edited. `opwright update` shows what to merge into it."
+                "edited or linked. `opwright update` shows what to merge into it."
             )
     made.note(brought)
+    made.opwright = __version__
     replaced = update.replaced | {index: examples.with_entry(listed, name, entry)}
     return Addition(copy | brought | update.created, replaced, edited)
 

@@ -127,8 +127,12 @@ def _update(arguments: argparse.Namespace) -> list[str]:
         *(f"created   {path}" for path in update.created),
         *(f"left out  {path}, which you have deleted" for path in update.deleted),
         *(f"kept      {path}, which you have edited" for path in update.edited),
+        *(f"left      {path}, which is behind a link" for path in update.linked),
         *(f"held back {path}, which needs {what}" for path, what in update.waiting.items()),
     ]
+    if update.lacks_summary:
+        report += ["tests/conftest.py does not import tests/summary.py, so a tag will not publish."]
+        report += ["Opwright's CHANGELOG.md has the line to add."]
     if update.edited:
         report += ["Above, `-` marks your lines and `+` Opwright's. Merge what you want of those."]
     if update.created or update.replaced:
@@ -148,4 +152,10 @@ def _write(root: Path, made: record.Record, created: Files, replaced: Files) -> 
         created = created | {record.PATH: made.encode()}
     elif record.load(root) != made:
         replaced = replaced | {record.PATH: made.encode()}
+    for path in created | replaced:
+        if not (target := (root / path).resolve()).is_relative_to(root):
+            raise ValueError(
+                f"a link leads {path} out of the project, to {target}, so nothing was written. "
+                "Put a copy in the place of the link."
+            )
     writing.write(root, created, replaced)

@@ -4,6 +4,7 @@ import datetime
 import re
 from pathlib import Path
 
+from opwright import __version__
 from opwright.new import examples, names, origin, project, record
 from opwright.new.project import Files
 
@@ -22,7 +23,7 @@ def plan(name: str, template: str, wanted: list[str]) -> tuple[record.Record, Fi
     files[README] = _readme(files[README], stems, left_out)
     files = project.rename(files, template, package)
 
-    made = record.Record(template, package, origin.version(), origin.source())
+    made = record.Record(template, package, __version__, origin.source())
     made.others["examples"] = stems
     made.note(examples.support(files))
     files = origin.filled_in(files, made.source)

@@ -12,13 +12,6 @@ from opwright.new.project import Files
 _SETTING = re.compile(rb"^( +OPWRIGHT_SOURCE:) *([^\r\n]*)", re.M)
 
 
-def version() -> str | None:
-    try:
-        return metadata.version("opwright")
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def source() -> str | None:
     """Return what follows `opwright @` for pip, or None if no other machine could use it."""
     try:

@@ -8,15 +8,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from opwright import __version__
 from opwright.new import origin, project
 from opwright.templates import TEMPLATES
 
 PATH = Path(".opwright.json")
-FORMAT = 2  # a project without a record has format 1
+# A project without a record has format 1. Format 2 has the fields of format 3, but Opwright 0.1.0
+# accepts it whatever version wrote it, and would put its own files over newer ones.
+FORMAT = 3
 # The module that gives away the template of a project without a record.
 _TELLTALES = {"cpp": "_native.py", "triton": "_launch.py", "aten": "_library.py"}
+_OLD_CONFTEST = {
+    "cpp": "091e3cf9aa0fbc40d15351660e650f57f1213bbafc010c96a7ee924bea510f02 339 0 356 0 462",
+    "triton": "3efeddcd11216de3950d390da418e5e52694c807b77500672cd1bae0bd49f4ea 1410",
+    "aten": "a4f915bbecfed0bfd3fc8361db16ff091302ac8802527cc2587cea36b9932761 400",
+}
 
-State = Literal["missing", "current", "outdated", "edited"]
+State = Literal["missing", "current", "outdated", "edited", "linked"]
 
 
 def digest(text: bytes) -> str:
@@ -52,14 +60,25 @@ class Record:
         text = file.read_bytes()
         if digest(project.plain(text)) == digest(new):  # a plain copy has the site's markers
             return "current"
-        if file.is_symlink():  # what it points to is not this project's
-            return "edited"
+        if is_linked(root, path):
+            return "linked"
         released = _first_release(self.template, self.package).get(path.as_posix())
         if digest(text) == self.files.get(path.as_posix()) or (
             released and _matches(text.replace(b"\r\n", b"\n"), released, self.package)
         ):
             return "outdated"
         return "edited"
+
+
+def is_linked(root: Path, path: Path) -> bool:
+    """Whether this is a link, or lies in a linked folder outside the project. Others may use it."""
+    return (root / path).is_symlink() or not (root / path).resolve().is_relative_to(root.resolve())
+
+
+def is_old_conftest(text: bytes, template: str, package: str) -> bool:
+    """Whether this is the tests/conftest.py of Opwright 0.1.0, unedited. That file is the user's,
+    but it holds a summary that claims too much, and which is now in a support file."""
+    return _matches(project.plain(text), _OLD_CONFTEST[template], package)
 
 
 def find(start: Path) -> Path:
@@ -103,7 +122,7 @@ def load(root: Path) -> Record:
     version = fields.pop("format_version", None) if isinstance(fields, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise ValueError(f"{root / PATH} has format {version}, which needs a newer Opwright.")
-    if version != FORMAT:
+    if version not in (2, FORMAT):
         raise refuse(f'does not have "format_version": {FORMAT}')
     template, package, files = (fields.pop(key, None) for key in ("template", "package", "files"))
     if template not in TEMPLATES:
@@ -112,8 +131,17 @@ def load(root: Path) -> Record:
         raise refuse(f'has the "package" {package!r}, which is not a package in src/')
     if not isinstance(files, dict):
         raise refuse('does not have "files", with a digest for each path')
-    made_by = fields.pop("opwright", None), fields.pop("source", None)
-    return Record(template, package, *made_by, files=files, others=fields)
+    made_by, source = fields.pop("opwright", None), fields.pop("source", None)
+    if _release(made_by) > _release(__version__):
+        raise ValueError(
+            f"{root} has the support files of Opwright {made_by}, but this is {__version__}, "
+            "which would undo their fixes. Install the newer Opwright."
+        )
+    return Record(template, package, made_by, source, files=files, others=fields)
+
+
+def _release(version: object) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", str(version))[:3]]
 
 
 @functools.cache

@@ -4,10 +4,12 @@ import difflib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opwright import __version__
 from opwright.new import examples, origin, project, record, sources
 from opwright.new.project import Files
 
 _SOURCES = ["csrc", "src", "tests"]
+_CONFTEST, _SUMMARY = Path("tests/conftest.py"), Path("tests/summary.py")
 
 
 @dataclass
@@ -15,8 +17,10 @@ class Update:
     created: Files = field(default_factory=dict)
     replaced: Files = field(default_factory=dict)
     edited: dict[Path, str] = field(default_factory=dict)  # with the difference
+    linked: list[Path] = field(default_factory=list)
     waiting: dict[Path, str] = field(default_factory=dict)  # with what for
     deleted: list[Path] = field(default_factory=list)
+    lacks_summary: bool = False
 
 
 def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
@@ -45,6 +49,8 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
             new = new.replace(b"\n", b"\r\n")
         if state == "edited":
             update.edited[path] = _difference(path, text, new)
+        elif state == "linked":
+            update.linked.append(path)
         elif state == "outdated":
             update.replaced[path] = new
         elif (wanted := origin.setting(new)) and wanted != value:
@@ -57,11 +63,23 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
     users = project.read_sources(root, _SOURCES) | present | update.replaced | fresh
     update.created = fresh | sources.needed(users, missing)
     update.deleted = [p for p in missing if p in bare and p not in update.created]
+    if (root / _CONFTEST).is_file():
+        text = (root / _CONFTEST).read_bytes()
+        if record.is_old_conftest(text, made.template, made.package):
+            update.replaced[_CONFTEST] = bare[_CONFTEST]
+        elif _SUMMARY in support:
+            update.lacks_summary = _SUMMARY not in sources.needed({_CONFTEST: text}, support)
+    for planned in (update.created, update.replaced):
+        for path in [path for path in planned if record.is_linked(root, path)]:
+            update.linked.append(path)
+            del planned[path]
     _hold_back(update, support, present)
 
-    made.note({path: support[path] for path in update.created | update.replaced})
+    written = update.created | update.replaced
+    made.note({path: support[path] for path in written if path in support})
+    made.opwright = __version__
     if not sources_only:
-        made.opwright, made.source = origin.version(), source
+        made.source = source
     return update
 
 
@@ -70,7 +88,7 @@ def _hold_back(update: Update, support: Files, present: Files) -> None:
     for planned in (update.created, update.replaced):
         for path, text in planned.items():
             for other, new in sources.needed({path: text}, support).items():
-                if other not in update.edited and other not in update.waiting:
+                if other not in (*update.edited, *update.linked, *update.waiting):
                     continue
                 if lacking := sources.lacking({path: text}, other, new, present.get(other, b"")):
                     update.waiting[path] = f"{', '.join(lacking)} from {other}"
