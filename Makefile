@@ -2,6 +2,7 @@
 VENV ?= .venv
 PYTHON ?= python3
 PORT ?= 8000
+MINUTES ?= 10
 # How many processes run the tests. Each needs about 2 GB.
 JOBS ?= 2
 
@@ -17,9 +18,9 @@ WORKFLOWS = .github/workflows/*.yml extension_*/.github/workflows/*.yml
 NATIVE = find benchmarks docs extension_cpp extension_aten src tests -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \)
 
-# Inductor's caches do not notice an edited backward formula or fake kernel.
-export TORCHINDUCTOR_AUTOGRAD_CACHE = 0
-export TORCHINDUCTOR_FX_GRAPH_CACHE = 0
+# The compiler's caches stay on, as they are for users. They do not notice an edit to an operator
+# that a test or a lesson defines, so each run of make has its own entries.
+export TORCH_COMPILE_CACHE_KEY_TAG := make-$(shell date +%s)
 # The graphs here are small, and a pool of compile workers would import torch once more each.
 export TORCHINDUCTOR_COMPILE_THREADS ?= 1
 # Each page runs in a fork, and macOS may otherwise end a fork that uses a system framework.
@@ -75,9 +76,9 @@ bench: extensions ## time the kernels beside eager PyTorch and Inductor, into _b
 matrix: environment ## build and test on other releases, compilers and machines (slow; ROWS=names runs some)
 	@$(PY) -m scripts.matrix $(ROWS)
 
-gpu-check: ## on a GPU, test and time the kernels and write the record; installs nothing
-	@if [ -x $(PY) ] && [ "$(origin PYTHON)" = file ]; then $(PY) -m scripts.gpu_check; \
-	else "$(PYTHON)" -m scripts.gpu_check; fi
+gpu-check: ## on a GPU, test and time the kernels, going on from the last run (PHASES=names, MINUTES=10)
+	@if [ -x $(PY) ] && [ "$(origin PYTHON)" = file ]; then python=$(PY); else python="$(PYTHON)"; fi; \
+	"$$python" -m scripts.gpu_check --minutes $(MINUTES) $(PHASES)
 
 serve: html ## build the site and serve it on localhost (PORT=8000)
 	@$(PY) -m http.server $(PORT) --bind 127.0.0.1 --directory _build/html

@@ -1,6 +1,7 @@
 """Runs the steps of `make gpu-check`, and keeps the record on disk up to date as they end."""
 
 import contextlib
+import datetime
 import json
 import os
 import re
@@ -11,15 +12,22 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Result = dict[str, str]
-Step = Callable[[float], Result]
-"""Takes the time by which it must end, and returns an outcome and a detail."""
+Result = dict[str, Any]
 
 GRACE = 5  # seconds for a step that is interrupted to say how far it got
 _STOP = threading.Event()
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    phase: str
+    run: Callable[[float], Result]  # takes the time by which it must end
+    inputs: str = ""  # a digest of its tests or its page. An edit to those voids its result
 
 
 def not_run(reason: str) -> Result:
@@ -47,8 +55,6 @@ def execute(command: list[str], folder: Path, deadline: float) -> tuple[int | No
 
 
 def run_step(name: str, command: list[str], folder: Path, deadline: float) -> Result:
-    if time.monotonic() >= deadline:
-        return {"name": name} | not_run("the time was up before it could start")
     status, output = execute(command, folder, deadline)
     counts = re.findall(r"\d+ (?:passed|failed|skipped|errors?)\b", output[-400:])
     result = {"outcome": "failed" if status else "passed", "detail": ", ".join(counts)}
@@ -64,13 +70,35 @@ def run_step(name: str, command: list[str], folder: Path, deadline: float) -> Re
 
 
 class Record:
-    """The JSON file. It lists every step from the first write on, so it is whole at any moment."""
+    """The JSON file. It lists every step from the first write on, so it is whole at any moment.
 
-    def __init__(self, path: Path, facts: dict[str, Any], names: list[str]) -> None:
+    It takes over the results that the file has for the same `facts`: GPU, versions and sources.
+    """
+
+    def __init__(self, path: Path, facts: dict[str, Any], steps: list[Step]) -> None:
+        earlier = json.loads(path.read_text()) if path.exists() else {}
+        if any(earlier.get(name) != value for name, value in facts.items()):
+            earlier = {}
         self.path = path
-        self.facts: dict[str, Any] = facts | {"kernels": [], "benchmarks": None}
-        unfinished = not_run("the check was stopped before this step ended")
-        self.results = {name: {"name": name} | unfinished for name in names}
+        self.runs = 1 + max((r.get("run", 0) for r in earlier.get("results", [])), default=0)
+        self.facts: dict[str, Any] = facts | {
+            "date": datetime.date.today().isoformat(),
+            "kernels": earlier.get("kernels", []),
+            "benchmarks": earlier.get("benchmarks"),
+        }
+        kept = {(r["name"], r.get("inputs")): r for r in earlier.get("results", [])}
+        waiting = not_run("no run has reached it yet")
+        self.results = {
+            s.name: kept.get((s.name, s.inputs), {"name": s.name} | waiting) for s in steps
+        }
+
+    def outcome(self, step: Step) -> str | None:
+        """Return None for a step that has not been tried."""
+        return self.results[step.name]["outcome"] if self.last_run(step) else None
+
+    def last_run(self, step: Step) -> int:
+        """Return the number of the run that last tried the step, or 0."""
+        return self.results[step.name].get("run", 0)
 
     def write(self) -> None:
         partial = self.path.with_suffix(".partial")
@@ -79,18 +107,23 @@ class Record:
         partial.replace(self.path)
 
     def run(
-        self, steps: dict[str, Step], deadline: float, at_once: int, gather: Callable[[], Any]
+        self, steps: list[Step], deadline: float, at_once: int, gather: Callable[[Any], Any]
     ) -> None:
-        """Run some steps. After each, add the facts that `gather` returns, and write the file."""
+        """Run the steps that time allows. After each, `gather` renews the facts for the file."""
+
+        def attempt(step: Step) -> Result | None:
+            return step.run(deadline) if time.monotonic() < deadline else None
+
         pool = ThreadPoolExecutor(at_once)
         try:
-            running = {pool.submit(step, deadline): name for name, step in steps.items()}
+            running = {pool.submit(attempt, step): step for step in steps}
             for future in as_completed(running):
-                name, result = running[future], future.result()
-                print(f"{name}: {result['outcome']} {result['detail']}", flush=True)
-                self.results[name] |= result
-                self.facts |= gather()
-                self.write()
+                step, result = running[future], future.result()
+                if result:
+                    print(f"{step.name}: {result['outcome']} {result['detail']}", flush=True)
+                    self.results[step.name] |= result | {"inputs": step.inputs, "run": self.runs}
+                    self.facts |= gather(self.facts)
+                    self.write()
         except BaseException:
             _STOP.set()  # leave no process behind on the GPU
             raise

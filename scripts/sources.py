@@ -38,4 +38,6 @@ def digest(paths: Iterable[str], *facts: object, root: Path = ROOT) -> str:
 
 def kernel_digest(root: Path = ROOT) -> str:
     """What the GPU record is valid for."""
-    return digest(["extension_cpp/csrc", "extension_triton/src"], root=root)[:16]
+    found = (*root.glob("extension_cpp/*.py"), *root.glob("extension_cpp/src/**/*.py"))
+    python = sorted(str(path.relative_to(root)) for path in found)
+    return digest(["extension_cpp/csrc", *python, "extension_triton/src"], root=root)[:16]

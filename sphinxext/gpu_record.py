@@ -14,7 +14,7 @@ _NONE = "**There is no GPU record.** `make gpu-check` has not been run on a GPU"
 
 def _heading(record: dict) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
-    text = f"On {record['date']}, `make gpu-check` ran on **{record['gpu']}** with {versions}."
+    text = f"`make gpu-check` ran on **{record['gpu']}** with {versions}, last on {record['date']}."
     if record["sources"] != kernel_digest():
         return (
             f"**This record is stale:** the kernel sources had the hash `{record['sources']}` "

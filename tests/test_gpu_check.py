@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,7 +36,6 @@ def test_without_a_gpu_it_stops_and_writes_nothing():
         ("import time; time.sleep(60)", 0.2, "timed out", ""),
         ("print('9 skipped')", 60, "not run", "every test was skipped"),
         ("exit('This page needs scipy.')", 60, "not run", "This page needs scipy."),
-        ("print('1 passed')", -1, "not run", "the time was up before it could start"),
     ],
 )
 def test_a_step_reports_what_happened(tmp_path, program, seconds, outcome, detail):
@@ -49,16 +49,17 @@ STOPPED = """
 import signal, sys, time
 from functools import partial
 from pathlib import Path
-from scripts.gpu_steps import Record, run_step
+from scripts.gpu_steps import Record, Step, run_step
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 folder = Path(sys.argv[1])
 endless = "import os, time; print(os.getpid(), file=open('pid', 'w'), flush=True); time.sleep(600)"
 programs = {"first": "print('2 passed')", "second": endless, "third": ""}
-record = Record(folder / "record.json", {"gpu": "a GPU"}, list(programs))
-for name, program in programs.items():
-    step = partial(run_step, name, [sys.executable, "-c", program], folder)
-    record.run({name: step}, time.monotonic() + 600, 1, dict)
+steps = [
+    Step(name, "tests", partial(run_step, name, [sys.executable, "-c", program], folder))
+    for name, program in programs.items()
+]
+Record(folder / "record.json", {"gpu": "a GPU"}, steps).run(steps, time.monotonic() + 600, 1, dict)
 """
 
 
@@ -96,24 +97,84 @@ def test_a_sanitizer(tmp_path, monkeypatch, on_any_program, on_our_tests, outcom
     assert detail in result["detail"]
 
 
-@pytest.mark.parametrize("builds", [True, False])
-def test_the_plan(tmp_path, monkeypatch, builds):
-    def run_step(name, command, folder, deadline):
-        commands[name] = " ".join(command)
-        return {
-            "outcome": "passed" if builds or name != gpu_check.BUILD else "failed",
-            "detail": "",
-        }
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Runs the check with steps that only note their commands. Each takes a second of its clock."""
+    state = SimpleNamespace(now=0, commands={}, outcomes={}, path=tmp_path / "record.json")
 
-    commands = {}
+    def run_step(name, command, folder, deadline):
+        state.now = deadline if state.outcomes.get(name) == "timed out" else state.now + 1
+        state.commands[name] = " ".join(command)
+        if name == "extension_cpp tests":
+            kernel = {"name": "ours::add", "kind": "CUDA", "states": ["ran on a GPU (T4)"]}
+            folder.with_suffix(".json").write_text(json.dumps({"kernels": [kernel]}))
+        return {"outcome": state.outcomes.get(name, "passed"), "detail": ""}
+
+    def check(phases=gpu_check.PHASES, seconds=600, gpu="T4"):
+        state.commands = {}
+        return gpu_check.check(tmp_path / "work", state.path, {"gpu": gpu}, 80, phases, seconds)
+
     monkeypatch.setattr(gpu_check, "run_step", run_step)
-    monkeypatch.setattr(gpu_check, "sanitize", lambda *_: gpu_steps.not_run("refused"))
+    monkeypatch.setattr(gpu_check, "sanitize", lambda tool, *rest: run_step(tool, [], *rest))
     monkeypatch.setattr(gpu_check.importlib.util, "find_spec", lambda name: True)
+    for module in (gpu_check, gpu_steps):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: state.now))
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
-    gpu_check.check(tmp_path, tmp_path / "record.json", {}, gigabytes=80)
-    record = json.loads((tmp_path / "record.json").read_text())
-    assert not [step for step in record["results"] if "was stopped" in step["detail"]]
+    state.check = check
+    return state
+
+
+def test_several_short_runs_make_one_record(machine):
+    machine.outcomes["extension_triton tests"] = "timed out"  # in every run
+    ran = []
+    while None in machine.check(seconds=9).values():
+        ran += machine.commands
+        assert len(ran) < 100
+    assert ran.count(gpu_check.BUILD) > 2 and ran.count("extension_cpp tests") == 1
+    record = json.loads(machine.path.read_text())
+    unfinished = [step["name"] for step in record["results"] if step["outcome"] != "passed"]
+    assert unfinished == ["extension_triton tests"]
+    assert [kernel["name"] for kernel in record["kernels"]] == ["ours::add"]
+    machine.outcomes.clear()
+    assert set(machine.check().values()) == {"passed"}
+    assert list(machine.commands) == [gpu_check.BUILD, "extension_triton tests"]
+
+
+def test_a_step_that_takes_every_run_holds_up_no_other_retry(machine):
+    machine.outcomes["benchmark"] = "failed"
+    machine.check(["benchmark"])
+    machine.outcomes = {"extension_triton beyond 2^31 elements": "timed out"}
+    machine.check(["large"])
+    assert machine.check(["large", "benchmark"])["benchmark"] == "passed"
+
+
+def test_a_chosen_phase_runs_alone_and_the_record_lists_the_rest(machine):
+    assert set(machine.check(["sanitizers"]).values()) == {"passed"}
+    assert set(machine.commands) == {gpu_check.BUILD, "memcheck", "racecheck"}
+    results = json.loads(machine.path.read_text())["results"]
+    assert results[-1] == {"name": "benchmark"} | gpu_steps.not_run("no run has reached it yet")
+
+
+def test_a_result_holds_only_for_its_gpu_and_its_page(machine, monkeypatch):
+    machine.check()
+    digest, page = gpu_check.digest, "tutorials/python/vmap.py"
+    monkeypatch.setattr(
+        gpu_check, "digest", lambda paths: "new" if page in paths else digest(paths)
+    )
+    machine.check()
+    assert list(machine.commands) == [gpu_check.BUILD, "tutorial vmap"]
+    machine.check(["benchmark"], gpu="H100")
+    record = json.loads(machine.path.read_text())
+    assert [step["outcome"] for step in record["results"]].count("passed") == 2
+    assert record["kernels"] == []
+
+
+@pytest.mark.parametrize("builds", [True, False])
+def test_the_plan(machine, builds):
+    machine.outcomes[gpu_check.BUILD] = "passed" if builds else "failed"
+    assert None not in machine.check().values()
+    commands = machine.commands
     assert "--numprocesses=8" in commands["extension_triton tests"]
     assert "LARGE_TESTS=1" in commands["extension_triton beyond 2^31 elements"]
     for name in ("against the built-ins", "beyond 2^31 elements"):
