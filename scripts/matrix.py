@@ -23,6 +23,7 @@ from opwright.templates import TEMPLATES
 from scripts import arm
 from scripts.environments import (
     FOLDER,
+    TORCHES,
     UV,
     Failed,
     bare,
@@ -33,6 +34,7 @@ from scripts.environments import (
     with_torch,
 )
 from scripts.sources import ROOT
+from sphinxext import opening
 
 KERNEL_TESTS = ("-m", "kernel and not emulated")
 STAND_IN = str(ROOT / "scripts" / "stand_in")
@@ -131,6 +133,25 @@ def site_row(torch: str) -> str:
     return f"{before}: built {copy / '_build' / 'html'}"
 
 
+def pages_row(torch: str) -> str:
+    """Each tutorial that says it runs on this torch, as a script. Sphinx would upgrade torch."""
+    python, parent = with_torch(torch, name=f"pages-{torch}"), fresh(f"pages-{torch}")
+    needs = {p: opening.read(p.read_text()).needs for p in sorted(ROOT.glob("tutorials/*/*.py"))}
+    pages = [page for page in needs if "torch" in needs[page]]  # the others name a later one
+    others = {need for page in pages for need in needs[page] if " " not in need}
+    others -= {"opwright", "derivatives.py", *(f"extension_{name}" for name in TEMPLATES)}
+    install: list[str | Path] = [*UV, "pip", "install", "--python", python]
+    run(*install, TORCHES[torch][1], *others)
+    for template in TEMPLATES:
+        run(*install, "--no-build-isolation", "--no-deps", "--reinstall", copy_of(template, parent))
+    scripts = fresh(f"scripts-{torch}")  # where no project's folder can be taken for its package
+    shutil.copy(next(parent.glob("*_cpp/src/*/_derivatives.py")), scripts / "derivatives.py")
+    path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
+    for page in pages:
+        run(python, shutil.copy(page, scripts), cwd=scripts, MPLBACKEND="Agg", PATH=path)
+    return f"{versions(python)}: {len(pages)} of {len(needs)} pages ran"
+
+
 def machine_row(name: str, **variables: Any) -> str:
     """`make test`, which includes `make html`, with this torch on another kind of machine."""
     python, copy = like_this_one(), checkout(name)
@@ -206,10 +227,12 @@ ROWS: dict[str, Callable[[], str]] = {
     "source-2.16": lambda: source_row("2.16"),
     "isolated-pip": lambda: isolated_row("pip"),
     "isolated-uv": lambda: isolated_row("uv"),
+    "pages-2.11": lambda: pages_row("2.11"),
     "site-2.16": lambda: site_row("2.16"),
     "gpu-no-nvcc": lambda: machine_row(
         "gpu-no-nvcc", PYTHONPATH=STAND_IN, STAND_IN="gpu", USE_CUDA="0", TRITON_INTERPRET="1"
     ),
+    "old-gpu": lambda: machine_row("old-gpu", PYTHONPATH=STAND_IN, STAND_IN="old-gpu"),
     "old-driver": lambda: machine_row("old-driver", PYTHONPATH=STAND_IN, STAND_IN="old-driver"),
     "clang-16": lambda: clang_row(16),
     "clang-19": lambda: clang_row(19),

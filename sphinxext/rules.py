@@ -11,6 +11,7 @@ from sphinxext.cells import KINDS, Cell, is_assertion
 from sphinxext.steps import Commands, calls
 
 _PLOTTING = re.compile(r"\b(?:plt|fig|ax|axes)\.\w")
+_DEFINES = re.compile(r"\b(?:custom_op|triton_op|library\.define)\(")
 
 
 def broken_by(cells: list[Cell]) -> Iterator[str]:
@@ -43,6 +44,8 @@ def _broken_in(cell: Cell, page: list[Cell]) -> Iterator[str]:
         sources, where = [cell], "in it, but the finished cell must run alone"
         if not cell.can_be_copied:
             yield "the finished cell holds a mistake"
+        if _DEFINES.search(cell.shown) and "cache_key_tag" not in cell.shown:
+            yield "the finished operator must set cache_key_tag, or an edit to it is ignored"
     elif cell.can_be_copied:
         # The finished cell repeats much of the lesson, so it would hide a gap in earlier cells.
         usable = (other for other in page if other.kind != "finished" or other.line < cell.line)
@@ -51,7 +54,7 @@ def _broken_in(cell: Cell, page: list[Cell]) -> Iterator[str]:
     else:
         sources, where = page, "in a cell that the reader can see"
     defined = {name for other in [cell, *sources] for name in _globals(other.shown)[0]}
-    if missing := sorted(_globals(cell.shown)[1] - defined - set(dir(builtins))):
+    if missing := sorted(_globals(cell.shown)[1] - defined - {*dir(builtins), "__file__"}):
         yield f"{', '.join(missing)}: not defined {where}"
 
 

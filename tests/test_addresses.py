@@ -79,6 +79,28 @@ def test_commands_name_no_address_that_was_not_given(repository):
     assert install.to_download(needs, addresses) == downloads
 
 
+@pytest.mark.parametrize(
+    ("need", "installed", "requirement"),
+    [
+        ("torch", "2.11.0+cu128", "torch==2.11.0+cu128"),  # as on Colab
+        ("torch", None, "torch>=2.11"),
+        ("torch", "2.9.1", None),
+        ("torch>=2.13", "2.11.0+cu128", None),
+        ("torch>=2.13", None, "torch>=2.13"),
+    ],
+)
+def test_a_notebook_never_replaces_torch(monkeypatch, need, installed, requirement):
+    *check, pip = install.notebook_cell([need, "scipy"], {}).splitlines()
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: installed)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: installed)
+    if requirement:
+        exec("\n".join(check), names := {})
+        assert pip.format(**names) == f'%pip install -q "{requirement}" scipy'
+    else:
+        with pytest.raises(RuntimeError, match="needs torch 2.1. or later, but you have 2"):
+            exec("\n".join(check), {})
+
+
 def test_each_name_that_links_to_pytorch_exists():
     assert len(torch_names()) > 80
     assert all(map(pkgutil.resolve_name, torch_names()))

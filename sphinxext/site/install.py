@@ -16,7 +16,23 @@ from sphinxext.site.downloads import DERIVATIVES, FILES, FOLDER, SOURCE_FOLDER
 _OURS = {"opwright": "wheel", "derivatives.py": "derivatives.py"} | dict.fromkeys(
     TEMPLATES, "source"
 )
-_TORCH = re.findall(r"^torch>=[\d.]+", (ROOT / "requirements.txt").read_text(), re.M)[0]
+# What plain `torch` means among a page's needs: the oldest release that the tool supports.
+_OLDEST_TORCH = re.findall(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[0]
+# pip would replace an older torch, and the new one might not fit this machine's CUDA toolkit.
+_KEEP_TORCH = """\
+# Installs what this notebook needs, if it is not there yet. It never replaces your torch.
+import importlib.metadata
+import importlib.util
+
+requirement = "torch>={oldest}"
+if importlib.util.find_spec("torch"):
+    installed = importlib.metadata.version("torch")
+    requirement = f"torch=={{installed}}"
+    if [int(number) for number in installed.split(".")[:2]] < [{numbers}]:
+        raise RuntimeError(
+            f"This notebook needs torch {oldest} or later, but you have {{installed}}. Nothing was "
+            "installed. Upgrade torch, restart the notebook's kernel, and run this cell again."
+        )"""
 
 
 def setup(app: Sphinx) -> None:
@@ -24,9 +40,15 @@ def setup(app: Sphinx) -> None:
     app.add_directive("repository", RepositoryDirective)
 
 
+def oldest_torch(needs: Sequence[str]) -> str:
+    named = (need.removeprefix("torch>=") for need in needs if need.startswith("torch>="))
+    return next(named, _OLDEST_TORCH)
+
+
 def describe(needs: Sequence[str]) -> str:
     """Return the needs as a sentence in rST."""
-    words = {"torch": f"torch {_TORCH.partition('>=')[2]} or later"}
+    oldest = oldest_torch(needs)
+    words = dict.fromkeys(("torch", f"torch>={oldest}"), f"torch {oldest} or later")
     words |= {"opwright": ":doc:`the opwright tool </docs/install>`"}
     words |= {"derivatives.py": "the file :get:`derivatives.py`"}
     words |= {name: f":doc:`the {name} template </docs/{name}>`" for name in TEMPLATES}
@@ -38,7 +60,9 @@ def from_pypi(needs: Sequence[str]) -> str:
     names = [need for need in needs if need not in _OURS and " " not in need]
     if set(needs) & set(TEMPLATES):
         names += ["setuptools>=77", "ninja"]
-    names = [_TORCH if name == "torch" else name for name in dict.fromkeys(names)]
+    names = [
+        f"torch>={_OLDEST_TORCH}" if name == "torch" else name for name in dict.fromkeys(names)
+    ]
     words = " ".join(f'"{name}"' if ">" in name else name for name in names)
     return words and f"pip install {words}"
 
@@ -76,9 +100,10 @@ def to_download(needs: Sequence[str], addresses: Addresses) -> list[str]:
 
 def notebook_cell(needs: Sequence[str], addresses: Addresses) -> str:
     """Return a cell that installs what is missing, and so leaves a working copy alone."""
-    lines = ["# Installs what this notebook needs, if it is not there yet.", f"%{from_pypi(needs)}"]
-    for number, need in enumerate(need for need in needs if need in _OURS):
-        lines += ["", "import importlib.util"] * (number == 0)
+    oldest = oldest_torch(needs)
+    lines = [_KEEP_TORCH.format(oldest=oldest, numbers=oldest.replace(".", ", "))]
+    lines.append("%" + from_pypi(needs).replace(f"torch>={oldest}", "{requirement}"))
+    for need in (need for need in needs if need in _OURS):
         lines += ["", f'if not importlib.util.find_spec("{need.removesuffix(".py")}"):']
         for command in from_us(need, addresses).replace("\\\n    ", "").splitlines():
             lines.append(f"    {'%' if command.startswith('pip') else '!'}{command}")

@@ -10,7 +10,7 @@ from sphinxext.site.addresses import Addresses
 
 _NATIVE = re.compile(r"^# (?P<indent> *)\.\. native:: (?P<path>\S+)(?: +(?P<marker>\S+))? *$", re.M)
 _FORMERLY = re.compile(r"^# \.\. formerly:: .*\n(#\n)?|^\n\.\. formerly:: .*\n", re.M)
-_ROLE = re.compile(r":(doc|term|source|get):`(?:([^`<]+?)\s*<([^`]+)>|([^`]+))`")
+_ROLE = re.compile(r":(doc|ref|term|source|get):`(?:([^`<]+?)\s*<([^`]+)>|([^`]+))`")
 
 
 def make(script: Path, titles: dict[str, str], addresses: Addresses) -> str:

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 each_tutorial = pytest.mark.parametrize(
     "script", sorted(ROOT.glob("tutorials/*/*.py")), ids=lambda path: path.stem
 )
-RAW_RST = r"\.\. [\w-]+::|:(doc|term|source|get):`"
+RAW_RST = r"\.\. [\w-]+::|:(doc|ref|term|source|get):`"
 
 
 def download(html, name):

@@ -33,6 +33,7 @@ with open({log!r}, "a") as log:
     print({name!r}, file=log)
 assert torch.get_default_dtype() == torch.float32
 torch.set_default_dtype(torch.float64)
+torch.compiler.config.cache_key_tag += {name!r}
 torch.library.define("probe::op", "() -> ()")
 '''
 USES_THE_KERNEL = """

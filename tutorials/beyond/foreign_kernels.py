@@ -184,12 +184,20 @@ assert narrowed.dtype == "float32"
 # :term:`Autograd <autograd>` cannot see into JAX, but JAX can differentiate its own function. That
 # call is as opaque to the compiler as the first, so it becomes a second operator.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 @jax.jit

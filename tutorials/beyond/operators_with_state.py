@@ -201,6 +201,9 @@ for kind in (ByNumber, ByTensor):
 # can be edited in place, and a new one can get the address of one that was freed.
 
 import functools
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -208,6 +211,11 @@ import scipy.sparse
 import torch
 from scipy.sparse.linalg import SuperLU, splu
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 @functools.lru_cache(maxsize=16)  # a plan holds memory, so set a limit

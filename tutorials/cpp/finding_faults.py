@@ -54,13 +54,14 @@ using torch::stable::Tensor;
 static Tensor histogram(Tensor bytes) {
   const torch::stable::accelerator::DeviceGuard guard(bytes.get_device_index());
   bytes = torch::stable::contiguous(bytes);
-  Tensor counts = torch::stable::new_zeros(bytes, {256}, torch::headeronly::ScalarType::Int);
+  Tensor counts = torch::stable::new_zeros(bytes, {256}, torch::headeronly::ScalarType::Long);
   const int64_t n = bytes.numel();
   if (n == 0) return counts;
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(bytes.get_device_index(), &stream));
+  auto* sums = static_cast<unsigned long long*>(counts.mutable_data_ptr());  // atomicAdd's type
   count<<<(n + 127) / 128, 128, 0, static_cast<cudaStream_t>(stream)>>>(
-      bytes.const_data_ptr<uint8_t>(), counts.mutable_data_ptr<int>(), n);
+      bytes.const_data_ptr<uint8_t>(), sums, n);
   STD_CUDA_KERNEL_LAUNCH_CHECK();
   return counts;
 }
@@ -79,7 +80,7 @@ def build(namespace: str, kernel: str) -> Callable[[Tensor], Tensor]:
 
 
 def reference(values: Tensor) -> Tensor:
-    return torch.bincount(values.flatten(), minlength=256).int()
+    return torch.bincount(values.flatten(), minlength=256)
 
 
 # %%
@@ -93,7 +94,7 @@ first = build(
     """
 #include <cstdint>
 
-__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+__global__ void count(const uint8_t* bytes, unsigned long long* counts, int64_t n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   counts[bytes[i]] += 1;  // WRONG: see the next three sections
 }
@@ -132,7 +133,7 @@ second = build(
     """
 #include <cstdint>
 
-__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+__global__ void count(const uint8_t* bytes, unsigned long long* counts, int64_t n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= n) return;
   counts[bytes[i]] += 1;  // WRONG: two threads can have the same byte
@@ -183,10 +184,10 @@ third = build(
     """
 #include <cstdint>
 
-__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+__global__ void count(const uint8_t* bytes, unsigned long long* counts, int64_t n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;  // WRONG: i wraps to a negative number
   if (i >= n) return;
-  atomicAdd(&counts[bytes[i]], 1);
+  atomicAdd(&counts[bytes[i]], 1ull);
 }
 """,
 )
@@ -216,10 +217,10 @@ fixed = build(
     """
 #include <cstdint>
 
-__global__ void count(const uint8_t* bytes, int* counts, int64_t n) {
+__global__ void count(const uint8_t* bytes, unsigned long long* counts, int64_t n) {
   const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (i >= n) return;
-  atomicAdd(&counts[bytes[i]], 1);
+  atomicAdd(&counts[bytes[i]], 1ull);
 }
 """,
 )
@@ -281,8 +282,7 @@ assert report.ok and {report[check].outcome for check in checks} == {"passed"}
 # - The emulator finds overruns and overflows in :term:`Triton` kernels too, but no races there.
 # - It does not run inline PTX, tensor cores or CUDA's libraries. :doc:`/docs/emulator` lists what
 #   it runs, and the other faults that it finds.
-# - ``histogram`` still keeps its counts in 32 bits. The emulator checks addresses, and not your
-#   arithmetic.
+# - It checks addresses, and not your arithmetic. Compare the results with a reference too.
 #
 # What to read next
 # -----------------

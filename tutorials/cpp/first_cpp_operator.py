@@ -242,6 +242,7 @@ from .weighted_gather import weighted_gather as weighted_gather
 terminal.edit(
     "src/my_ops/ops/weighted_gather.py",
     ("import torch\n", "from typing import Any\n\nimport torch\n"),
+    ("import Tensor\n", "import Tensor\n\nfrom .._derivatives import register_derivatives\n"),
     (
         "table.shape[1])\n",
         """table.shape[1])
@@ -259,12 +260,17 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
     return grad_table, None, grad_weight  # an integer has no gradient
 
 
-torch.library.register_autograd("my_ops::weighted_gather", _backward, setup_context=_setup_context)
+_op = torch.ops.my_ops.weighted_gather.default
+register_derivatives(_op, _backward, setup_context=_setup_context)
 """,
     ),
 )
 
 # %%
+# ``register_derivatives`` is the project's version of ``torch.library.register_autograd``, and
+# takes the same two functions. With PyTorch's version, :term:`forward mode` gives zeros and no
+# warning. With this one, it raises an error until you supply a formula for it.
+#
 # This backward is made of PyTorch's own operators. If yours needs a kernel, make that kernel a
 # second operator with its own schema and fake kernel, and call it here.
 #
@@ -273,9 +279,9 @@ torch.library.register_autograd("my_ops::weighted_gather", _backward, setup_cont
 # With both rules, the operator trains and compiles. ``fullgraph=True`` makes the compiler raise an
 # error if it cannot trace something, where it would otherwise fall back to plain Python.
 #
-# The compiler keeps its work in a cache on disk, and **does not notice when you edit a backward or
-# a fake kernel**. The two variables in the command turn that cache off. Use them while you develop.
-# The project's tests set them by themselves.
+# The compiler keeps its work in a cache on disk, and :ref:`by itself <edited-rules>` does not
+# notice when you edit a backward or a fake kernel. The project sees to that for every file in its
+# package, so keep your rules there.
 
 terminal.write(
     "try_compile.py",
@@ -297,9 +303,7 @@ for name, loss in [("compiled", ours), ("expected", expected)]:
     print(f"{name}: loss {loss:.4f}, gradient of table[2, 0] {grad[2, 0]:.4f}")
 """,
 )
-lines = terminal.run(
-    "TORCHINDUCTOR_AUTOGRAD_CACHE=0 TORCHINDUCTOR_FX_GRAPH_CACHE=0 python try_compile.py"
-).splitlines()
+lines = terminal.run("python try_compile.py").splitlines()
 assert len(lines) == 2 and lines[0][8:] == lines[1][8:]
 
 # %%
@@ -506,8 +510,7 @@ assert "[[0., 3.]]" in output
 # ------
 # - This kernel takes float32 only, and runs on one thread.
 # - The compiler cannot look inside a C++ kernel, so it :term:`fuses <fusion>` nothing into it.
-# - With ``register_autograd`` alone, :term:`forward mode` silently gives zeros.
-#   :doc:`/course/python/forward_mode` has the fix, if your users need it.
+# - Forward mode raises an error. :doc:`/course/python/forward_mode` shows the formula to add.
 #
 # What to read next
 # -----------------

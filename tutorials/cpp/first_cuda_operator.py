@@ -219,6 +219,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._derivatives import register_derivatives
+
 
 def rotate(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     """Turn each point (x, y) anticlockwise about the origin, by an angle in radians."""
@@ -233,6 +235,7 @@ def _fake(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
 
 def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs)
+    ctx.set_materialize_grads(True)  # a result that is not used gets a gradient of zeros, not None
 
 
 def _backward(ctx: Any, grad_u: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -241,7 +244,7 @@ def _backward(ctx: Any, grad_u: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor,
     return grad_x, grad_y, grad_y * x - grad_x * y
 
 
-torch.library.register_autograd("my_ops::rotate", _backward, setup_context=_setup_context)
+register_derivatives(torch.ops.my_ops.rotate.default, _backward, setup_context=_setup_context)
 ''',
 )
 terminal.write(

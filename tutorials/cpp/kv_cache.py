@@ -101,11 +101,12 @@ assert kept["eager"].any() and not kept["compiled"].any()
 # .. native:: extension_cpp/csrc/cpu/kv_cache_write.cpp register
 #
 # In Python, the :term:`fake kernel` returns ``None`` too. ``register_out_rules``, from the
-# project's :source:`_derivatives.py <extension_cpp/src/extension_cpp/_derivatives.py>`, does two
-# more things. It refuses tensors that need a gradient. And it raises the cache's :term:`version
+# project's :source:`_derivatives.py <extension_cpp/src/extension_cpp/_derivatives.py>`, does three
+# more things. It refuses tensors that need a gradient. It raises the cache's :term:`version
 # counter`, so that a :term:`backward` which saved the old contents fails and does not go wrong
-# silently. ``_op`` is ``torch.ops.extension_cpp.kv_cache_write.default``, and the second line only
-# improves the error for a device that has no kernel.
+# silently. And it corrects the compiler, which can otherwise send a write to the wrong part of a
+# larger tensor. ``_op`` is ``torch.ops.extension_cpp.kv_cache_write.default``, and the second line
+# only improves the error for a device that has no kernel.
 #
 # .. native:: extension_cpp/src/extension_cpp/ops/kv_cache_write.py rules
 #
@@ -136,6 +137,11 @@ print(f"the CUDA kernel, emulated, wrote to {pair.nonzero().tolist()}, expected 
 assert pair.nonzero().tolist() == [[1, 0, 1, 0]] and calls["kv_cache_write"] == 1
 
 # %%
+# If two rows have one slot, the later row stays. A GPU runs the blocks in any order, so two blocks
+# that both wrote would :term:`race`. The kernel therefore asks ``last_like`` for the last row with
+# the same slot, and only that row writes. :source:`The whole file
+# <extension_cpp/csrc/cuda/kv_cache_write.cu>` shows how it is found.
+#
 # Quantise on the way in
 # ----------------------
 # A *quantised* cache stores ``value / scale`` in 8 bits. The scale is chosen beforehand, so sooner
@@ -188,9 +194,44 @@ for backend in ("aot_eager", "inductor"):
     print(f"{backend}: the largest allocation in a step has {largest[backend]:,} bytes")
 assert largest["aot_eager"] >= 2**20 > 100 * largest["inductor"]
 
-# %% finished
+# %%
 # The backend ``aot_eager`` copies the whole cache in every step, so use it only for tests.
 #
+# If keys and values share a tensor, pass that tensor to the compiled function, and make the two
+# views inside it.
+
+
+def store_both(layer_cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    kv_cache_write(layer_cache[:, 0], keys, slots)
+    kv_cache_write(layer_cache[:, 1], values, slots)
+
+
+kv = torch.zeros(2, 3, 2, 4, 1)  # layers, pages, keys or values, page_size, width
+row, slot_5 = torch.ones(1, 1), torch.tensor([5])
+for n in range(2):
+    torch.compile(store_both)(kv[n], row * (10 * n + 1), row * (10 * n + 2), slot_5)
+print(f"slot 5 of each layer: {kv[:, 1, :, 1, 0].tolist()}, expected [[1, 2], [11, 12]]")
+assert kv[:, 1, :, 1, 0].tolist() == [[1, 2], [11, 12]] and kv.count_nonzero() == 4
+
+# %%
+# The next block makes the views outside, which is a mistake. PyTorch would compile in the place of
+# the first layer, and send every later layer's write there too. So ``register_out_rules`` refuses.
+
+
+def store_views(k_cache: Tensor, v_cache: Tensor) -> None:
+    kv_cache_write(k_cache, row, slot_5)
+    kv_cache_write(v_cache, row, slot_5)
+
+
+try:
+    torch.compile(store_views)(kv[0, :, 0], kv[0, :, 1])  # WRONG: two interleaved views
+except RuntimeError as error:
+    assert "make the views inside" in str(error)
+    print(str(error).splitlines()[1])
+else:
+    raise AssertionError("two interleaved views were accepted")
+
+# %% finished
 # What a CUDA graph asks
 # ----------------------
 # A decoding step is so short that launching its kernels takes longer than running them. Servers
@@ -278,8 +319,6 @@ assert layer.cache.flatten(0, 1).any(1).nonzero().flatten().tolist() == [0, 1, 2
 #
 # Limits
 # ------
-# - If two rows have one slot, the later one stays on the CPU. On a GPU that is a :term:`race`, so
-#   keep the slots of a call distinct.
 # - There is one scale for the whole cache. For one in each head, index it in the kernel.
 #
 # What to read next

@@ -88,7 +88,8 @@ import torch
 from torch import Tensor
 from torch.autograd import gradcheck
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 x = torch.tensor([1.0, 4.0, 2.0], dtype=torch.float64, device=device, requires_grad=True)
 bias = torch.tensor([0.5, -1.0, 3.0], dtype=torch.float64, device=device, requires_grad=True)
 
@@ -633,11 +634,19 @@ with raises(RuntimeError, "same structure"):
 # exponentials. The backward reuses that statistic, and some training recipes penalise it, so it is
 # left differentiable. The kernel is NumPy, standing in for yours.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_arguments(logits: Tensor, target: Tensor, bias: Tensor | None) -> None:

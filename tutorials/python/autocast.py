@@ -42,7 +42,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 x = torch.randn(8, 64, device=device)
 weight = torch.randn(64, 64, device=device) / 8
 
@@ -396,11 +397,19 @@ for name, function in [("eager", norm), ("compiled", compiled_norm)]:
 # backward, and the float32 rule for both device types. If your kernel needs one of the other two
 # rules, copy that rule in place of the two calls of ``register_autocast``.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_row_norm(x: Tensor) -> None:

@@ -93,7 +93,8 @@ def compare(label: str, found: Tensor, expected: Tensor) -> None:
     print(f"{label} {found}, expected {expected}")
 
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 a = torch.tensor([3.0, 1.0, -2.0], dtype=torch.float64, device=device, requires_grad=True)
 b = torch.tensor([4.0, 0.5, 1.0], dtype=torch.float64, device=device, requires_grad=True)
 args = (a, b, 0.1)
@@ -130,6 +131,23 @@ assert_close(length(*args), reference(*args))
 # default value, a keyword-only argument, a list or a second output each changes what these two
 # functions receive. :doc:`/course/python/arguments` covers them all.
 #
+# When you edit the backward
+# --------------------------
+# ``torch.compile`` keeps the traced backward on disk, and does not notice when you change your
+# formula. **A compiled model then trains with the old gradient**, while every test of uncompiled
+# code passes. So keep these lines beside the backward, in its file or in its notebook cell. They
+# are :ref:`the same as for a fake kernel <edited-rules>`, and give each version of your code its
+# own entries in the cache.
+
+import hashlib
+import os
+from pathlib import Path
+
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
+
+# %%
 # Test the formula with ``gradcheck``
 # -----------------------------------
 # ``gradcheck`` tests a backward without a reference. It nudges each input element, measures how the
@@ -487,11 +505,19 @@ for checked in (length, fused):
 # refuses the same calls as uncompiled code. If you have no kernel for the gradient, delete the
 # backward operator and use PyTorch operations, as the first block on this page does.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_pair(a: Tensor, b: Tensor) -> None:
@@ -499,6 +525,8 @@ def check_pair(a: Tensor, b: Tensor) -> None:
     torch._check(a.dtype == b.dtype, lambda: f"dtypes {a.dtype} and {b.dtype} differ")
     torch._check(a.device == b.device, lambda: f"devices {a.device} and {b.device} differ")
     torch._check(a.is_floating_point(), lambda: f"expected floating point, got {a.dtype}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("smooth_length has no forward-mode derivative")
 
 
 # The backward operator, and its own backward, which only double backward uses.
@@ -562,6 +590,12 @@ torch.library.opcheck(smooth_length, args)
 assert gradcheck(smooth_length, args) and gradgradcheck(smooth_length, args)
 assert gradcheck(smooth_length, (a.detach(), b, 0.1))
 assert_close(width.grad, torch.tensor(0.6))
+try:
+    torch.func.jvp(lambda a: smooth_length(a, height, 0.1), (height,), (height,))
+except NotImplementedError as error:
+    assert "no forward-mode derivative" in str(error)
+else:
+    raise AssertionError("forward mode was accepted")
 assert_close(penalty_gradients(smooth_length), penalty_gradients(reference))
 assert_close(transposed_gradient(smooth_length), transposed_gradient(reference))
 for unlike in (b[:1], b.float()):
@@ -586,13 +620,9 @@ else:
     raise AssertionError("double backward ran through compiled code")
 
 # %%
-# There are two more things to know.
-#
-# * :term:`Inductor`, the default compiler, caches compiled gradients on disk, and can serve the old
-#   one after you edit a backward. Set the environment variable ``TORCHINDUCTOR_AUTOGRAD_CACHE=0``
-#   while you work on one.
-# * ``register_autograd`` covers ``loss.backward()`` and ``torch.autograd.grad``. It does not cover
-#   ``torch.func`` or :term:`forward mode`: see :doc:`/course/python/forward_mode`.
+# ``register_autograd`` covers ``loss.backward()`` and ``torch.autograd.grad``. Under
+# ``torch.func.grad`` and in :term:`forward mode`, the finished operator raises an error.
+# :doc:`/course/python/forward_mode` makes both work.
 #
 # What to read next
 # -----------------

@@ -7,7 +7,7 @@ that a size is unknown until the kernel has run, and write code that can live wi
 
 :You will build: ``my_ops::non_max_suppression``, an operator that picks boxes from a detector's
    output, and that compiles and exports as one graph however many boxes it picks.
-:You need: torch, numpy, matplotlib
+:You need: torch>=2.13, numpy, matplotlib
 :Read first: :doc:`/course/python/fake_kernels`
 """
 
@@ -44,7 +44,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 @torch.library.custom_op("course::positives", mutates_args=())
@@ -377,9 +378,18 @@ for count in (len(boxes), 1, 0):
 # the size is known, ask for an unbacked size, and say what you know about that size.
 
 # %% finished
+import hashlib
+import os
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_boxes(boxes: Tensor, scores: Tensor) -> None:

@@ -54,7 +54,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 def check(x: Tensor) -> None:
@@ -519,9 +520,18 @@ else:
 # the simplest way to keep a fake true.
 
 # %% finished
+import hashlib
+import os
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_matrix(x: Tensor) -> None:

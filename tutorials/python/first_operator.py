@@ -190,7 +190,8 @@ assert_close(filtered, reference(noisy, [5, 5]))
 # there is a GPU this page uses the reference as the GPU's kernel. In your operator, this is where a
 # CUDA library would be called.
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 if device == "cuda":
 
@@ -347,6 +348,31 @@ else:
 # "Fake impl" is PyTorch's other name for a fake kernel. The cure is ``register_fake``, as in the
 # first block of this page.
 #
+# .. _edited-rules:
+#
+# When you edit the fake kernel
+# -----------------------------
+# ``torch.compile`` keeps what it has compiled on disk, and uses that again in later runs. It looks
+# it up by a key that holds your operator's name, but not its fake kernel, its :term:`backward` or
+# any other :term:`rule`. So **you can correct a fake kernel and still get the old error**.
+#
+# Keep these lines in every file that defines an operator. They add a digest of the file to the key,
+# so an edited file is compiled afresh, and an unchanged one still uses the cache. A notebook has no
+# file, so there each run of the lines makes a new key: put them in the cell that has your rules.
+
+import hashlib
+import os
+from pathlib import Path
+
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()  # forget what this process has compiled, too
+
+# %%
+# The digest covers that one file. If a rule calls a helper from another file of yours, put the
+# lines there too. A project from one of our :term:`templates <template>` needs none of this: it
+# adds its whole package to the key when it is imported.
+#
 # Where a call goes
 # -----------------
 # ``median_2d`` has more than one kernel, and something has to choose between them. That part of
@@ -447,11 +473,19 @@ else:
 # add a kernel for the GPU with ``register_kernel``, as above.
 
 # %% finished
+import hashlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import scipy.ndimage
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_arguments(image: Tensor, size: Sequence[int]) -> None:

@@ -124,7 +124,8 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 
 muladd.register_autograd(backward, setup_context=setup_context)
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 a = torch.randn(3, dtype=torch.float64, device=device, requires_grad=True)
 b = torch.randn(3, dtype=torch.float64, device=device, requires_grad=True)
 print("opcheck:", set(torch.library.opcheck(muladd, (a, b, 1.0)).values()))
@@ -459,12 +460,20 @@ assert complete == 10 * ["right"]
 # row's sum of exponentials. The second output minus the first is the cross-entropy loss. The block
 # needs :get:`derivatives.py` beside it.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from derivatives import register_derivatives
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_arguments(scores: Tensor, index: Tensor) -> None:
@@ -592,8 +601,6 @@ for no_overload in (muladd, torch.ops.course.muladd):
 # * You can leave out the ``jvp``. Reverse mode and ``torch.func.grad`` then work, and forward mode
 #   raises an error. :ref:`The reference <derivatives>` says how lists of tensors and keyword-only
 #   arguments reach your formulas.
-# * Older releases, such as torch 2.11, refuse a second registration for the same key. In a notebook
-#   there, restart Python before you run a block with ``register_derivatives`` again.
 # * ``register_derivatives`` depends on private names in PyTorch. On a release that lacks them, it
 #   warns. Training still works there, and forward mode and ``torch.func`` raise errors.
 #   :doc:`/docs/support` lists the releases that are tested.

@@ -7,7 +7,7 @@ compiler and autograd do with the declaration, and see what goes wrong without i
 
 :You will build: ``my_ops::write_cache``, an operator that writes rows into a cache at integer
     indices.
-:You need: torch, numpy, matplotlib
+:You need: torch>=2.13, numpy, matplotlib
 :Read first: :doc:`/course/python/arguments`
 """
 
@@ -56,7 +56,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+torch.set_default_device("cuda" if has_gpu else "cpu")
 
 
 @torch.library.custom_op("course::update", mutates_args={"average"})
@@ -213,7 +214,7 @@ for model in (functional.module(), compiled(UpdateRow())):
 # The first step is the wrapper around ``update``. The ``getitem`` step takes the new table from the
 # wrapper's results, and the sum reads that new table instead of the original. This need not cost a
 # copy: :term:`Inductor`, the compiler's default backend, later turns the wrapper back into a write
-# in place. `Limits`_ has one case in which Inductor gets that wrong.
+# in place. It can get that wrong for a view, which `The finished operator`_ therefore refuses.
 #
 # The version counter
 # -------------------
@@ -546,9 +547,22 @@ print(torch.library.opcheck(blend_out, (torch.zeros(3), x, 0.2), {"out": torch.e
 # gives. Only ``cache`` goes in ``mutates_args``, because the kernel just reads ``index`` and
 # ``rows``. The kernel checks the range of the indices, because a native kernel would write outside
 # the cache without any error. Replace the line with ``index_copy_`` by a call of your own kernel.
+#
+# The compiler can send a write to a view, such as ``caches[layer]``, :ref:`to the wrong place
+# <write-to-a-view>`. Only compiled and exported code runs the :term:`fake kernel`, so that is where
+# this operator refuses a view.
+
+import hashlib
+import os
+from pathlib import Path
 
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 @torch.library.custom_op("my_ops::write_cache", mutates_args={"cache"})
@@ -566,9 +580,17 @@ def write_cache_operator(cache: Tensor, index: Tensor, rows: Tensor) -> None:
     outside = index[(index < 0) | (index >= len(cache))]
     if len(outside) > 0:
         raise IndexError(f"write_cache: expected indices in [0, {len(cache)}), got {outside[0]}")
+    if len(index.unique()) != len(index):  # a parallel kernel could keep either row
+        raise IndexError("write_cache: expected no index to come twice")
 
     # Write to the cache itself. cache.contiguous() may be a copy, and a write to a copy is lost.
     cache.index_copy_(0, index, rows)
+
+
+@write_cache_operator.register_fake
+def _(cache: Tensor, index: Tensor, rows: Tensor) -> None:
+    if cache.storage_offset() != 0 or not cache.is_contiguous():
+        raise ValueError("write_cache: in compiled code, pass a whole, contiguous tensor")
 
 
 def write_cache(cache: Tensor, index: Tensor, rows: Tensor) -> None:
@@ -596,11 +618,22 @@ for count in (2, 0):
     expected[:, 1::2][index[:count]] = rows[:count]
     write_cache(table[:, 1::2], index[:count], rows[:count])
     assert_close(table, expected)
-torch.library.opcheck(write_cache_operator, (torch.randn(4, 5)[:, 1::2], index, rows))
+torch.library.opcheck(write_cache_operator, (torch.randn(4, 2), index, rows))
+
+caches = torch.zeros(2, 4, 2)
+for step, given in [(lambda t, *rest: write_cache(t[1], *rest), caches), (write_cache, caches[1])]:
+    torch.compiler.reset()
+    try:
+        torch.compile(step, backend="aot_eager", dynamic=True)(given, index, rows)
+    except RuntimeError as error:
+        assert "a whole, contiguous tensor" in str(error) and not caches.any()
+    else:
+        raise AssertionError("compiled code accepted a view")
 
 for bad_index, bad_rows, kind in [
     (index + 1, rows, IndexError),
     (index - 2, rows, IndexError),
+    (index * 0, rows, IndexError),
     (index[:1], rows, ValueError),
     (index.int(), rows, TypeError),
     (index, rows.double(), TypeError),
@@ -617,18 +650,11 @@ for bad_index, bad_rows, kind in [
 # %%
 # Limits
 # ------
-# * **In compiled code, do not let the operator write to a view such as** ``caches[layer]``. Once
-#   the sizes of ``caches`` are :term:`dynamic <dynamic shape>`, Inductor can send the write to
-#   ``caches[0]`` instead, with no error. That is a fault in PyTorch, present in torch 2.13, 2.14
-#   and 2.16, and neither ``opcheck`` nor ``backend="aot_eager"`` shows it. Pass the whole of
-#   ``caches`` and the integer ``layer`` to the operator, and index inside the kernel, or
-#   :ref:`use the templates' fix <write-to-a-view>`. Two
-#   written views of one tensor, such as ``kv[0]`` and ``kv[1]``, also go wrong when they are made
-#   outside the compiled function, so allocate such caches separately.
+# * To write to ``caches[layer]`` in compiled code, pass the whole of ``caches`` and the integer
+#   ``layer`` to your operator, and index inside the kernel. Or start from a :term:`template`, whose
+#   ``register_out_rules`` corrects the compiler: see :doc:`/course/cpp/kv_cache`.
 # * A mutating operator cannot have a gradient, so ``write_cache`` is for inference, or for tensors
 #   that training does not differentiate.
-# * If an index appears twice, ``write_cache`` does not say which of the two rows ends up in the
-#   cache. A parallel kernel may write them in either order.
 # * Checking the indices in Python makes the CPU wait for a GPU. A GPU kernel should check each
 #   index itself, as it reads it.
 #

@@ -8,7 +8,7 @@ that takes no tensor at all.
 
 :You will build: ``my_ops::add_noise``, a random operator that works with ``torch.manual_seed``,
     checkpointing, ``vmap`` and the compiler.
-:You need: torch, numpy, matplotlib
+:You need: torch>=2.13, numpy, matplotlib
 :Read first: :doc:`/course/python/mutation`, :doc:`/course/python/vmap`
 """
 
@@ -48,7 +48,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 @torch.library.custom_op("course::noise_from_seed", mutates_args=())
@@ -432,11 +433,19 @@ print(f"standard deviation {sample.std():.3f}, expected 1")
 # Here is the random operator with checks of its arguments. For your own operator, keep the ``seed``
 # argument and the function in front, and start your kernel's generator from that seed.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_add_noise(x: Tensor, seed: Tensor) -> None:

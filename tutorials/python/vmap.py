@@ -47,7 +47,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 @torch.library.custom_op("course::tanh", mutates_args=())
@@ -533,11 +534,19 @@ else:
 # This operator puts the last two rules together. It looks up rows of a table by index, and returns
 # both the rows and the sum of each row. The index can have any shape.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_lookup(table: Tensor, index: Tensor) -> None:

@@ -44,7 +44,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import assert_close
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 def silu_kernel(x: Tensor) -> Tensor:
@@ -390,6 +391,9 @@ assert mended.ok and mended["backward"].outcome == "passed"
 # This is the sound operator with all three layers of tests. Save it as ``test_silu.py``, and run it
 # with pytest or as a script.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -398,6 +402,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opwright import audit
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 @torch.library.custom_op("my_ops::silu", mutates_args=())
@@ -427,7 +436,8 @@ def my_backward(ctx: Any, grad: Tensor) -> Tensor:
 
 my_silu.register_autograd(my_backward, setup_context=my_setup_context)
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 def test_registration() -> None:

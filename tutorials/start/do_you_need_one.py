@@ -43,7 +43,8 @@ import scipy.special
 import torch
 from torch import Tensor
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu else "cpu"
 
 
 @torch.library.custom_op("course::dawson", mutates_args=())
@@ -410,15 +411,27 @@ plt.show()
 #
 # The finished operator
 # ---------------------
+# Keep the three lines after the imports. Without them, ``torch.compile`` goes on using your old
+# fake kernel and gradient after you have edited them, as :ref:`the next page <edited-rules>`
+# explains.
+#
 # This block holds the kernel, the fake kernel and the gradient together. It adds a check of the
 # dtype, because SciPy returns floats for integers, and the fake kernel promises the input's dtype.
 
 # %% finished
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import scipy.special
 import torch
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 def check_dtype(x: Tensor) -> None:

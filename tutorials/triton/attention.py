@@ -21,7 +21,7 @@ import os
 import torch
 
 # The next cell shows the reader these two settings. They must also precede the imports below.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):  # before the T4
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
@@ -48,7 +48,7 @@ from collections.abc import Callable
 
 import torch
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):  # before the T4
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if this is left unsaid
 
@@ -220,7 +220,7 @@ import os
 
 import torch
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):  # before the T4
     os.environ["TRITON_INTERPRET"] = "1"  # only for testing the kernels without a GPU
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 

@@ -59,7 +59,8 @@ from torch.library import custom_op, triton_op, wrap_triton
 import opwright
 from opwright.emulator import emulate
 
-device = "cuda" if torch.cuda.is_available() and not triton.knobs.runtime.interpret else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+device = "cuda" if has_gpu and not triton.knobs.runtime.interpret else "cpu"
 gpu = contextlib.nullcontext if device == "cuda" else emulate
 
 # %%
@@ -349,14 +350,23 @@ assert KERNEL in calls
 # The finished operator
 # ---------------------
 # This block holds the kernel, the checks, the CPU branch and the backward. It needs only torch and
-# Triton. On a machine with no GPU it runs, compiled, through the CPU branch.
+# Triton. On a machine with no GPU it runs, compiled, through the CPU branch. Keep the three lines
+# after the imports: without them the compiler :ref:`ignores an edited backward <edited-rules>`.
 
+import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 
 @triton.jit
@@ -379,6 +389,8 @@ def my_muladd(a: Tensor, b: Tensor, c: float) -> Tensor:
         raise ValueError("muladd: a and b must have one shape, dtype and device")
     if a.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"muladd: expected float32, float16 or bfloat16, got {a.dtype}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("muladd has no forward-mode derivative")
     if a.is_cpu and not KERNEL_ON_CPU:  # with the kernel's precision and strides
         return (a.float() * b.float() + c).to(a.dtype).contiguous()
 
@@ -403,7 +415,8 @@ def my_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 
 my_muladd.register_autograd(my_backward, setup_context=my_setup_context)
 
-where = "cuda" if torch.cuda.is_available() else "cpu"
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+where = "cuda" if has_gpu else "cpu"
 x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=where, requires_grad=True)
 y = torch.compile(lambda x: my_muladd(x.T, x, 0.5), fullgraph=True)(x)
 y.sum().backward()
@@ -421,6 +434,12 @@ for dtype in (torch.float32, torch.float16):
     assert on_cpu.is_contiguous()
 torch.library.opcheck(my_muladd, (a.cpu().T.requires_grad_(), b.cpu().T, 0.5))
 
+try:
+    torch.func.jvp(lambda a: my_muladd(a, a, 0.5), (a.cpu(),), (a.cpu(),))
+except NotImplementedError as error:
+    assert "no forward-mode derivative" in str(error)
+else:
+    raise AssertionError("forward mode was accepted")
 for pair in [(a, b[0]), (a.double(), b.double())]:
     try:
         my_muladd(*(t.cpu() for t in pair), 0.5)
@@ -444,10 +463,6 @@ for KERNEL_ON_CPU in (True, False):
     print("the kernel," if KERNEL_ON_CPU else "the CPU branch,", str(findings).splitlines()[0])
 
 # %% test
-# The compiler keeps its work in a cache on disk, and **does not notice when you edit a backward**.
-# While you develop and test, set the environment variables ``TORCHINDUCTOR_AUTOGRAD_CACHE`` and
-# ``TORCHINDUCTOR_FX_GRAPH_CACHE`` to 0.
-#
 # Now write yours
 # ---------------
 # This operator has an integer index, two results, and a write. It adds each row of ``values`` to
@@ -554,8 +569,8 @@ with gpu():
 # * The emulator checks your arithmetic and indexing. It shows no speed and no race between Triton
 #   programs, and it accepts some code that Triton's compiler refuses. The tests of a project
 #   from the template also compile each kernel for a GPU. Run yours on one before you ship.
-# * ``muladd`` has no float64, :term:`broadcasting`, forward mode or :term:`vmap` rule. The one in
-#   the :doc:`extension_triton template </docs/extension_triton>` has them all.
+# * ``muladd`` refuses float64, :term:`broadcasting` and forward mode, and has no :term:`vmap` rule.
+#   The one in the :doc:`extension_triton template </docs/extension_triton>` has them all.
 #
 # What to read next
 # -----------------

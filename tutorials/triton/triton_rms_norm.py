@@ -7,7 +7,7 @@ autotuning invites: a wrong first gradient, and tuning again for every batch siz
 
 :You will build: ``my_ops::rms_norm``, an operator with an autotuned Triton kernel and a fused,
    repeatable backward.
-:You need: torch, triton, numpy, matplotlib, extension_triton
+:You need: torch>=2.13, triton, numpy, matplotlib, extension_triton
 :Read first: :doc:`/course/triton/first_triton_operator`
 
 Written out in PyTorch, RMSNorm passes over the activations several times, and its :term:`backward`
@@ -25,7 +25,7 @@ import os
 import torch
 
 # The next cell shows the reader these two settings. They must also precede the imports below.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):  # before the T4
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
@@ -56,7 +56,7 @@ from typing import Any
 import torch
 
 # Without a GPU, interpret the kernels. Triton reads this when it is imported.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):  # before the T4
     os.environ["TRITON_INTERPRET"] = "1"
 # Let a multiply and an add become one instruction. Triton 3.9 warns if this is left unsaid.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -378,18 +378,25 @@ if device == "cuda":
 # keep its first lines ahead of anything that imports Triton. Under the interpreter this operator
 # runs only eagerly, and on a machine with a GPU it takes only GPU tensors.
 
+import hashlib
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (7, 5):  # before the T4
     os.environ["TRITON_INTERPRET"] = "1"  # only for testing the kernels without a GPU
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# Have torch.compile notice when you edit this file, or run this cell again in a notebook.
+version = Path(__file__).read_bytes() if "__file__" in globals() else os.urandom(8)
+torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
+torch.compiler.reset()
 
 device = "cpu" if triton.knobs.runtime.interpret else "cuda"
 # The interpreter has no time worth measuring, and with one config nothing is timed.
@@ -453,6 +460,8 @@ def checked_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int]:
         raise ValueError(f"rms_norm: a row must fit in one block, but has {n} elements")
     if not {x.dtype, weight.dtype} <= {torch.float32, torch.float16, torch.bfloat16}:
         raise TypeError("rms_norm: expected float32, float16 or bfloat16")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("rms_norm has no forward-mode derivative")
     return x.numel() // n, n, triton.next_power_of_2(int(n))
 
 
@@ -509,6 +518,12 @@ print(f"result[0, 0]: {ours[0, 0]:.4f}, expected {exact[0, 0]:.4f}")
 print(f"gradient of scale[0]: {our_grad[0]:.4f}, expected {exact_grad[0]:.4f}")
 
 # %% hidden
+try:
+    torch.func.jvp(lambda x: my_rms_norm(x, scale.detach(), 1e-6), (hidden,), (hidden,))
+except NotImplementedError as error:
+    assert "no forward-mode derivative" in str(error)
+else:
+    raise AssertionError("forward mode was accepted")
 with contextlib.redirect_stdout(io.StringIO()):
     compare("odd sizes", my_rms_norm, torch.randn(3, 5, 33, device=device))
     compare("large float16", my_rms_norm, 1000 * torch.randn(7, 130, device=device).half())
@@ -540,7 +555,7 @@ with contextlib.redirect_stdout(io.StringIO()):
 #
 # .. native:: extension_triton/src/extension_triton/kernels/rms_norm.py backward_tiles
 #
-# This page's operator also lacks float64, second derivatives and :term:`forward mode`, and under
+# This page's operator also refuses float64, second derivatives and :term:`forward mode`, and under
 # the interpreter it runs only eagerly. The template has all of those.
 
 print(f"extension_triton's kernels are {extension_triton.kernel_mode()}")
