@@ -14,6 +14,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from triton.runtime import Autotuner
 
+from opwright.kernels.targets import TARGETS
+
 
 def vectorised(instruction, ptx):
     """Whether most of the global loads ("ld") or stores ("st") move 16 bytes."""
@@ -134,7 +136,7 @@ class Triton:
                     assert not re.search(r"\.f32|approx", build.assembly), f"{where} loses bits"
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("target", ["sm_75", "sm_86", "gfx942"])
+    @pytest.mark.parametrize("target", sorted(set(TARGETS) - {"sm_90"}))
     def test_bfloat16_on_the_other_targets(self, compiler, target):
         specs = self.specs(self.aligned_shapes[0], torch.bfloat16)
         builds = compiler.build(self.op, specs, self.constants, target)

@@ -105,7 +105,8 @@ def test_building_and_testing_leave_only_ignored_files(env, history, home):
     copy = shutil.copytree(history["project"], home / "committed")
     git_url(copy)
     tracked = env.run("git", "ls-files", cwd=copy)
-    assert not re.search(r"\.so$|\.pyc$|^build/|egg-info|_build_info|_cache/", tracked, re.M)
+    tracked = tracked.replace("src/my_ops/_compile_cache.py\n", "")  # a source, despite its name
+    assert not re.search(r"\.so$|\.pyc$|^build/|egg-info|_build_info|_cache", tracked, re.M)
 
 
 def test_a_cuda_tensor_is_told_that_the_build_is_cpu_only(env, history):

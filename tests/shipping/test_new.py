@@ -51,8 +51,8 @@ def test_the_new_name_is_everywhere_and_the_old_one_nowhere(template, tmp_path, 
     assert written[Path("README.md")].startswith("# my_ops\n")
     assert {Path("src/my_ops/py.typed"), Path(".gitignore"), Path("LICENSE")} <= set(written)
     workflow = yaml.safe_load(written[Path(".github/workflows/ci.yml")])
-    runs = [step.get("run") for step in workflow["jobs"]["test"]["steps"]]
-    assert "pytest" in runs or "set -o pipefail; pytest | tee pytest.log" in runs
+    command = "pytest" if template == "aten" else "set -o pipefail; pytest | tee pytest.log"
+    assert {"run": command} in workflow["jobs"]["test"]["steps"]
     printed = capsys.readouterr().out
     assert f"cd '{tmp_path}/a b/c'" in printed and "pip install" in printed
     assert ("--no-build-isolation" in printed) == (template != "triton")

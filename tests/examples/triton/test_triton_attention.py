@@ -275,13 +275,18 @@ def build(compiler, target, dtype, *sizes, causal=True):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [("sm_86", torch.float32), ("sm_86", torch.float64), *((t, torch.bfloat16) for t in NOT_T4)],
+    [
+        *((t, dtype) for t in ("sm_80", "sm_86") for dtype in (torch.float32, torch.float64)),
+        *((t, torch.bfloat16) for t in NOT_T4),
+    ],
     ids=str,
 )
 def test_the_widest_heads_fit_in_shared_memory(compiler, target, dtype):
     # `build` has checked the target's own limit.
     for kernel in build(compiler, target, dtype, 1024, 1024, 128, 128):
         assert kernel.written == kernel.not_const, "mark each input tl.const"
+        if target == "sm_80":  # sm_89 gets the same tiles, and has less
+            assert kernel.shared <= 99 * 1024, kernel.kernel
         if target.startswith("sm_"):
             assert vectorised("ld", kernel.assembly), kernel.kernel
             assert not re.search(r"\b(atom|red)\.|tf32", kernel.assembly), kernel.kernel
