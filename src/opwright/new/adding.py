@@ -55,7 +55,7 @@ def plan(root: Path, made: record.Record, name: str, stem: str) -> Addition:
             f"{update.waiting[waiting[0]]}. `opwright update` shows what to merge."
         )
     brought = {path: text for path, text in needed.items() if states[path] == "missing"}
-    edited = [path for path in needed if states[path] in ("edited", "linked")]
+    edited = [path for path in needed if states[path] == "edited" or path in update.linked]
     for path in edited:
         users = copy | {user: text for user, text in needed.items() if user not in edited}
         users = {p: text for p, text in users.items() if path in sources.needed({p: text}, support)}

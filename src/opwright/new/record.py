@@ -24,7 +24,7 @@ _OLD_CONFTEST = {
     "aten": "a4f915bbecfed0bfd3fc8361db16ff091302ac8802527cc2587cea36b9932761 400",
 }
 
-State = Literal["missing", "current", "outdated", "edited", "linked"]
+State = Literal["missing", "current", "outdated", "edited"]
 
 
 def digest(text: bytes) -> str:
@@ -60,8 +60,6 @@ class Record:
         text = file.read_bytes()
         if digest(project.plain(text)) == digest(new):  # a plain copy has the site's markers
             return "current"
-        if is_linked(root, path):
-            return "linked"
         released = _first_release(self.template, self.package).get(path.as_posix())
         if digest(text) == self.files.get(path.as_posix()) or (
             released and _matches(text.replace(b"\r\n", b"\n"), released, self.package)

@@ -49,8 +49,6 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
             new = new.replace(b"\n", b"\r\n")
         if state == "edited":
             update.edited[path] = _difference(path, text, new)
-        elif state == "linked":
-            update.linked.append(path)
         elif state == "outdated":
             update.replaced[path] = new
         elif (wanted := origin.setting(new)) and wanted != value:
