@@ -145,9 +145,14 @@ assert errors[0] < 1e-5 and errors[1] > 0.1
 # %%
 # So test the exported model on the inputs that you test the kernel on, and on other sizes than the
 # example's. With ``reduction="add"``, both inputs are right.
+#
+# Your kernel's checks are not exported either. ``scatter_add`` refuses an index of -1, where ONNX
+# would count it from the end. So replace a negative index with one that is too large, which ONNX
+# Runtime refuses.
 
 
 def adding(src: Any, index: Any, size: int, deterministic: bool = False) -> Any:
+    index = onnx_ops.Where(onnx_ops.Less(index, 0), size, index)
     places = onnx_ops.Unsqueeze(index, [1])
     return onnx_ops.ScatterND(zeros_for(src, size), places, src, reduction="add")
 
@@ -195,6 +200,7 @@ class Sums(torch.nn.Module):
 
 
 def reference(src: Tensor, index: Tensor, size: int, deterministic: bool = False) -> Tensor:
+    index = torch.where(index < 0, size, index)  # so that a negative index is still refused
     places = index[:, None].expand(src.shape)
     return src.new_zeros(size, src.shape[1]).scatter_add(0, places, src)
 
@@ -216,14 +222,23 @@ print(f"{result.tolist()}, expected [[10, 20], [0, 0], [101, 202]]")
 # %% hidden
 assert_close(torch.from_numpy(result), Sums()(*map(torch.from_numpy, feed.values())))
 
+translated = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
+quiet = onnxruntime.RunOptions()
+quiet.log_severity_level = 4  # or each expected error is logged too
+for runner, rows in [(session, feed), (translated, {"x": np.ones((3, 8), np.float32)})]:
+    try:
+        runner.run(None, rows | {"index": np.int64([0, -1, 1])}, quiet)
+    except onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument as error:
+        assert "indice" in str(error)
+    else:
+        raise AssertionError("an exported model accepted a negative index")
+
 # %%
 # Limits
 # ------
 # * The file holds your operator's meaning and not its speed. To run your own kernel there, you must
 #   write it again against ONNX Runtime's interface for custom operators, and translate to a node of
 #   your own. This page does not do that.
-# * Your checks of the arguments are gone too. ``scatter_add`` refuses an index of -1, where
-#   ``ScatterND`` counts it from the end.
 # * These translations are for float32 data and int64 indices. Test each dtype that you export.
 #
 # What to read next
