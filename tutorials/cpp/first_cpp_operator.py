@@ -280,8 +280,8 @@ register_derivatives(_op, _backward, setup_context=_setup_context)
 # error if it cannot trace something, where it would otherwise fall back to plain Python.
 #
 # The compiler keeps its work in a cache on disk, and :ref:`by itself <edited-rules>` does not
-# notice when you edit a backward or a fake kernel. The project sees to that for every file in its
-# package, so keep your rules there.
+# notice when you edit a backward or a fake kernel. Your project makes it notice an edit to any file
+# in ``src/my_ops``, so keep your rules there.
 
 terminal.write(
     "try_compile.py",

@@ -214,8 +214,9 @@ print(f"slot 5 of each layer: {kv[:, 1, :, 1, 0].tolist()}, expected [[1, 2], [1
 assert kv[:, 1, :, 1, 0].tolist() == [[1, 2], [11, 12]] and kv.count_nonzero() == 4
 
 # %%
-# The next block makes the views outside, which is a mistake. PyTorch would compile in the place of
-# the first layer, and send every later layer's write there too. So ``register_out_rules`` refuses.
+# The next block makes the views outside, which is a mistake. The compiled code would remember where
+# the first layer is, and send every later layer's write there too. So ``register_out_rules`` raises
+# an error.
 
 
 def store_views(k_cache: Tensor, v_cache: Tensor) -> None:
