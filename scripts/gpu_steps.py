@@ -1,12 +1,9 @@
 """Runs the steps of `make gpu-check`, and keeps the record on disk up to date as they end."""
 
-import contextlib
 import datetime
 import json
-import os
 import re
-import signal
-import subprocess
+import runpy
 import tempfile
 import threading
 import time
@@ -16,7 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scripts.sources import ROOT
+
 Result = dict[str, Any]
+group = runpy.run_path(str(ROOT / "src/opwright/processes.py"))["group"]  # it may not be installed
 
 GRACE = 5  # seconds for a step that is interrupted to say how far it got
 _STOP = threading.Event()
@@ -37,19 +37,10 @@ def not_run(reason: str) -> Result:
 def execute(command: list[str], folder: Path, deadline: float) -> tuple[int | None, str]:
     """Return the command's exit status, or None if it had to be stopped, and its output."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            command, cwd=folder, stdout=log, stderr=log, start_new_session=True
-        )
-        while (status := process.poll()) is None and time.monotonic() < deadline:
-            if _STOP.wait(0.05):
-                break
-        if status is None:
-            os.killpg(process.pid, signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        with group(command, GRACE, cwd=folder, stdout=log, stderr=log) as process:
+            while (status := process.poll()) is None and time.monotonic() < deadline:
+                if _STOP.wait(0.05):
+                    break
         log.seek(0)
         return status, log.read()
 

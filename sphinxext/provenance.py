@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 import wrapt
 
+from opwright import events
+from opwright.emulator.news import Called
 from opwright.kernels import states
 from scripts.sources import ROOT
 from sphinxext.freshness import compiler_version
 
 if TYPE_CHECKING:
-    from opwright.kernels.watch import Run, Watcher
+    from opwright.kernels.watch import Watcher
 
 _SEEN: dict[str, set[str]] = defaultdict(set)  # for "CUDA" and "Triton"
 
@@ -25,18 +27,16 @@ def watch_gpu_kernels() -> None:
     This imports nothing itself: a page has variables to set before Triton is imported.
     """
 
-    def note(run: "Run") -> None:
-        _SEEN[run.kernel.kind] |= run.states
-
     @functools.cache
     def watcher() -> "Watcher":
-        from opwright.kernels.watch import Watcher
+        from opwright.kernels.watch import Run, Watcher
 
-        return Watcher(note)
+        events.listen(Run, lambda run: _SEEN[run.kernel.kind].update(run.states))
+        return Watcher()
 
+    events.listen(Called, lambda _: _SEEN["CUDA"].add(states.EMULATED))
     when_imported = wrapt.when_imported
     when_imported("extension_cpp")(lambda _: watcher().dispatcher("extension_cpp", ("CUDA",)))
-    when_imported("opwright.emulator.cuda.project")(lambda _: watcher().emulator())
     when_imported("triton")(lambda _: watcher().triton())
 
 

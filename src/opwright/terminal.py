@@ -3,11 +3,9 @@
 The tutorials are scripts that people download, so this has to be installed with the tool.
 """
 
-import contextlib
 import os
 import re
 import shlex
-import signal
 import site
 import subprocess
 import sys
@@ -15,6 +13,8 @@ import sysconfig
 import tempfile
 import venv
 from pathlib import Path
+
+from opwright import processes
 
 # Each must run in the terminal's own environment, whose packages the installed commands cannot see.
 _COMMANDS = {
@@ -110,21 +110,16 @@ class Terminal:
         script = f"set -e\n{commands}\npwd > {shlex.quote(str(last_folder))}"
         # Output goes to files, because a process that the commands leave behind would hold a pipe.
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-            process = subprocess.Popen(
+            with processes.group(
                 ["sh", "-c", script],
+                grace=5,
                 cwd=self.folder,
                 env=os.environ | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                start_new_session=True,
-            )
-            try:
+            ) as process:
                 status = process.wait()
-            except BaseException:  # such as Ctrl-C, which does not reach another session
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGINT)
-                raise
             if status == 0:
                 self.folder = Path(last_folder.read_text().removesuffix("\n"))
             output.seek(0)

@@ -160,13 +160,15 @@ def test_a_compiled_cpu_kernel_does_not_stand_in():
 
 def test_no_run_is_recorded_as_on_a_gpu():
     from extension_cpp import kernel_device
-    from opwright.kernels.watch import Watcher
+    from opwright import events
+    from opwright.kernels.watch import Run, Watcher
 
     copied = torch.library.custom_op(
         "watched::copy", torch.clone, mutates_args=(), device_types="cuda",
         schema="(Tensor x) -> Tensor",
     )
-    watcher = Watcher((runs := []).append)
+    events.listen(Run, (runs := []).append)
+    watcher = Watcher()
     watcher.dispatcher("watched")
     copied(torch.ones(1, device="cuda"))
     assert [(run.kernel.kind, run.states) for run in runs] == [("CUDA", {"ran on the CPU"})]

@@ -17,7 +17,9 @@ from triton.language.extra import libdevice  # noqa: E402
 from triton.language.extra.cuda.libdevice import tanh  # noqa: E402
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder  # noqa: E402
 
+from opwright import events, internals  # noqa: E402
 from opwright.emulator import far_end  # noqa: E402
+from opwright.emulator.news import Effort  # noqa: E402
 from opwright.emulator.state import STATE  # noqa: E402
 from opwright.emulator.triton import interpret  # noqa: E402
 from opwright.kernels import states, watch  # noqa: E402
@@ -47,10 +49,10 @@ def statistics(x):
 
 
 def test_an_autotuner_runs_its_first_config_once_and_caches_nothing():
-    x, before = torch.randn(3, 11), STATE.launches["Triton"]
-    with interpret():
+    x = torch.randn(3, 11)
+    with interpret(), events.collected(Effort) as efforts:
         torch.testing.assert_close(statistics(x), (x.sum(1), x.argmax(1)))
-    assert STATE.launches["Triton"] == before + 1
+    assert [(e.kind, e.launches, e.programs) for e in efforts] == [("Triton", 1, 3)]
     assert row_statistics.best_config is row_statistics.configs[0] and not row_statistics.cache
 
 
@@ -88,11 +90,13 @@ def test_a_patch_that_someone_adds_meanwhile_stays(monkeypatch):
     from torch.export import _trace
 
     name = "custom_triton_ops_decomposition_disabled"
-    monkeypatch.setattr(_trace, name, lambda: "torch's")
+    monkeypatch.setattr(internals, "is_inductor_tracing", lambda: "ours")
+    torchs = getattr(_trace, name)()
     with interpret():
         ours = getattr(_trace, name)
-        setattr(_trace, name, lambda: ("theirs", ours()))
-    assert getattr(_trace, name)() == ("theirs", "torch's")
+        monkeypatch.setattr(_trace, name, lambda: ("theirs", ours()))
+        assert getattr(_trace, name)() == ("theirs", "ours")
+    assert getattr(_trace, name)() == ("theirs", torchs)
 
 
 def test_tensors_on_another_device_are_left_to_triton():
@@ -106,12 +110,11 @@ def test_tensors_on_another_device_are_left_to_triton():
 def test_a_watch_sees_an_interpreted_launch(monkeypatch, watched_first):
     for kind in (triton.JITFunction, InterpretedFunction):
         monkeypatch.setattr(kind, "run", kind.run)  # so that the watch ends with the test
-    runs = []
     if watched_first:
-        watch.Watcher(runs.append).triton()
-    with interpret():
+        watch.Watcher().triton()
+    with interpret(), events.collected(watch.Run) as runs:
         if not watched_first:
-            watch.Watcher(runs.append).triton()
+            watch.Watcher().triton()
         statistics(torch.ones(1, 1))
     name = f"{__name__}.row_statistics"
     assert [(run.kernel.name, run.states) for run in runs] == [(name, {states.INTERPRETED})]

@@ -158,7 +158,10 @@ def test_what_a_kernel_writes():
 
 TEMPLATE = """
 import torch
-from opwright.emulator.state import STATE
+from opwright import events
+from opwright.emulator.news import Effort
+
+events.listen(Effort, (efforts := []).append)
 from opwright.emulator.triton import interpret
 
 def check():
@@ -171,7 +174,7 @@ with interpret():
     from extension_triton import ops
     check()
 check()
-assert STATE.launches["Triton"] == 1
+assert [effort.launches for effort in efforts] == [1]
 """
 
 

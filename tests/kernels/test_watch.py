@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from opwright import events
+from opwright.internals import remember_python_kernels
 from opwright.kernels import states
-from opwright.kernels.originals import remember_python_kernels
-from opwright.kernels.watch import Kernel, Watcher
+from opwright.kernels.watch import Kernel, Run, Watcher
 
 
 class OnASecondGpu(torch.Tensor):
@@ -26,10 +27,10 @@ def watched():
         library.impl("copy", lambda x: x.clone().as_subclass(OnASecondGpu), "CUDA")
         library.impl("copy", refuse, "CPU")
         library.impl("copy", torch.empty_like, "CompositeExplicitAutograd")
-        runs = []
-        watcher = Watcher(runs.append)
+        watcher = Watcher()
         watcher.dispatcher("watched")
-        yield torch.ops.watched.copy.default, runs
+        with events.collected(Run) as runs:
+            yield torch.ops.watched.copy.default, runs
         watcher._libraries.pop()._destroy()
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from opwright.auditing.internals import MODULES_THAT_START_CUDA, QUESTIONS_THAT_START_CUDA
+from opwright.internals import MODULES_THAT_START_CUDA, QUESTIONS_THAT_START_CUDA
 
 
 class _Overlay:

@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from opwright import events
 from opwright.auditing import findings
 from opwright.auditing.calls import Call
 from opwright.auditing.checks import CHECKS, Check
@@ -17,7 +18,7 @@ from opwright.auditing.checks.emulated import kernel_fault
 from opwright.auditing.discovery import discover
 from opwright.auditing.findings import Crash, Judge, Result
 from opwright.auditing.inputs.binding import bind_all
-from opwright.auditing.internals import GPU_LOST, TRITON_NEEDS_A_GPU
+from opwright.auditing.messages import GPU_LOST, TRITON_NEEDS_A_GPU
 from opwright.auditing.options import Options, check_known
 from opwright.auditing.oracles.compare import Comparer
 from opwright.auditing.report import Finding, Report
@@ -27,8 +28,30 @@ from opwright.auditing.target import resolve
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Crashed, Fault, Refused, Uncompared, Verdict, brief
 from opwright.emulator.faults import BuildError
+from opwright.emulator.news import Effort
 from opwright.emulator.session import emulate
-from opwright.emulator.state import STATE, tuning
+from opwright.emulator.state import tuning
+
+
+class Working(NamedTuple):
+    """An event: the session starts or stops calling its operator."""
+
+    session: "Session"
+    starts: bool
+
+
+class Checked(NamedTuple):
+    """An event: a check has ended. The options, and other checks, may yet change its finding."""
+
+    session: "Session"
+    result: Result
+
+
+class Judged(NamedTuple):
+    """An event: the user is given this finding."""
+
+    session: "Session"
+    finding: Finding
 
 
 class Session:
@@ -54,7 +77,6 @@ class Session:
         self.selected = [name for name in CHECKS if not self.options.left_out(name)]
 
         self.results: dict[str, Result] = {}
-        self.on_result: Callable[[Result], None] | None = None
         self.running: Check | None = None
         self.halted_by = ""
         """The check whose failure keeps all those that have not run from running."""
@@ -71,6 +93,11 @@ class Session:
         return Report(self.operator, list(map(self.finding, CHECKS)), str(torch.__version__))
 
     def finding(self, name: str) -> Finding:
+        finding = self._finding(name)
+        events.send(Judged(self, finding))
+        return finding
+
+    def _finding(self, name: str) -> Finding:
         self.start()
         reason = self.options.left_out(name)
         fatal = name == self.halted_by or (name in self.results and self.results[name].is_fatal)
@@ -134,12 +161,13 @@ class Session:
 
     def _first_calls(self) -> None:
         subject, options = self.subject, self.options
-        launches = STATE.launches.total()
         runs: list[Run] = []
+        emulated = False
         for number, sample in enumerate(subject.samples):
             subject.announce(sample)
-            run = subject.record(sample)
-            emulated = STATE.launches.total() > launches
+            with events.collected(Effort) as efforts:
+                run = subject.record(sample)
+            emulated |= any(effort.launches for effort in efforts)
             try:
                 run = run if self.target.op else discover(subject, run, options.mutates)
                 if subject.reference is not None:
@@ -166,7 +194,11 @@ class Session:
                 stack.enter_context(tuning(self._tuned))
                 return work()
 
-        return quietly(emulating)
+        events.send(Working(self, starts=True))
+        try:
+            return quietly(emulating)
+        finally:
+            events.send(Working(self, starts=False))
 
     def _result(self, name: str) -> Result:
         self.start()
@@ -222,8 +254,7 @@ class Session:
 
     def _keep(self, result: Result) -> None:
         self.results[result.finding.check] = result
-        if self.on_result:
-            self.on_result(result)
+        events.send(Checked(self, result))
 
 
 def _labelled(calls: list[Call], options: Options, is_operator: bool) -> list[Call]:

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import torch
 
-from opwright.auditing.internals import allow_tf32_in_cudnn, poisoned_memory
 from opwright.auditing.lazy_cuda import without_starting_cuda
+from opwright.internals import allow_tf32_in_cudnn, poisoned_memory
 
 T = TypeVar("T")
 

@@ -7,16 +7,25 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from opwright.auditing import internals
+from opwright import events, internals
+from opwright.auditing import messages
 from opwright.auditing.calls import Call, Changed, Outputs, cloned
-from opwright.auditing.internals import pytree
 from opwright.auditing.state import seed_everything
 from opwright.auditing.target import Target
 from opwright.auditing.verdicts import Avoided, Crashed, Fault, Refused, Verdict, brief
 from opwright.emulator.faults import BuildError, KernelFault
+from opwright.internals import pytree
 
 Step = Literal["kernel", "reference", "check"]
 """What comes next: a plain call of the operator, a call of the reference, or anything else."""
+
+
+class Stepping(NamedTuple):
+    """An event, sent before each step in case that takes the process down."""
+
+    subject: "Subject"
+    call: Call
+    step: Step
 
 
 class Run(NamedTuple):
@@ -38,8 +47,6 @@ class Subject:
         self.samples = samples
         self.reference = None if reference is None else target.adapt(reference)
         self.seed = seed
-        self.watcher: Callable[[Call, Step], None] | None = None
-        """Is told of each step before it is taken, in case that takes the process down."""
         self.avoided: set[Changed] = set()
         returns = target.schema.returns if target.op else []
         self.returns = len(returns)
@@ -86,7 +93,7 @@ class Subject:
             shown = call if _is_plain(call) else self.current
             raise Crashed(shown, RuntimeError(repr(error)), by_reference, self._calling) from error
         except Exception as error:
-            if internals.COMPILER_MISSING.search(brief(error, 2000)):
+            if messages.COMPILER_MISSING.search(brief(error, 2000)):
                 raise  # The machine failed, not the operator, and nothing was checked.
             raise self._explain(error, what, call, by_reference) from error
 
@@ -97,7 +104,7 @@ class Subject:
         crash = Crashed(
             call if plain else self.current, error, by_reference, plain and self._calling
         )
-        if internals.GPU_LOST.search(str(error)):
+        if messages.GPU_LOST.search(str(error)):
             return crash
         self._suspected = self._suspected or crash
         return Refused(what, call if plain else self.current, error)
@@ -178,7 +185,7 @@ class Subject:
 
     @contextmanager
     def _step(self, call: Call, step: Step) -> Iterator[None]:
-        plain = self.watcher and _is_plain(call)
+        plain = events.is_heard(Stepping) and _is_plain(call)
         self._tell(call if plain else self.current, step if plain or step != "kernel" else "check")
         self._calling = True
         try:
@@ -188,8 +195,7 @@ class Subject:
             self._tell(self.current, "check")
 
     def _tell(self, call: Call, step: Step) -> None:
-        if self.watcher:
-            self.watcher(call, step)
+        events.send(Stepping(self, call, step))
 
 
 def _is_plain(call: Call) -> bool:
@@ -206,7 +212,7 @@ def _kernel_fault(error: BaseException | None) -> KernelFault | None:
         return error
     if inner := _kernel_fault(error.__cause__):
         return inner
-    match = internals.EMULATOR_FAULT.search(str(error))
+    match = messages.EMULATOR_FAULT.search(str(error))
     return KernelFault(*match.groups()) if match else None  # type: ignore[arg-type]
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opwright.auditing import internals
-from opwright.auditing.internals import OpOverload, OpOverloadPacket
+from opwright import internals
+from opwright.internals import OpOverload, OpOverloadPacket
 
 STATE = "module_state"
 """The keyword under which a call holds a module's parameters and buffers."""
@@ -43,7 +43,7 @@ class Target:
         return self.op is not None and torch.Tag.nondeterministic_seeded in self.op.tags
 
     def has_kernel(self, *keys: str) -> bool:
-        return self.op is not None and internals.has_kernel(self.op, *keys)
+        return self.op is not None and internals.has_kernel(self.op.name(), *keys)
 
     def state(self) -> dict[str, Tensor]:
         return {} if self.module is None else _state_of(self.module)

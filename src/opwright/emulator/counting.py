@@ -4,9 +4,8 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from unittest import mock
 
-from opwright.emulator.state import STATE
+from opwright import events
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,5 @@ def count() -> Iterator[list[Launch]]:
     The emulator has no caches, and sees the loads and stores that the C++ compiler made of the
     source, not those that nvcc would. Triton launches, and launches that fault, are left out.
     """
-    launches: list[Launch] = []
-    with mock.patch.object(STATE, "counts", (*STATE.counts, launches)):
+    with events.collected(Launch) as launches:
         yield launches

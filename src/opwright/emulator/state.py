@@ -1,9 +1,8 @@
-"""What the CUDA side and the Triton side of the emulator share. It holds for the whole process."""
+"""The settings that the CUDA side and the Triton side share. They hold for the whole process."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -12,14 +11,7 @@ from unittest import mock
 class State:
     reverse: bool = False  # run blocks, warps and lanes from the last to the first
     far_end: bool = False  # run only the last block of each grid
-    launches: Counter[str] = field(default_factory=Counter)  # so far, of "CUDA" and of "Triton"
-    accesses: Counter[str] = field(default_factory=Counter)  # elements loaded or stored, likewise
-    programs: int = 0  # of Triton's, so far
-    counts: tuple[list[Any], ...] = ()  # the list of each `count` block that is open
     tuned: dict[Any, Any] | None = None  # see `tuning`
-    # After each call of an operator's emulated CUDA kernel, each of these gets the operator's name,
-    # its args, its kwargs and its result, and returns the result.
-    observers: list[Callable[..., Any]] = field(default_factory=list)
 
 
 STATE = State()

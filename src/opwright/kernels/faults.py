@@ -4,23 +4,24 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from opwright.kernels.watch import Run, overload
+from opwright import internals
+from opwright.internals import overload, pytree
+from opwright.kernels.watch import Run
 
 _NUMBERS = ("float", "int", "SymInt", "bool", "number", "str")
 
 
 def outputs(operator: str) -> list[str]:
     """The names of what an operator returns, and of the arguments that it writes to."""
-    schema = overload(operator)._schema
+    schema = internals.schema(overload(operator))
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     return [*_results(schema), *written]
 
 
 def numbers(operator: str) -> list[str]:
     """The names of an operator's arguments that are single numbers, flags or strings."""
-    arguments = overload(operator)._schema.arguments
+    arguments = internals.schema(overload(operator)).arguments
     return [
         a.name
         for a in arguments
@@ -30,7 +31,7 @@ def numbers(operator: str) -> list[str]:
 
 def spoil(run: Run, output: str) -> None:
     """Change every element of one output: a zero to one, and anything else to zero."""
-    schema = overload(run.kernel.name)._schema
+    schema = internals.schema(overload(run.kernel.name))
     index = _results(schema).get(output)
     if index is None:
         _spoiled(run.arguments[output])

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from _pytest.runner import runtestprotocol
 
-from opwright.auditing.report import Finding, Report
-from opwright.auditing.session import Session
+from opwright import events
+from opwright.auditing.session import Judged, Session, Working
 from opwright.emulator.cuda.operators import is_emulated
 from opwright.emulator.cuda.project import registered_names
 from opwright.kernels import faults, states
@@ -25,7 +25,7 @@ class Observer:
         self.record, self.package, self.ignored = record, package, ignored
         self.reports: list[pytest.TestReport] = []
         self._values: dict[Kernel, set[str]] = {}  # for each kernel that the current test ran
-        self._audit: Audit | None = None
+        self._audits: list[Audit] = []  # those that are calling their operators
         self._fault: tuple[Kernel, str] | None = None
         self._csrc: Path | None = None
 
@@ -34,16 +34,14 @@ class Observer:
                 importlib.import_module(package)
             except Exception as error:
                 raise pytest.UsageError(f"cannot import {package}: {error!r}") from error
-        self._watcher = Watcher(self._saw)
+        self._watcher = Watcher()
         kernels = self._watcher.dispatcher(package)
         self._watcher.emulator()
-        # The C++ template's tests say where its CUDA kernels are, which count even if not built.
-        # They do so in support.py, or in an older project in emulator.py.
-        for project in map(sys.modules.get, ("support", "emulator")):
-            if project and getattr(project, "NAMESPACE", None) == package:
-                self._csrc = Path(project.CSRC)
-                names = registered_names(project.CSRC)
-                kernels += [Kernel(f"{package}::{name}", "CUDA") for name in names]
+        # The C++ template's support.py says where its CUDA kernels are. They count, built or not.
+        if (support := sys.modules.get("support")) and vars(support).get("NAMESPACE") == package:
+            self._csrc = Path(support.CSRC)
+            names = registered_names(support.CSRC)
+            kernels += [Kernel(f"{package}::{name}", "CUDA") for name in names]
         defined = {op.name() for op in overloads(package)}
         if unknown := {kernel.name for kernel in kernels} - defined:
             raise pytest.UsageError(
@@ -58,7 +56,9 @@ class Observer:
         for kernel in kernels:
             if kernel.kind != ANY_DEVICE or kernel.name not in specific:
                 self._entry(kernel)
-        self._watch_audits()
+        events.listen(Run, self._saw)
+        events.listen(Working, self._working)
+        events.listen(Judged, self._judged)
 
     @contextlib.contextmanager
     def test(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[None]:
@@ -121,36 +121,23 @@ class Observer:
         entry.launches |= {launch.kernel.name for launch in run.launches}
         values = {f"{name}={run.arguments[name]!r}" for name in entry.numbers}
         self._values.setdefault(run.kernel, set()).update(values)
-        if self._audit:
-            self._audit.states |= run.states
+        if self._audits:
+            self._audits[-1].states |= run.states
         if self._fault and self._fault[0] == run.kernel:
             faults.spoil(run, self._fault[1])
 
-    def _watch_audits(self) -> None:
-        find, report = Session.finding, Session.report
+    def _working(self, event: Working) -> None:
+        if event.starts:
+            self._audits.append(self._audit_of(event.session))
+        else:
+            self._audits.pop()
 
-        def finding(session: Session, name: str) -> Finding:
-            with self._auditing(session) as audit:
-                result = find(session, name)
-            audit.findings[name] = asdict(result)
-            return result
+    def _judged(self, event: Judged) -> None:
+        self._audit_of(event.session).findings[event.finding.check] = asdict(event.finding)
 
-        def whole_report(session: Session) -> Report:
-            with self._auditing(session):  # it runs every check before it asks for a finding
-                return report(session)
-
-        Session.finding = finding  # type: ignore[method-assign, assignment]
-        Session.report = whole_report  # type: ignore[method-assign, assignment]
-
-    @contextlib.contextmanager
-    def _auditing(self, session: Session) -> Iterator[Audit]:
-        """Note where the kernels run inside the block, in the record of this session's audit."""
+    def _audit_of(self, session: Session) -> Audit:
         tensors = session.subject.samples[0].tensors.values()
         device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
         emulates_cuda = (session.options.emulator() or {}).get("csrc")
         key = session.operator, "emulated" if emulates_cuda else device
-        outer, self._audit = self._audit, self.record.audits.setdefault(key, Audit(*key))
-        try:
-            yield self._audit
-        finally:
-            self._audit = outer
+        return self.record.audits.setdefault(key, Audit(*key))

@@ -37,7 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.known_args_namespace.check_kernels:
-        from opwright.kernels.originals import remember_python_kernels
+        from opwright.internals import remember_python_kernels
 
         remember_python_kernels()
 

@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from opwright import internals
 from opwright.auditing.session import Session
-from opwright.kernels.watch import overload, tensors_in
+from opwright.internals import OpOverload, overload, pytree, tensors_in
 
 TARGETS: dict[str, tuple[str, int | str, int]] = {
     **{f"sm_{arch}": ("cuda", arch, 32) for arch in (75, 80, 86, 90)},
@@ -30,6 +29,8 @@ TARGETS: dict[str, tuple[str, int | str, int]] = {
 }
 # The most that one program may have, in KB.
 SHARED_MEMORY = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "gfx942": 64}
+
+Launch = tuple[Any, dict[str, Any], list[str]]  # see `internals.triton_launch`
 
 
 class Build(NamedTuple):
@@ -103,13 +104,11 @@ def _build(target: str, name: str, arguments: bytes, every_config: bool) -> list
     )
     triton.runtime.driver.set_active(driver)
     launches = _launches(overload(name), *pickle.loads(arguments))
-    return [each for launch in launches for each in _compile(launch, target, every_config)]
+    return [each for launch in launches for each in _compile(*launch, target, every_config)]
 
 
-def _launches(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.fx.Node]:
-    from functorch.compile import aot_function, make_boxed_func
-
-    nodes: list[torch.fx.Node] = []
+def _launches(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Launch]:
+    launches: list[Launch] = []
     values, structure = pytree.tree_flatten((args, kwargs))
     tensors = tensors_in(values)
 
@@ -119,33 +118,29 @@ def _launches(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         args, kwargs = pytree.tree_unflatten(replaced, structure)
         return tensors_in(op(*args, **kwargs))
 
-    def collect(graph: torch.fx.GraphModule, example_inputs: Any) -> Any:
-        nodes.extend(node for node in graph.graph.nodes if "kernel_idx" in node.kwargs)
-        return make_boxed_func(graph)
+    def collect(graph: torch.fx.Graph) -> None:
+        launches.extend(filter(None, map(internals.triton_launch, graph.nodes)))
 
     try:
-        results = aot_function(call, collect)(*tensors)
+        results = internals.with_graphs_shown(call, collect)(*tensors)
     except RuntimeError as error:
         if "no autograd formula was registered" not in str(error):
             raise
-        results = aot_function(call, collect)(*(t.detach() for t in tensors))
+        results = internals.with_graphs_shown(call, collect)(*(t.detach() for t in tensors))
     if outputs := [t for t in results if t.requires_grad]:
         torch.autograd.backward(outputs, [torch.empty_like(t) for t in outputs])
-    return nodes
+    return launches
 
 
-def _compile(launch: Any, target: str, every_config: bool) -> Iterator[Build]:
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+def _compile(
+    kernel: Any, traced: dict[str, Any], written: list[str], target: str, every_config: bool
+) -> Iterator[Build]:
     from triton.runtime import Autotuner
 
-    kernel: Any = kernel_side_table.get_kernel(launch.kwargs["kernel_idx"])
     configs: list[dict[str, Any]] = [{}]
     if isinstance(kernel, Autotuner):
         kernel, configs = kernel.fn, [config.all_kwargs() for config in kernel.configs]
-    arguments = {
-        **torch.fx.node.map_arg(launch.kwargs["kwargs"], lambda node: _on_meta(node.meta["val"])),
-        **kernel_side_table.get_constant_args(launch.kwargs["constant_args_idx"]),
-    }
+    arguments = pytree.tree_map_only(torch.Tensor, _on_meta, traced)
     pointers = [p for p in kernel.params if torch.is_tensor(arguments.get(p.name))]
     limit, needs = SHARED_MEMORY[target] * 1024, []
     for config in configs:
@@ -160,7 +155,7 @@ def _compile(launch: Any, target: str, every_config: bool) -> Iterator[Build]:
             f"{kernel.fn.__module__}.{kernel.__name__}",
             kernel.__name__,
             {p.name: given.get(p.name, p.default) for p in kernel.params if p.is_constexpr},
-            sorted(launch.kwargs["tensors_to_clone"]),
+            written,
             sorted(p.name for p in pointers if not p.is_const),
             shared,
             code[text],

@@ -1,4 +1,4 @@
-"""Stands between a caller and a kernel, and reports each run after it has happened.
+"""Stands between a caller and a kernel, and sends a `Run` event after each run.
 
 There are three ways into a kernel: PyTorch's dispatcher, the CUDA emulator, and a Triton
 launch. A watch lasts as long as the process.
@@ -11,19 +11,16 @@ import inspect
 import itertools
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils import _pytree as pytree
 
-from opwright.emulator.state import STATE
+from opwright import events, internals
+from opwright.emulator.news import Called
+from opwright.internals import OpOverload, is_fake, original, overload, tensors_in
 from opwright.kernels import states
-from opwright.kernels.originals import original
 
 DEVICE_KEYS = tuple(
     layout + device
@@ -46,30 +43,19 @@ class Run:
     kernel: Kernel
     states: set[str]
     arguments: dict[str, Any] = field(default_factory=dict)
-    result: Any = None  # the caller gets what this holds after the report
+    result: Any = None  # the caller gets what this holds once the listeners have run
     launches: list["Run"] = field(default_factory=list)  # of Triton kernels, during this run
 
 
 def overloads(namespace: str) -> list[OpOverload]:
-    names = sorted(torch._C._dispatch_get_all_op_names())
+    names = sorted(internals.operator_names())
     return [overload(name) for name in names if name.startswith(f"{namespace}::")]
 
 
-def overload(name: str) -> OpOverload:
-    namespace, _, rest = name.partition("::")
-    packet, _, variant = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), variant or "default")
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 class Watcher:
-    """Calls `report` with each run. Each method starts a watch, and returns what it knows of."""
+    """Each method starts a watch, and returns the kernels that it knows of."""
 
-    def __init__(self, report: Callable[[Run], None]) -> None:
-        self._report = report
+    def __init__(self) -> None:
         self._libraries: list[torch.library.Library] = []
         self._on_the_cpu: dict[str, Callable[..., Any]] = {}  # our stand-ins, by operator
         self._launchers: set[Kernel] = set()
@@ -81,7 +67,7 @@ class Watcher:
         kernels = []
         for op in overloads(namespace):
             for key in keys:
-                if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                if not internals.has_kernel(op.name(), key):
                     continue
                 kernel = Kernel(op.name(), key if key in DEVICE_KEYS else ANY_DEVICE)
                 call = functools.partial(self._dispatch, kernel, original(op, key))
@@ -98,19 +84,15 @@ class Watcher:
             self._register(name, "CPU", self._on_the_cpu[name])
 
     def _register(self, name: str, key: str, call: Callable[..., Any]) -> None:
-        self._libraries.append(library := torch.library.Library(name.partition("::")[0], "IMPL"))
-        taken = set(torch.library._impls)
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-            library.impl(overload(name), call, key, with_keyset=True, allow_override=True)
-        # Otherwise the next override from Python, such as the emulator's, would be refused.
-        torch.library._impls.intersection_update(taken)
+        with internals.unrecorded_kernels():  # or the emulator could not override it in turn
+            self._libraries.append(internals.override(name, key, call))
 
     def emulator(self) -> None:
-        def observe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-            run = Run(Kernel(name, "CUDA"), {states.EMULATED}, result=result)
-            return self._finish(run, args, kwargs)
+        def hear(called: Called) -> None:
+            run = Run(Kernel(called.name, "CUDA"), {states.EMULATED}, result=called.result)
+            called.result = self._finish(run, called.args, called.kwargs)
 
-        STATE.observers.append(observe)
+        events.listen(Called, hear)
 
     def triton(self, package: str = "") -> list[Kernel]:
         from triton.runtime import JITFunction, KernelInterface
@@ -142,7 +124,7 @@ class Watcher:
                 launched = Run(_triton_kernel(_source(function)), {state()})
                 if (launches := getattr(self._thread, "launches", None)) is not None:
                     launches.append(launched)  # for the operator that this thread is in
-                self._report(launched)
+                events.send(launched)
             return result
 
         launcher.run = run
@@ -171,10 +153,10 @@ class Watcher:
         return self._finish(Run(kernel, where, result=result, launches=launches), args, kw)
 
     def _finish(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        schema = overload(run.kernel.name)._schema.arguments
+        schema = internals.schema(overload(run.kernel.name)).arguments
         defaults = {argument.name: argument.default_value for argument in schema}
         run.arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        self._report(run)
+        events.send(run)
         return run.result
 
 

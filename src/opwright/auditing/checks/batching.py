@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from opwright.auditing import internals
+from opwright import internals
+from opwright.auditing import messages
 from opwright.auditing.calls import Call, Outputs
 from opwright.auditing.checks.contracts import mutation, stale_state
 from opwright.auditing.checks.declaring import check
@@ -131,5 +132,5 @@ def _falls_back(trial: Trial, call: Call, in_dims: InDims) -> bool:
         with internals.without_vmap_fallback():
             _vmapped(trial, call, in_dims, 1)
     except Refused as refusal:
-        return bool(internals.VMAP_FALLBACK.search(str(refusal.error)))
+        return bool(messages.VMAP_FALLBACK.search(str(refusal.error)))
     return False

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.auditing import internals
+from opwright import internals
+from opwright.auditing import messages
 from opwright.auditing.calls import Call, Function, Outputs, cloned
 from opwright.auditing.checks.backward import backward
 from opwright.auditing.checks.contracts import aliasing, mutation, randomness, stale_state
@@ -22,11 +23,11 @@ from opwright.auditing.checks.results import reference
 from opwright.auditing.checks.tape import backward_writes
 from opwright.auditing.inputs.layouts import contiguous, relayouts
 from opwright.auditing.inputs.values import widen
-from opwright.auditing.internals import compiler_settings
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.gradients import Pullback, pullback, with_grad
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, Verdict, brief
+from opwright.internals import compiler_settings
 
 # A compiler trusts these contracts, so breaking one of them is the cause of what it then does.
 _CONTRACTS = (
@@ -206,7 +207,7 @@ def opcheck(trial: Trial) -> str:
             except Refused as refusal:
                 refusals.append(refusal)
             needs_fake = test in ("test_faketensor", "test_aot_dispatch_dynamic")
-            untraceable = not trial.fake.exists or internals.NO_FAKE.search(brief(error, 2000))
+            untraceable = not trial.fake.exists or messages.NO_FAKE.search(brief(error, 2000))
             if not (target.builtin or (needs_fake and untraceable)):
                 mismatch = Mismatch("SUCCESS", brief(error, 400))
                 raise Failed(f"torch.library.opcheck fails {test}", call, mismatch)
@@ -232,9 +233,7 @@ def _compiled(trial: Trial, backend: str) -> str:
         except Refused as refusal:
             # Inductor's run-time assertion on an output is a broken contract, not a refusal.
             error = refusal.error
-            if isinstance(error, AssertionError) and internals.COMPILED_ASSERTION.search(
-                str(error)
-            ):
+            if isinstance(error, AssertionError) and messages.COMPILED_ASSERTION.search(str(error)):
                 seen = Mismatch("the output that the fake kernel describes", brief(error))
                 raise Failed(
                     "compiled code finds that the fake kernel is wrong", call, seen

@@ -6,7 +6,8 @@ from itertools import combinations
 
 from torch import Tensor
 
-from opwright.auditing import internals
+from opwright import internals
+from opwright.auditing import messages
 from opwright.auditing.calls import Call, memory_of
 from opwright.auditing.checks.declaring import TRAINING, check
 from opwright.auditing.checks.results import against_reference, reference
@@ -116,7 +117,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def aliasing_failure(refusal: Refused) -> Failed | None:
     """`custom_op` notices an alias itself, and raises."""
-    if not internals.ALIASED_OUTPUT.search(str(refusal.error)):
+    if not messages.ALIASED_OUTPUT.search(str(refusal.error)):
         return None
     mismatch = Mismatch("outputs in new memory", brief(refusal.error))
     return Failed("an output aliases another tensor", refusal.call, mismatch)

@@ -9,10 +9,10 @@ from opwright.auditing.checks.results import reference
 from opwright.auditing.checks.sizes import sizes
 from opwright.auditing.inputs.casts import in_float64
 from opwright.auditing.inputs.edges import Edge, Kind
-from opwright.auditing.internals import poisoned_memory
 from opwright.auditing.oracles.compare import metadata_mismatch, not_finite
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.internals import poisoned_memory
 
 _OVERFLOW = (
     "An intermediate overflows or loses its digits. Subtract the maximum before exp and the mean "

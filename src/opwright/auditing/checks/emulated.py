@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from opwright.auditing import internals
+from opwright import events
+from opwright.auditing import messages
 from opwright.auditing.calls import Call, Change
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.checks.results import against_reference, reference
@@ -19,7 +20,8 @@ from opwright.auditing.subject import named
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Fault, Mismatch, NotRun, Unsupported, Verdict
 from opwright.emulator.faults import Kind
-from opwright.emulator.state import STATE, far_end
+from opwright.emulator.news import Effort
+from opwright.emulator.state import far_end
 
 FAULT_HINTS: dict[Kind, str] = {
     "race": "Put a barrier (__syncthreads) between the two accesses, or make the update atomic.",
@@ -89,7 +91,7 @@ def _past_the_limit(call: Call) -> Iterator[None]:
 
 
 def _is_grid_limit(fault: Fault) -> bool:
-    return fault.kind == "launch" and bool(internals.GRID_LIMIT.search(fault.mismatch.actual))
+    return fault.kind == "launch" and bool(messages.GRID_LIMIT.search(fault.mismatch.actual))
 
 
 def _strided(trial: Trial, call: Call, control: Call) -> None:
@@ -158,14 +160,13 @@ class _Block(NamedTuple):
 
 
 def _last_block(trial: Trial, call: Call, backward: bool) -> _Block:
-    before = STATE.accesses.total()
-    with far_end():
+    with far_end(), events.collected(Effort) as efforts:
         result = _launch(trial, call, backward)
     rows = max(len(t) for t in call.operands.values() if t.ndim)
     # New memory of a huge size holds zeros. The inputs' last rows are the sample's, and do not.
     tensors = [*named(result).values(), *call.written.values()]
     ends = [t[-8:] for t in tensors if t.shape[:1] == (rows,) and not backward]
-    return _Block(STATE.accesses.total() - before, any(widen(end).any() for end in ends))
+    return _Block(sum(effort.accesses for effort in efforts), any(widen(end).any() for end in ends))
 
 
 def _is_right(trial: Trial, call: Call) -> bool:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.auditing import internals
+from opwright import internals
 from opwright.auditing.calls import Call, dtype_name
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.inputs.layouts import contiguous
 from opwright.auditing.inputs.resizing import resized
 from opwright.auditing.inputs.roles import extents, integers, named_as_a_size
 from opwright.auditing.inputs.survey import Survey
-from opwright.auditing.internals import pytree
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.internals import pytree
 
 
 @check(

@@ -9,11 +9,11 @@ from opwright.auditing.calls import COMPLEX, FLOATS, INDICES, Call, Change, Outp
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.inputs.layouts import contiguous, relayouts
 from opwright.auditing.inputs.values import generator, vary
-from opwright.auditing.internals import poisoned_memory
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.gradients import functional, with_grad
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.internals import poisoned_memory
 
 
 def poisoned(t: Tensor) -> Tensor:

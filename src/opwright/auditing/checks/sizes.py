@@ -12,13 +12,13 @@ from opwright.auditing.checks.results import (
     usual_mode,
 )
 from opwright.auditing.inputs.survey import GRAIN, Variant
-from opwright.auditing.internals import poisoned_memory
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.shuffling import Shuffler
 from opwright.auditing.state import several_threads
 from opwright.auditing.subject import Run
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Uncompared
+from opwright.internals import poisoned_memory
 
 
 @check(

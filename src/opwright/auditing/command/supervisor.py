@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from opwright import processes
 from opwright.auditing.report import Finding, Report
 
 SLOW_STEPS = 5
@@ -111,19 +111,10 @@ def _worker(order: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
             with contextlib.suppress(ValueError):  # Only the main thread may handle signals.
                 stack.callback(signal.signal, number, signal.signal(number, stop))
         # What the operator prints goes to stderr, so that stdout holds only the report.
-        process = subprocess.Popen(
-            [sys.executable, "-m", "opwright.auditing.command.worker", str(log)],
-            stdin=stack.enter_context(order.open("rb")),
-            stdout=2,
-            start_new_session=True,
-        )
-        try:
+        command = [sys.executable, "-m", "opwright.auditing.command.worker", str(log)]
+        stack.callback(_show, "")
+        with order.open("rb") as job, processes.group(command, stdin=job, stdout=2) as process:
             yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            _show("")
 
 
 def _describe(progress: Progress, waited: float) -> str:

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from opwright import events
 from opwright.auditing.command.cases import load_cases
 from opwright.emulator.faults import BuildError
 
 if TYPE_CHECKING:
-    from opwright.auditing.calls import Call
     from opwright.auditing.session import Session
-    from opwright.auditing.subject import Step
 
 Emit = Callable[..., None]
 
@@ -66,9 +65,17 @@ def _audit(
 ) -> bool:
     """Emit the report. Return False if the audit has to go on in a new process."""
     from opwright.auditing import findings
+    from opwright.auditing.session import Checked
+    from opwright.auditing.subject import Stepping
 
-    def announce(call: "Call", step: "Step") -> None:
-        check = session.running
+    def keep(event: Checked) -> None:
+        if event.session is session:
+            emit(result=asdict(event.result))
+
+    def announce(event: Stepping) -> None:
+        if event.subject is not session.subject:
+            return
+        call, step, check = event.call, event.step, session.running
         emit(
             operator=session.operator,
             running=check.name if check else "samples",
@@ -80,11 +87,10 @@ def _audit(
         )
 
     session.remember(map(findings.Result.from_json, earlier))
-    session.on_result = lambda result: emit(result=asdict(result))
-    session.subject.watcher = announce
-    if crash is not None:
-        session.resume_after(findings.Crash(**crash))
-    report = session.report()
+    with events.listening(Checked, keep), events.listening(Stepping, announce):
+        if crash is not None:
+            session.resume_after(findings.Crash(**crash))
+        report = session.report()
     if session.crash:
         emit(restart=asdict(session.crash))
         return False

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from opwright.auditing.calls import Call, Slot
 from opwright.auditing.inputs.roles import with_roles
-from opwright.auditing.internals import pytree
 from opwright.auditing.state import seed_everything
 from opwright.auditing.target import STATE, Target
 from opwright.auditing.verdicts import brief
+from opwright.internals import pytree
 
 MAX_ELEMENTS = 2**20
 """The most that the tensors of one input may hold together."""

@@ -16,8 +16,8 @@ from torch import Tensor
 from opwright.auditing.calls import Call, Change
 from opwright.auditing.inputs.resizing import shapes_at
 from opwright.auditing.inputs.roles import integers, named_as_a_size
-from opwright.auditing.internals import Spy, poisoned_memory, pytree
 from opwright.auditing.verdicts import NotRun
+from opwright.internals import Spy, poisoned_memory, pytree
 
 FAR = 2**31 + 2**16
 _HUGE = 2**27

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opwright import events
 from opwright.auditing.calls import Call
-from opwright.auditing.internals import Spy, pytree
 from opwright.auditing.subject import Subject
 from opwright.auditing.verdicts import Verdict
-from opwright.emulator.state import STATE
+from opwright.emulator.news import Effort
+from opwright.internals import Spy, pytree
 
 BUDGET = 2**24
 """No derived size is tried at which one call is expected to cost more."""
@@ -36,14 +37,14 @@ def work_of(subject: Subject, call: Call) -> Work:
         counts[-1] += _PER_OPERATOR + sum(t.numel() for t in made if isinstance(t, Tensor))
         return result
 
-    accesses, programs = STATE.accesses.total(), STATE.programs
-    for invoke in [subject.result] + [subject.reference_result] * bool(subject.reference):
-        live = call.copy()
-        counts.append(0)
-        with suppress(Verdict), Spy(see):
-            invoke(live)
+    with events.collected(Effort) as efforts:
+        for invoke in [subject.result] + [subject.reference_result] * bool(subject.reference):
+            live = call.copy()
+            counts.append(0)
+            with suppress(Verdict), Spy(see):
+                invoke(live)
     emulated = max(
-        _PER_EMULATED_ACCESS * (STATE.accesses.total() - accesses),
-        _PER_TRITON_PROGRAM * (STATE.programs - programs),
+        _PER_EMULATED_ACCESS * sum(effort.accesses for effort in efforts),
+        _PER_TRITON_PROGRAM * sum(effort.programs for effort in efforts),
     )
     return Work(max(*counts, call.numel, emulated), emulated)

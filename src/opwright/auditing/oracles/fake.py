@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from opwright.auditing.calls import Call
-from opwright.auditing.internals import FakeTensorMode, fake_mode, pytree
 from opwright.auditing.subject import Subject
 from opwright.auditing.verdicts import Avoided, Refused
+from opwright.internals import FakeTensorMode, fake_mode, pytree
 
 
 class Fake:

@@ -11,7 +11,7 @@ from opwright.auditing.calls import COMPLEX, FLOATS, Call, Function, Outputs, cl
 from opwright.auditing.inputs.casts import casts, in_float64
 from opwright.auditing.inputs.layouts import contiguous
 from opwright.auditing.inputs.values import generator, vary
-from opwright.auditing.internals import BROKEN_BACKWARD
+from opwright.auditing.messages import BROKEN_BACKWARD
 from opwright.auditing.oracles.slopes import weights_for
 from opwright.auditing.subject import Subject
 from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, Unsupported, brief

@@ -6,19 +6,18 @@ with the real build of the same project, nor with another version of itself.
 
 import functools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import OpOverload
 
+from opwright import events, internals
 from opwright.emulator.cuda import runtime
 from opwright.emulator.cuda.library import Library
 from opwright.emulator.faults import BuildError
-from opwright.emulator.state import STATE
-from opwright.kernels.watch import overload
+from opwright.emulator.news import Called
+from opwright.internals import OpOverload, has_kernel, overload
 
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd")
 # A private kernel's key: the public key that it serves, and a key under which to ask for it. A
@@ -34,7 +33,6 @@ _KEYS = {
 }
 _DEFINED: dict[str, torch.library.Library] = {}  # the schemas that we defined, which stay
 _SERVED: Counter[str] = Counter()
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def is_emulated(name: str) -> bool:
@@ -51,12 +49,12 @@ class Overrides:
         self._libraries: list[torch.library.Library] = []
 
     def serve(self, library: Library, with_cpu_kernels: bool) -> None:
-        for private in torch._C._dispatch_get_all_op_names():
+        for private in internals.operator_names():
             if library.suffix + "::" not in private:
                 continue
             name = private.replace(library.suffix, "")
             op = _match_schemas(name, private)
-            keys = [key for key in _KEYS if _has_kernel(private, key)]
+            keys = [key for key in _KEYS if has_kernel(private, key)]
             is_gpu_code = not {"CUDA", *_COMPOSITE}.isdisjoint(keys)
             for key in keys:
                 if key != "CPU" or with_cpu_kernels:
@@ -71,22 +69,20 @@ class Overrides:
         def refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
             raise error(name)
 
-        for name in torch._C._dispatch_get_all_op_names():
+        for name in internals.operator_names():
             if name.partition("::")[0] not in namespaces or not _schema(name):
                 continue
-            own = _has_kernel(name, "CPU")
-            if (own or not any(_has_kernel(name, key) for key in _COMPOSITE)) and (
-                name not in self.served
-            ):
+            is_composite = has_kernel(name, *_COMPOSITE) and not has_kernel(name, "CPU")
+            if not is_composite and name not in self.served:
                 self._register(name, "CPU", functools.partial(refuse, name))
 
     def close(self) -> None:
         _SERVED.subtract(self.served)
         for library in reversed(self._libraries):
-            library._destroy()
+            internals.destroy(library)
 
     def _forward(self, name: str, op: OpOverload, key: str) -> Callable[..., Any]:
-        if torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(op.name(), _parse(key)):
+        if internals.is_fallthrough(op.name(), key):
             return torch.library.fallthrough_kernel
         kernel = torch.library.get_kernel(op, _KEYS[key][1]).call_boxed
 
@@ -94,31 +90,22 @@ class Overrides:
             if key != "CUDA" and key not in _COMPOSITE:
                 return runtime.call(kernel, keys, *args, **kwargs)
             self.calls[name.partition("::")[2]] += 1
-            result = runtime.call(kernel, keys, *args, **kwargs)
-            for observe in STATE.observers if key == "CUDA" else ():
-                result = observe(name, args, kwargs, result)
-            return result
+            called = Called(name, args, kwargs, runtime.call(kernel, keys, *args, **kwargs))
+            if key == "CUDA":
+                events.send(called)
+            return called.result
 
         return run
 
     def _register(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
-        library = torch.library.Library(name.partition("::")[0], "IMPL")
-        self._libraries.append(library)
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
-
-
-def _parse(key: str) -> Any:
-    return torch._C._dispatch_key_parse(key)
+        self._libraries.append(internals.override(name, key, kernel))
 
 
 def _schema(name: str) -> str | None:
     """The operator's schema, without its name."""
-    packet, _, variant = name.partition(".")
-    try:
-        schema = str(torch._C._dispatch_find_schema_or_throw(packet, variant).schema())
-    except RuntimeError:
+    if (found := internals.current_schema(name)) is None:
         return None
+    schema = str(found)
     # `Tensor!` is printed in a form that cannot be parsed.
     return re.sub(r"\(\$\d+! -> \)", "!", schema[schema.index("(") :])
 
@@ -132,7 +119,7 @@ def _match_schemas(public: str, private: str) -> OpOverload:
                 f"the source defines {public}{ours}, but this process has {public}{theirs}. If the "
                 "package is older than its source, install it again."
             )
-        _DEFINED.pop(public)._destroy()
+        internals.destroy(_DEFINED.pop(public))
         theirs = None
     if ours and not theirs:
         _define(public, ours, overload(private).tags)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -11,9 +10,11 @@ from typing import Any
 
 import torch
 
+from opwright import events, internals
 from opwright.emulator.counting import Launch, Traffic
 from opwright.emulator.cuda import build, reports
 from opwright.emulator.faults import KernelFault, StreamWarning
+from opwright.emulator.news import Effort
 from opwright.emulator.state import STATE
 
 
@@ -54,6 +55,7 @@ class _Pending(threading.local):
 
 
 _PENDING = _Pending()
+_totals, _totals_lock = (0, 0), threading.Lock()
 _WARNINGS = {
     "differs": (RuntimeWarning, "may give another result here than on a GPU: "),
     "stream": (
@@ -84,9 +86,7 @@ def _report(*texts: bytes) -> int:
 def _counted(kernel: bytes, pointer: Any) -> None:
     counts = pointer.contents
     traffic = Traffic(*counts.loads), Traffic(*counts.stores)
-    launch = Launch(kernel.decode(), tuple(counts.grid), tuple(counts.block), *traffic)
-    for launches in STATE.counts:
-        launches.append(launch)
+    events.send(Launch(kernel.decode(), tuple(counts.grid), tuple(counts.block), *traffic))
 
 
 @functools.cache
@@ -103,17 +103,17 @@ def library() -> tuple[ctypes.CDLL, _Link]:
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call compiled code that may launch kernels."""
-    may_be_traced = "torch._dynamo" in sys.modules
-    return (_untraced_call if may_be_traced else _call)(function, args, kwargs)
+    return _call(function, args, kwargs)
 
 
+@internals.never_traced
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime, link = library()
-    link.reverse, link.far_end, link.count = STATE.reverse, STATE.far_end, bool(STATE.counts)
+    link.reverse, link.far_end, link.count = STATE.reverse, STATE.far_end, events.is_heard(Launch)
     if not _PENDING.depth:
         runtime.opwright_begin_call()
     for tensor in _behind_pointers([*args, *kwargs.values()]):
-        runtime.opwright_saw_tensor(ctypes.c_void_p(tensor._cdata))
+        runtime.opwright_saw_tensor(ctypes.c_void_p(internals.address_in_cpp(tensor)))
     _PENDING.depth += 1
     _PENDING.error = None
     try:
@@ -123,8 +123,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             raise
     finally:
         _PENDING.depth -= 1
-        STATE.launches["CUDA"] = link.launches
-        STATE.accesses["CUDA"] = link.accesses
+        events.send(_effort(link))
         error, _PENDING.error = _PENDING.error, None
         found, _PENDING.warnings = _PENDING.warnings, {}
     if error:  # also if the C++ caught it
@@ -136,7 +135,12 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return result
 
 
-_untraced_call = torch._disable_dynamo(_call)
+def _effort(link: _Link) -> Effort:
+    """What has been added to the runtime's totals since any thread last asked."""
+    global _totals
+    with _totals_lock:
+        before, _totals = _totals, (link.launches, link.accesses)
+        return Effort("CUDA", _totals[0] - before[0], _totals[1] - before[1])
 
 
 def _behind_pointers(arguments: list[Any]) -> list[torch.Tensor]:
@@ -148,5 +152,5 @@ def _behind_pointers(arguments: list[Any]) -> list[torch.Tensor]:
     tensors = [
         each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
     ]
-    dense = [t for t in tensors if torch._C._has_storage(t) and t.is_cpu and not t.is_nested]
+    dense = [t for t in tensors if internals.has_storage(t) and t.is_cpu and not t.is_nested]
     return [t for t in dense if t.data_ptr() in addresses]

@@ -6,12 +6,14 @@ import contextlib
 import importlib.util
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from opwright import events
 from opwright.emulator.faults import BuildError
+from opwright.emulator.news import Effort
 from opwright.emulator.program import running
-from opwright.emulator.state import STATE
 
 
 def add_parser(subcommands: Any) -> None:
@@ -66,6 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
         return _refuse("--pybind needs --csrc DIR")
 
     pretend()
+    launches: Counter[str] = Counter()
+    events.listen(Effort, lambda effort: launches.update({effort.kind: effort.launches}))
     running.prepare(argv, arguments.is_module)
     for name in arguments.imports:
         try:
@@ -78,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
         start(stack, arguments.csrc, [arguments.flags], arguments.pybind, arguments.reverse)
     except BuildError as error:
         return _refuse(str(error))
-    atexit.register(_say_what_ran)
+    atexit.register(_say_what_ran, launches)
     atexit.register(stack.close)
     return running.run(argv[0], arguments.is_module)
 
@@ -120,12 +124,12 @@ def _refuse(reason: str) -> int:
     return 2
 
 
-def _say_what_ran() -> None:
+def _say_what_ran(launches: Counter[str]) -> None:
     with contextlib.suppress(OSError, ValueError):  # the program may have closed it
         sys.stdout.flush()
     print(
         "opwright emulate: this program was emulated on the CPU, and nothing ran on a GPU. "
-        f"Kernel launches: {STATE.launches['CUDA']} CUDA, {STATE.launches['Triton']} Triton. "
+        f"Kernel launches: {launches['CUDA']} CUDA, {launches['Triton']} Triton. "
         "Any times that it measured are the CPU's, and mean nothing for a GPU.",
         file=sys.stderr,
     )

@@ -18,8 +18,7 @@ from opwright.emulator.cuda.operators import is_emulated
 from opwright.emulator.program import places
 from opwright.emulator.program.patching import Call, Function, replace
 from opwright.emulator.program.places import GPU, HOST
-from opwright.kernels.originals import original
-from opwright.kernels.watch import overload, tensors_in
+from opwright.internals import original, overload, tensors_in
 
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)

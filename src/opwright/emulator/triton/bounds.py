@@ -9,7 +9,6 @@ import torch
 import triton.language as tl
 
 from opwright.emulator.faults import KernelFault
-from opwright.emulator.state import STATE
 from opwright.emulator.triton.language import source_lines
 
 
@@ -46,10 +45,11 @@ class Bounds:
 
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
+        self.accesses = 0
 
     def check(self, access: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
         addresses = pointers.data.view(np.int64)
-        STATE.accesses["Triton"] += max(addresses.size, 256)  # a small one takes as long
+        self.accesses += max(addresses.size, 256)  # a small one takes as long
         if mask is not None:
             addresses = addresses[np.broadcast_to(np.asarray(mask.data, bool), addresses.shape)]
         if not addresses.size:

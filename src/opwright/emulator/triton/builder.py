@@ -1,8 +1,10 @@
 """The interpreter's operations, with each access checked and with narrow floats computed."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton.language as tl
@@ -14,7 +16,6 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpr
 from opwright.emulator.triton import libdevice
 from opwright.emulator.triton.bounds import Bounds, Pointer, spans_of
 from opwright.emulator.triton.floats import decode, encode, is_narrow
-from opwright.emulator.triton.patches import replace, wrap
 
 _ONE = np.ones(1, bool)  # the mask of a single lane
 
@@ -23,16 +24,19 @@ def install(stack: ExitStack, bounds: Bounds) -> None:
     # All of the interpreter refers to this one object, so it is its class that changes.
     stack.callback(setattr, interpreter_builder, "__class__", type(interpreter_builder))
     interpreter_builder.__class__ = Builder
-    replace(stack, interpreter_builder, "bounds", bounds)
-    for name in ("sum", "min_max"):
-        wrap(stack, interpreter.ReduceOps, name, _in_float32)
-    for name in ("cumsum", "cumprod"):
-        wrap(stack, interpreter.ScanOps, name, _in_float32)
-    if hasattr(interpreter, "_mxfp_value_handle_to_float32"):  # for tl.dot_scaled
-        wrap(stack, interpreter, "_mxfp_value_handle_to_float32", _scaled_operand)
+    stack.enter_context(mock.patch.object(interpreter_builder, "bounds", bounds, create=True))
+    reductions = [(interpreter.ReduceOps, "sum"), (interpreter.ReduceOps, "min_max")]
+    scans = [(interpreter.ScanOps, "cumsum"), (interpreter.ScanOps, "cumprod")]
+    for ops, name in reductions + scans:
+        method = functools.partialmethod(_in_float32, getattr(ops, name))
+        stack.enter_context(mock.patch.object(ops, name, method))
+    name = "_mxfp_value_handle_to_float32"  # for tl.dot_scaled
+    if convert := getattr(interpreter, name, None):
+        operand = functools.partial(_scaled_operand, convert)
+        stack.enter_context(mock.patch.object(interpreter, name, operand))
 
 
-def _in_float32(method: Callable[..., Any], ops: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_float32(ops: Any, method: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_narrow(x.dtype):
         return method(ops, x, *args, **kwargs)
     result = method(ops, x.to(tl.float32), *args, **kwargs)

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import triton.language as tl
 from triton.language.extra import libdevice as any_libdevice
@@ -19,8 +20,6 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.interpreter import interpreter_semantic as semantic
-
-from opwright.emulator.triton.patches import replace
 
 _THIS_MODULE = "_opwright_"  # its name in the rewritten source
 
@@ -47,12 +46,15 @@ def install(stack: ExitStack) -> None:
         return kernel if instance is None else types.MethodType(kernel, instance)
 
     for kind in (JITFunction, InterpretedFunction):
-        replace(stack, kind, "__call__", call)
-        replace(stack, kind, "__get__", bind)
+        stack.enter_context(mock.patch.multiple(kind, __call__=call, __get__=bind, create=True))
     for module in (tl, tl.core):
-        replace(stack, module, "range", _range)
-    # Triton 3.6 has one that fails with NumPy 2.4 and later.
-    replace(stack, tl.tensor, "__index__", lambda x: int(x.handle.data.item()))
+        stack.enter_context(mock.patch.object(module, "range", _range))
+    stack.enter_context(mock.patch.object(tl.tensor, "__index__", _index, create=True))
+
+
+def _index(x: Any) -> int:
+    """Triton 3.6 has one that fails with NumPy 2.4 and later."""
+    return int(x.handle.data.item())
 
 
 def source_lines() -> str:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton
@@ -15,11 +16,12 @@ from triton.language import core  # noqa: F401
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+from opwright import events
 from opwright.emulator.faults import KernelFault
+from opwright.emulator.news import Effort
 from opwright.emulator.state import STATE
 from opwright.emulator.triton import arguments, builder, language
 from opwright.emulator.triton.bounds import Bounds
-from opwright.emulator.triton.patches import replace
 
 GRID_LIMITS = {"x": 2**31 - 1, "y": 65_535, "z": 65_535}
 
@@ -35,16 +37,18 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     # As on a GPU, `device_assert` and the checks for overflow run only in debug mode.
     debug = bool(kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     options = dataclasses.replace(interpreter_builder.options, debug=debug, sanitize_overflow=debug)
+    bounds, programs = Bounds(kernel.__name__), 0
 
     def body() -> None:
+        nonlocal programs
         with ExitStack() as stack:
             language.install(stack)
-            builder.install(stack, Bounds(kernel.__name__))
-            replace(stack, interpreter_builder, "options", options)
+            builder.install(stack, bounds)
+            stack.enter_context(mock.patch.object(interpreter_builder, "options", options))
             values = [arguments.convert(p, given[p.name]) for p in kernel.params]
             interpreter_builder.set_grid_dim(*sizes)
             for program in _programs(sizes):
-                STATE.programs += 1
+                programs += 1
                 interpreter_builder.set_grid_idx(*program)
                 kernel(*values)
 
@@ -53,11 +57,12 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     carrier = InterpretedFunction(kernel.fn)
     carrier.rewrite = lambda: body
     with _lock, np.errstate(all="ignore"):  # a GPU does not warn about NaN either
-        STATE.launches["Triton"] += 1
         try:
             return InterpretedFunction.run(carrier, grid=(1,), warmup=False)
         except InterpreterError as wrapped:
             error = wrapped.__cause__ or wrapped
+        finally:
+            events.send(Effort("Triton", 1, bounds.accesses, programs))
     raise error
 
 

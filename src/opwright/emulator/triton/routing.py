@@ -5,17 +5,17 @@ import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
-from triton.runtime import Autotuner, JITFunction
+from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from opwright.emulator.state import STATE
 from opwright.emulator.triton.arguments import tensors_in
 from opwright.emulator.triton.language import as_jit
 from opwright.emulator.triton.launch import launch
-from opwright.emulator.triton.patches import replace, wrap
+from opwright.internals import is_fake
 
 _outside_the_graph = functools.partial(
     torch.compiler.disable,
@@ -27,9 +27,8 @@ _outside_the_graph = functools.partial(
 def install(stack: ExitStack) -> None:
     # The classes' own `run` stays. Whoever wraps it, as opwright.kernels does, can then rely on
     # JITFunction.run to mean a GPU, and on InterpretedFunction.run to mean the interpreter.
-    replace(stack, JITFunction, "__getattribute__", _jit_attribute)
-    replace(stack, InterpretedFunction, "__getattribute__", _interpreted_attribute)
-    wrap(stack, Autotuner, "run", _run_first_config)
+    for kind, get in ((JITFunction, _jit_attribute), (InterpretedFunction, _interpreted_attribute)):
+        stack.enter_context(mock.patch.object(kind, "__getattribute__", get))
 
 
 @_outside_the_graph
@@ -70,7 +69,7 @@ def _run(native: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) 
 
 
 @_outside_the_graph
-def _run_first_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_first_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_ours(args, kwargs):
         return run(tuner, *args, **kwargs)
     # With one config nothing is timed, and nothing is cached that a GPU could take for the best.

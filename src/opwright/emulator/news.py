@@ -1,0 +1,24 @@
+"""The events that the emulator sends, besides the `Launch` of counting.py."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What the emulator has just done, whether or not it found a fault."""
+
+    kind: Literal["CUDA", "Triton"]
+    launches: int
+    accesses: int  # the elements that were loaded or stored
+    programs: int = 0  # of Triton's
+
+
+@dataclass
+class Called:
+    """An operator's emulated CUDA kernel has returned."""
+
+    name: str  # such as my_ops::add.out
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any  # the caller gets what this holds once the listeners have run
