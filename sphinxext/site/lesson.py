@@ -31,7 +31,6 @@ _DOWNLOADS = (
 def setup(app: Sphinx) -> None:
     app.add_directive("opening", OpeningDirective)
     app.add_directive("cell", CellDirective)
-    app.add_directive("formerly", FormerlyDirective)
     app.connect("doctree-read", _mark_blocks)
 
 
@@ -94,16 +93,6 @@ class CellDirective(SphinxDirective):
         # notebooks.py cuts the page at these comments.
         start = raw(f"<!--cell {self.arguments[0]}-->")
         return [start, *code, *self.parse_content_to_nodes(), raw("<!--/cell-->")]
-
-
-class FormerlyDirective(SphinxDirective):
-    """`formerly:: HEADING` keeps the address of a heading that was renamed."""
-
-    required_arguments = 1
-    final_argument_whitespace = True
-
-    def run(self) -> list[nodes.Node]:
-        return [raw(f'<span class="formerly" id="{nodes.make_id(self.arguments[0])}"></span>')]
 
 
 def _mark_blocks(app: Sphinx, doctree: nodes.document) -> None:

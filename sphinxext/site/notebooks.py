@@ -20,7 +20,7 @@ from sphinxext.site import install, labels, lesson, scripts
 from sphinxext.site.addresses import Addresses
 
 _CELL = re.compile(r"<!--cell (\d+)-->.*?<!--/cell-->", re.S)
-_ONLY_FOR_THE_PAGE = ".headerlink, .formerly, .provenance, .sphx-glr-footer"
+_ONLY_FOR_THE_PAGE = ".headerlink, .provenance, .sphx-glr-footer"
 _ONLY_FOR_THE_PAGE += ", .sphx-glr-download-link-note, .opening > :nth-child(n + 7)"
 _HOW_TO_FOLLOW = (
     "The cells build on each other, so run them all, in order. The collapsed ones hold set-up, "

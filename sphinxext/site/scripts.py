@@ -9,7 +9,6 @@ from sphinxext.site import downloads, install
 from sphinxext.site.addresses import Addresses
 
 _NATIVE = re.compile(r"^# (?P<indent> *)\.\. native:: (?P<path>\S+)(?: +(?P<marker>\S+))? *$", re.M)
-_FORMERLY = re.compile(r"^# \.\. formerly:: .*\n(#\n)?|^\n\.\. formerly:: .*\n", re.M)
 _ROLE = re.compile(r":(doc|ref|term|source|get):`(?:([^`<]+?)\s*<([^`]+)>|([^`]+))`")
 
 
@@ -27,8 +26,7 @@ def make(script: Path, titles: dict[str, str], addresses: Addresses) -> str:
     setup = f"\n{how} this first::\n\n{textwrap.indent(commands, '    ')}\n"
 
     text = opening.PATTERN.sub(lambda fields: fields[0] + setup, script.read_text(), count=1)
-    text = _FORMERLY.sub("", _ROLE.sub(spell_out, text))
-    return _NATIVE.sub(_excerpt, text)
+    return _NATIVE.sub(_excerpt, _ROLE.sub(spell_out, text))
 
 
 def _excerpt(directive: re.Match[str]) -> str:

@@ -48,7 +48,7 @@ def test_the_script_has_the_tutorials_code_and_the_native_code(html, script):
     text = download(html, script.name).read_text()
     assert statements(text)[1:] == statements(script.read_text())[1:]
     assert "pip install" in ast.get_docstring(ast.parse(text))
-    assert not re.search(RAW_RST.replace(r"[\w-]+", "(native|formerly)"), text)
+    assert not re.search(RAW_RST.replace(r"[\w-]+", "native"), text)
     comments = "".join(re.sub(r"^#", "", text, flags=re.M).split())
     for code in excerpts(script):
         assert "".join(code.split()) in comments

@@ -13,8 +13,6 @@ and counting the bytes that a kernel moves.
 
 The first CUDA :term:`kernel` gave each element a thread that worked alone. A sum needs threads to
 work together, and this page shows how they do. It says at each step where the kernel ran.
-
-.. formerly:: A CUDA kernel
 """
 
 # %% hidden

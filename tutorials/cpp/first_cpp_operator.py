@@ -483,8 +483,6 @@ assert " 1 passed" in output
 # %%
 # Without a project
 # -----------------
-# .. formerly:: A quick try with load_inline
-#
 # For a quick experiment, PyTorch can compile and load the same file from a script. ``load_inline``
 # does the same with a string, and is quicker with ``no_implicit_headers=True``.
 

@@ -29,8 +29,6 @@ def show(error: Exception) -> None:
 # %%
 # An operator with its backward
 # -----------------------------
-# .. formerly:: The reference and the kernel
-#
 # :term:`Autograd <autograd>` is the part of PyTorch that computes gradients. It knows the
 # derivative of every built-in operation, but it cannot see into your :term:`kernel`, the function
 # that does your operator's work. So you supply the derivative, as a function called the
@@ -109,8 +107,6 @@ assert_close(length(*args), reference(*args))
 # %%
 # What the two functions do
 # -------------------------
-# .. formerly:: Register the gradient
-#
 # ``setup_context`` receives the operator's arguments as the tuple ``inputs``, and its result as
 # ``output``. It stores what the backward needs on ``ctx``, an object that PyTorch makes for each
 # call and later hands to the backward. Store tensors with ``ctx.save_for_backward``. Store anything

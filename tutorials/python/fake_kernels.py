@@ -108,8 +108,6 @@ assert huge_codes.shape == (1_000_000, 1_000_000) and huge_scales.shape == (1_00
 # %%
 # Compare with a reference
 # ------------------------
-# .. formerly:: The reference and the kernel
-#
 # Before you suspect a fake, make sure that the kernel is right. As on the previous page, compare it
 # with a :term:`reference`, the same computation in plain PyTorch.
 

@@ -303,8 +303,6 @@ for case in (jvp_of_jvp, jvp_of_export):
 # %%
 # The complete fix
 # ----------------
-# .. formerly:: The template's fix
-#
 # A built-in operator has neither gap, because its derivatives live inside the operator and not in
 # a wrapper. The function ``register_derivatives`` puts yours there too. It is in one Python file
 # that needs only torch. To use it on your own operator:

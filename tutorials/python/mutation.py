@@ -41,8 +41,6 @@ def compiled(function: Callable) -> Callable:
 # %%
 # An operator that writes to its argument
 # ---------------------------------------
-# .. formerly:: The reference and the kernel
-#
 # The operators on the earlier pages left their inputs alone and returned new tensors. Some
 # :term:`kernels <kernel>` instead change a tensor that the caller passes in: an optimiser updates a
 # parameter, and an attention layer adds a row to its cache. That is called :term:`mutation`, and it

@@ -26,8 +26,6 @@ torch.manual_seed(0)
 # %%
 # Pass the seed in
 # ----------------
-# .. formerly:: Better: pass the seed in
-#
 # A function is *pure* if the same arguments always give the same result, and it does nothing else.
 # PyTorch assumes that your operator is pure, apart from any write that it declares. A
 # :term:`kernel` that draws random numbers, as dropout does, breaks that assumption.

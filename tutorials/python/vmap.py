@@ -29,8 +29,6 @@ torch.manual_seed(0)
 # %%
 # What vmap does
 # --------------
-# .. formerly:: The operators and the reference
-#
 # :term:`vmap` turns a function of one sample into a function of a batch of samples.
 # ``torch.vmap(f)(batch)`` gives the same result as the loop ``torch.stack([f(x) for x in batch])``,
 # so that loop is the :term:`reference` on this page. But ``vmap`` calls ``f`` only once, and each
@@ -192,8 +190,6 @@ else:
 # %%
 # A rule for one input
 # --------------------
-# .. formerly:: A unary rule
-#
 # The ``tanh`` kernel treats every element alike, so it can run on the batch as it is. The batch
 # dimension of the result is then wherever it was in the input, which is why the rule returns
 # ``in_dims[0]``. Here the samples are the columns, and ``vmap`` stacks their results as rows.
@@ -231,8 +227,6 @@ assert_close(torch.vmap(wrong_tanh, in_dims=0)(square), torch.tanh(square))
 # %%
 # A rule for two inputs
 # ---------------------
-# .. formerly:: A binary rule
-#
 # Two arguments can have their batch dimensions in different places, and one of them may have none.
 # The rule has to line them up before it calls the operator, which takes two steps.
 #

@@ -38,8 +38,6 @@ terminal = Terminal(DEBUG="0")
 # %%
 # The mistake: one call to torch's C++ API
 # ----------------------------------------
-# .. formerly:: The reference
-#
 # It takes very little to tie a library to one torch. This function only checks an argument, but
 # ``TORCH_CHECK`` calls into torch to raise the error.
 

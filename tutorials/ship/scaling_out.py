@@ -40,8 +40,6 @@ terminal = Terminal(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "l
 # %%
 # Two processes
 # -------------
-# .. formerly:: The reference
-#
 # ``torchrun`` starts one script several times. Each process is a *rank*, and the *mesh* describes
 # them all. A ``DTensor`` is a local tensor on each rank, and a *placement* that says how those make
 # a whole:

@@ -160,8 +160,6 @@ assert not torch.allclose(leaf.grad, b + 1)
 # %%
 # Make it an operator
 # -------------------
-# .. formerly:: Two kinds of operator
-#
 # The first fault is the launcher's to fix. It must refuse what the kernel cannot do, lay out the
 # memory as the kernel expects, and choose the GPU: Triton launches on the current one, wherever the
 # tensors are.
