@@ -132,32 +132,22 @@ def build_options() -> dict:
 
 @contextlib.contextmanager
 def exclusive_build() -> Iterator[None]:
-    """Make builds take turns, because each packs whatever it finds in the same folders. The system
-    frees this kind of lock when its process ends, even if that was killed."""
-    if sys.platform == "win32" or "develop" in sys.argv:  # develop runs this file again, inside
-        yield
-        return
-    import fcntl
+    """Make builds take turns, because each packs whatever it finds in the same folders."""
+    from filelock import FileLock  # which torch depends on
 
-    folder = os.open(ROOT, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"waiting for another build in {ROOT}", file=sys.stderr, flush=True)
-            fcntl.flock(folder, fcntl.LOCK_EX)
+    (ROOT / "build").mkdir(exist_ok=True)
+    # `develop` runs this file again, inside, and would wait for itself.
+    with contextlib.nullcontext() if "develop" in sys.argv else FileLock(ROOT / "build/lock"):
         # These may hold a module that has since been deleted, or half of a killed build's work.
         for pattern in ("lib", "lib.*", "bdist.*"):
             for staging in ROOT.glob(f"build/{pattern}"):
                 shutil.rmtree(staging)
         yield
-    finally:
-        os.close(folder)
 
 
-with exclusive_build():
-    if sys.argv[-1] == "egg_info" or "sdist" in sys.argv:
-        setuptools.setup()  # Listing and packing the sources needs neither torch nor a compiler.
-    else:
-        check_tools()
+if sys.argv[-1] == "egg_info" or "sdist" in sys.argv:
+    setuptools.setup()  # Listing and packing the sources needs neither torch nor a compiler.
+else:
+    check_tools()
+    with exclusive_build():
         setuptools.setup(**build_options())

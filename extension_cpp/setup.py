@@ -139,43 +139,33 @@ def compiling() -> bool:
 
 @contextlib.contextmanager
 def exclusive_build() -> Iterator[None]:
-    """Make builds take turns, because each packs whatever it finds in the same folders. The system
-    frees this kind of lock when its process ends, even if that was killed."""
-    if sys.platform == "win32" or "develop" in sys.argv:  # develop runs this file again, inside
-        yield
-        return
-    import fcntl
+    """Make builds take turns, because each packs whatever it finds in the same folders."""
+    from filelock import FileLock  # which torch depends on
 
-    folder = os.open(ROOT, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"waiting for another build in {ROOT}", file=sys.stderr, flush=True)
-            fcntl.flock(folder, fcntl.LOCK_EX)
+    (ROOT / "build").mkdir(exist_ok=True)
+    # `develop` runs this file again, inside, and would wait for itself.
+    with contextlib.nullcontext() if "develop" in sys.argv else FileLock(ROOT / "build/lock"):
         # These may hold a module that has since been deleted, or half of a killed build's work.
         for pattern in ("lib", "lib.*", "bdist.*"):
             for staging in ROOT.glob(f"build/{pattern}"):
                 shutil.rmtree(staging)
         yield
-    finally:
-        os.close(folder)
 
 
-with exclusive_build():
-    if compiling():
-        # [setup]
-        info = prepare()
+if compiling():
+    # [setup]
+    info = prepare()
+    with exclusive_build():
         setup(
             ext_modules=libraries(with_cuda="nvcc" in info, debug=info["debug"]),
             cmdclass={"build_ext": build_command(info)},
             # The libraries use no Python API, so one wheel serves Python 3.11 and every later one.
             options={"bdist_wheel": {"py_limited_api": "cp311"}},
         )
-        # [/setup]
-        gc.freeze()  # or Python spends half a second at its exit on collecting torch's objects
-    else:
-        if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
-            toolchain.check_system()
-            toolchain.check_packages()
-        setup()
+    # [/setup]
+    gc.freeze()  # or Python spends half a second at its exit on collecting torch's objects
+else:
+    if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
+        toolchain.check_system()
+        toolchain.check_packages()
+    setup()

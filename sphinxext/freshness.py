@@ -34,7 +34,8 @@ def _environment() -> str:
     gpus = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
     settings = [os.environ.get(name) for name in _SETTINGS]
     site = ["conf.py", *(f"sphinxext/{p.name}" for p in sorted(ROOT.glob("sphinxext/*.py")))]
-    site += ["src/opwright/kernels"]  # which every footer comes from
+    footer = ["kernels", "events.py", "internals.py"]  # what every page's footer comes from
+    site += [f"src/opwright/{name}" for name in footer]
     return digest(site, sys.version, packages, compiler_version(), gpus, settings)
 
 

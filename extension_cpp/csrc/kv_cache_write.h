@@ -15,6 +15,7 @@
 #include "layout.h"
 
 namespace extension_cpp {
+namespace {  // so that the linker never mixes these up with those of a copy of this file
 
 using torch::headeronly::Float8_e4m3fn;
 
@@ -136,4 +137,5 @@ void with_cache_pointer(const Tensor& cache, Write write) {
   write(static_cast<Float8_e4m3fn*>(data));
 }
 
+}  // namespace
 }  // namespace extension_cpp

@@ -7,6 +7,7 @@
 #include "layout.h"
 
 namespace extension_cpp {
+namespace {  // so that the linker never mixes these up with those of a copy of this file
 
 constexpr const char* kMyaddOut = "extension_cpp::myadd_out";
 
@@ -56,4 +57,5 @@ void myadd_out_with(const Tensor& a, const Tensor& b, Tensor out, Add add) {
   }
 }
 
+}  // namespace
 }  // namespace extension_cpp

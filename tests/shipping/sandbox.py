@@ -12,8 +12,7 @@ import zipfile
 from pathlib import Path
 
 from opwright.cli import main
-from opwright.new import examples
-from opwright.new.project import read_plain
+from opwright.new.manifest import Template
 
 ROOT = Path(__file__).resolve().parents[2]
 QUICK = "not (slow or audit)"
@@ -106,7 +105,7 @@ def remove(project, name):
 
 
 def stems(template):
-    return list(examples.entries(read_plain(template)))
+    return sorted(Template(template).examples)
 
 
 def files(folder):

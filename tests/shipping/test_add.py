@@ -2,13 +2,14 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from sandbox import add, files, new, plain_copy, stems
 
 from opwright.cli import main
-from opwright.new import project, sources
+from opwright.new import project
 from opwright.templates import TEMPLATES, template_path
 
 all_examples = pytest.mark.parametrize(
@@ -58,16 +59,6 @@ def test_pytorchs_function_of_the_same_name_is_not_renamed(ops):
     assert "def my_norm(" in text and "F.rms_norm(" in text and "F.my_norm" not in text
 
 
-@pytest.mark.parametrize("stem", stems("cpp"))
-def test_a_copy_shares_no_definition_with_its_original(stem, tmp_path):
-    """Of two inline functions with one name, the linker would keep one for both operators."""
-    folder = new("my-ops", tmp_path / "out", examples=stem)
-    add(folder, "fancy_op", stem)
-    headers = [path for path in folder.glob("csrc/*.h") if path.stem in (stem, "fancy_op")]
-    names = [name for path in headers for name in sources.definitions(path, path.read_bytes())]
-    assert len(names) == len(set(names)) and bool(names) == bool(headers)
-
-
 def test_a_package_whose_name_holds_the_stem_keeps_it(tmp_path):
     add(new("rms-norm-ops", tmp_path / "out", examples="none"), "my_norm", "rms_norm")
     text = (tmp_path / "out/src/rms_norm_ops/ops/my_norm.py").read_text()
@@ -83,6 +74,14 @@ def test_only_the_index_changes_and_it_stays_in_order(ops, monkeypatch, capsys):
     assert re.findall(rb"from \.(\w+)", after[index]) == [b"mymul", b"pair", b"rms_norm"]
     listed = re.findall(r"^created +(.+)", capsys.readouterr().out, re.M)
     assert set(map(Path, listed)) == after.keys() - before.keys()
+
+
+def test_commands_that_overlap_lose_nothing(ops):
+    names = [f"op_no{number}" for number in range(6)]
+    with ThreadPoolExecutor(len(names)) as pool:
+        list(pool.map(lambda name: add(ops, name, "mymul"), names))
+    index = Path("src/my_ops/ops/__init__.py").read_text()
+    assert re.findall(r"from \.(\w+)", index) == ["mymul", *names, "rms_norm"]
 
 
 def test_it_copies_the_templates_example_and_not_the_users_edit_of_it(ops):

@@ -30,9 +30,9 @@ def prepare(command, folder):
     new("my-ops", folder, "triton", "none")
     if command == "update":
         (folder / "src/my_ops/_interpreter.py").unlink()
-        (folder / "setup.py").write_bytes(b"# older\n")
+        (folder / "tests/support.py").write_bytes(b"# older\n")
         fields = json.loads((folder / record.PATH).read_text())
-        fields["files"]["setup.py"] = record.digest(b"# older\n")
+        fields["files"]["tests/support.py"] = record.digest(b"# older\n")
         (folder / record.PATH).write_text(json.dumps(fields))
 
 

@@ -14,7 +14,7 @@ import yaml
 from sandbox import ROOT, git_url, new, plain_copy, stems
 
 from opwright.cli import main
-from opwright.new import examples, project
+from opwright.new import project
 from opwright.templates import TEMPLATES
 
 all_templates = pytest.mark.parametrize("template", TEMPLATES)
@@ -41,10 +41,10 @@ def test_by_default_the_cpp_template_goes_to_a_folder_of_that_name(capsys):
 @all_templates
 def test_the_new_name_is_everywhere_and_the_old_one_nowhere(template, tmp_path, capsys):
     written = files(new("my-ops", tmp_path / "a b" / "c", template))
-    assert len(written) == len(project.read(template)) + 1  # with the record
+    assert len(written) == len(project.read(template))  # the record, in place of the manifest
     for path, text in written.items():
         assert not re.search(r"extension.?(cpp|triton|aten)", f"{path}\n{text}", re.I), path
-        assert not re.search(r"(//|#) \[/?[\w-]+\]", text), f"{path} has a marker of the site"
+        assert not re.search(r"(//|#) \[/?[\w-]+\]|<!--", text), f"{path} has one of our markers"
         if path.suffix == ".py":
             ast.parse(text)
     assert tomllib.loads(written[Path("pyproject.toml")])["project"]["name"] in ("my-ops", "my_ops")
@@ -71,7 +71,7 @@ def test_exactly_what_git_would_keep_is_copied(template, tmp_path, monkeypatch):
     monkeypatch.setattr(project, "template_path", lambda _: copy)
     written = files(new(f"extension_{template}", tmp_path / "out", template))
     tracked = subprocess.check_output(["git", "ls-files"], cwd=copy, text=True).splitlines()
-    assert set(map(str, written)) == {*tracked, ".opwright.json"}
+    assert set(map(str, written)) == {*tracked, ".opwright.json"} - {"template.toml"}
 
 
 def named_in(text, template):
@@ -121,8 +121,8 @@ def test_a_wrong_choice_of_examples_is_refused(given, cause, tmp_path, capsys):
 
 @all_templates
 def test_the_readme_and_the_help_list_every_example(template, capsys):
-    lessons = examples.lessons(project.read_plain(template))
-    assert sorted(lessons) == stems(template)
+    readme = project.read(template)[Path("README.md")].decode()
+    assert sorted(set(re.findall(r"^\| `(\w+)\(", readme, re.M))) == stems(template)
     with pytest.raises(SystemExit, match="0"):
         main(["add", "--help"])
     assert named_in(capsys.readouterr().out, template) == stems(template)

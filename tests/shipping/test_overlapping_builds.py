@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 # Each Python process of a build runs this. It tells the test, through a pipe, how far it has come.
 WATCHER = """
-import fcntl, os, signal, sys
+import fcntl, itertools, os, signal, sys
 
 def tell(news):
     with open(os.environ["NEWS"], "w") as pipe:
@@ -25,16 +25,16 @@ def watch(event, arguments):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
             tell("held")
             signal.sigwait([signal.SIGUSR1])
-    if event == "fcntl.flock" and arguments[1] == fcntl.LOCK_EX:
-        tell("waiting")
+    if event == "fcntl.flock" and arguments[1] & fcntl.LOCK_EX and next(attempts) == 10:
+        tell("waiting")  # filelock tries again and again
 
+attempts = itertools.count()
 sys.addaudithook(watch)
 """
 COMMANDS = {
     "pip wheel": ["pip", "wheel", *OFFLINE, "--wheel-dir", "first", "."],
     "pip -e": ["pip", "install", "-v", *OFFLINE, "-e", "."],
     "uv": ["uv", "pip", "install", *OFFLINE, "--no-cache", "."],
-    "build": ["build", "--no-isolation", "--skip-dependency-check", "--outdir", "second"],
 }
 
 
@@ -57,10 +57,8 @@ def without_kernels(template, folder):
 @pytest.mark.parametrize(
     ("template", "command", "killed"),
     [
-        ("cpp", "pip -e", False),
+        ("cpp", "pip -e", True),
         ("aten", "uv", False),
-        ("triton", "build", False),
-        ("triton", "pip -e", True),
     ],
 )
 def test_the_second_build_waits(env, template, command, killed, tmp_path):
@@ -83,16 +81,14 @@ def test_the_second_build_waits(env, template, command, killed, tmp_path):
         finally:
             os.kill(int(process), signal.SIGKILL if killed else signal.SIGUSR1)
         first.result()
-        output = second.result()
+        second.result()
 
     assert len(list(project.glob("first/*.whl"))) == (not killed)
     for wheel in project.glob("*/*.whl"):
         modules = {str(path.relative_to(project / "src")) for path in project.glob("src/**/*.py")}
         assert modules and modules <= set(contents(wheel))
-        assert any(name.endswith(".so") for name in contents(wheel)) == (template != "triton")
+        assert any(name.endswith(".so") for name in contents(wheel))
     assert state == "waiting"
-    if command != "uv":  # which shows a build's output only if the build fails
-        assert "waiting for another build" in output
 
 
 def test_a_deleted_module_is_not_in_the_next_wheel(env, tmp_path):

@@ -11,7 +11,8 @@ from sandbox import files, new, plain_copy, update
 
 import opwright
 from opwright.cli import main
-from opwright.new import examples, project, record
+from opwright.new import project, record
+from opwright.new.manifest import Template
 from opwright.templates import TEMPLATES
 
 all_templates = pytest.mark.parametrize("template", TEMPLATES)
@@ -127,11 +128,11 @@ def test_an_older_opwright_changes_nothing(
 
 
 # `add` and `update` tell from the version alone whose support files are newer.
-SUPPORT_FILES = {"0.2.0": "f69ba36cb575899b"}
+SUPPORT_FILES = {"0.2.1": "bcc5b25138cdbcb5"}
 
 
 def test_the_version_changes_whenever_a_support_file_does():
-    support = [sorted(examples.support(project.read_plain(name)).items()) for name in TEMPLATES]
+    support = [sorted(Template(name).support.items()) for name in TEMPLATES]
     digest = hashlib.sha256(b"".join(text for files in support for _, text in files)).hexdigest()
     advice = "raise opwright.__version__, and put it in SUPPORT_FILES with the new digest"
     assert {opwright.__version__: digest[:16]} == SUPPORT_FILES, advice

@@ -1,12 +1,14 @@
 """`opwright add`: an example's files under a new stem, and the support files that they need."""
 
+import itertools
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from opwright import __version__
-from opwright.new import examples, names, project, record, sources, updating
+from opwright.new import names, project, record, sources, updating
+from opwright.new.manifest import Template, with_entry
 from opwright.new.project import Files
 from opwright.new.renaming import Renaming
 
@@ -20,27 +22,26 @@ class Addition:
 
 def plan(root: Path, made: record.Record, name: str, stem: str) -> Addition:
     """Return what to write, and note the support files among that in `made`."""
-    files, old = project.read_plain(made.template), f"extension_{made.template}"
-    examples.check_stem(files, stem, made.template)
+    original, old = Template(made.template), f"extension_{made.template}"
+    example = original.example(stem).files
     names.check_operator(name, old)
-    example = examples.files_of(files, stem)
-    renaming = Renaming(example, stem, name, old)
+    renaming = Renaming(stem, name, old)
 
     def named(files: Files) -> Files:  # last, since the package's name may hold the stem
         return project.rename(files, made.template, made.package)
 
-    copy = named({renaming.path(p): renaming.text(p, text) for p, text in example.items()})
-    index = examples.index(files)
-    ((index, entry),) = named({index: renaming.text(index, examples.entries(files)[stem])}).items()
+    copy = named({renaming.path(path): renaming.text(text) for path, text in example.items()})
+    ((index, entry),) = named({original.index: renaming.text(original.entry(stem))}).items()
     if not (root / index).is_file():
         raise ValueError(f"{root / index} is missing, and the new operator needs a line in it.")
     listed = (root / index).read_bytes()
-    support = named(examples.support(files))
+    template = Template(made.template, made.package)
+    support = template.support
     if problem := (
         _taken_file(root, copy, support)
         or _taken_operator(root, copy, made.package)
-        or (name in sources.words(index, listed) and f"{index} already uses it")
-        or _taken_word(named(example), copy, renaming, support)
+        or (name in sources.tokens(index, listed) and f"{index} already uses it")
+        or _taken_word(named(example), copy, renaming, template)
     ):
         raise ValueError(f"cannot use the name {name!r}: {problem}.")
 
@@ -59,14 +60,14 @@ def plan(root: Path, made: record.Record, name: str, stem: str) -> Addition:
     for path in edited:
         users = copy | {user: text for user, text in needed.items() if user not in edited}
         users = {p: text for p, text in users.items() if path in sources.needed({p: text}, support)}
-        if lacking := sources.lacking(users, path, needed[path], (root / path).read_bytes()):
+        if lacking := sources.lacking(users, template, path, (root / path).read_bytes()):
             raise ValueError(
                 f"the example {stem} needs {', '.join(lacking)} from {path}, which you have "
                 "edited or linked. `opwright update` shows what to merge into it."
             )
     made.note(brought)
     made.opwright = __version__
-    replaced = update.replaced | {index: examples.with_entry(listed, name, entry)}
+    replaced = update.replaced | {index: with_entry(listed, name, entry)}
     return Addition(copy | brought | update.created, replaced, edited)
 
 
@@ -96,19 +97,22 @@ def _taken_operator(root: Path, copy: Files, package: str) -> str | None:
     return None
 
 
-def _taken_word(example: Files, copy: Files, renaming: Renaming, support: Files) -> str | None:
+def _taken_word(example: Files, copy: Files, renaming: Renaming, template: Template) -> str | None:
     """Find a renamed function, class or constant whose new name already means something there."""
 
     def unqualified(path: Path, text: bytes) -> set[str]:
-        return set(re.findall(r"(?<![\w.])(?<!::)\w+", sources.code(path, text)))
+        pairs = itertools.pairwise(["", *sources.tokens(path, text)])
+        return {word for before, word in pairs if word.isidentifier() and before not in (".", "::")}
 
     for (path, text), new_path in zip(example.items(), copy, strict=True):
         present = unqualified(path, text)
         new = {renaming.word(word) for word in present if renaming.word(word) != word}
         taken = {word for word in present if renaming.word(word) == word}
         if path.suffix in project.CPP:
-            for header in sources.needed({path: text}, example | support).items():
-                taken |= {w for w in sources.definitions(*header) if renaming.word(w) == w}
+            for header, code in sources.needed({path: text}, example | template.support).items():
+                own = unqualified(header, code) if header in example else set()
+                words = own | sources.definitions(template, header)
+                taken |= {word for word in words if renaming.word(word) == word}
             taken |= set(names.CPP_GLOBALS.split())
         if both := new & taken:
             return f"{min(both)} would mean two things in {new_path}"

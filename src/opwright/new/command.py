@@ -2,14 +2,14 @@
 
 import argparse
 import functools
-import re
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opwright.new import adding, creating, examples, project, record, updating, writing
+from opwright.new import adding, creating, project, record, updating, writing
+from opwright.new.manifest import Template
 from opwright.new.project import Files
 from opwright.templates import TEMPLATES, template_path
 
@@ -23,8 +23,8 @@ class _Help(argparse.Action):
         print(parser.format_help(), end="")
         for template in TEMPLATES:
             print(f"\nthe examples of the {template} template show how to:")
-            for stem, lesson in examples.lessons(project.read_plain(template)).items():
-                print(f"  {stem:17}{lesson.replace('`', '')}")
+            for stem, example in Template(template).examples.items():
+                print(f"  {stem:17}{example.shows}")
         parser.exit()
 
 
@@ -90,11 +90,9 @@ def _new(arguments: argparse.Namespace) -> list[str]:
     made, files = creating.plan(arguments.name, arguments.template, arguments.examples or ["all"])
     project.write(files, folder)
 
-    # A template's README opens with the commands that install and test it.
-    commands = re.findall(r"^```sh\n(.*?)^```", files[creating.README].decode(), re.M | re.S)[0]
     report = [f"Wrote the package {made.package} to {folder}. Next:\n"]
     report += [f"    cd {shlex.quote(str(folder))}"] if folder.resolve() != Path.cwd() else []
-    report += [f"    {command}" for command in commands.splitlines()]
+    report += [f"    {command}" for command in Template(made.template, made.package).commands]
     report += ["\nThere, `opwright add NAME --like STEM` starts your operator from an example."]
     if made.source is None:
         report += ["For CI to use Opwright, fill in OPWRIGHT_SOURCE in .github/workflows/ci.yml."]

@@ -5,50 +5,48 @@ import re
 from pathlib import Path
 
 from opwright import __version__
-from opwright.new import examples, names, origin, project, record
+from opwright.new import names, origin, record
+from opwright.new.manifest import Template
 from opwright.new.project import Files
 
 README, LICENSE = Path("README.md"), Path("LICENSE")
-# A block of code, a row of a table, or a paragraph or item of a list.
-_PASSAGE = re.compile(rb"^```(?s:.*?)^```\n|^\|.*\n|^.+\n(?:(?!- |\||```).+\n)*", re.M)
+# What only some projects' README has. The comment names the example that a project needs for it,
+# or says `any`. It stands round a block, or in the first line of a table's row or a list's item.
+_BLOCK = re.compile(rb"^<!-- if (?P<stem>\w+) -->\n(?P<text>.*?)^<!-- end \1 -->\n", re.M | re.S)
+_ITEM = re.compile(rb"^(?P<text>.+) <!-- if (?P<stem>\w+) -->(?P<rest>.*\n(?:  .*\n)*)", re.M)
 
 
-def plan(name: str, template: str, wanted: list[str]) -> tuple[record.Record, Files]:
+def plan(name: str, kind: str, wanted: list[str]) -> tuple[record.Record, Files]:
     """Return the new project's record, and all its files."""
-    files = project.read_plain(template)
-    package = names.package_name(name, template, files)
-    stems = _chosen(files, wanted, template)
-    left_out = examples.entries(files).keys() - stems
-    files = examples.select(files, stems)
-    files[README] = _readme(files[README], stems, left_out)
-    files = project.rename(files, template, package)
+    package = names.package_name(name, kind, Template(kind).files)
+    template = Template(kind, package)
+    stems = _chosen(template, wanted)
+    files = template.select(stems)
 
-    made = record.Record(template, package, __version__, origin.source())
+    made = record.Record(kind, package, __version__, origin.source())
     made.others["examples"] = stems
-    made.note(examples.support(files))
+    made.note({path: text for path, text in template.support.items() if path in files})
     files = origin.filled_in(files, made.source)
-    files[README] += _where_opwright_is(made.source).encode()
+    files[README] = _readme(files[README], stems) + _where_opwright_is(made.source).encode()
     files[LICENSE] = _licence(files[LICENSE], package)
     return made, files | {record.PATH: made.encode()}
 
 
-def _chosen(files: Files, wanted: list[str], template: str) -> list[str]:
+def _chosen(template: Template, wanted: list[str]) -> list[str]:
     stems = sorted(set(" ".join(wanted).replace(",", " ").split()))
     if stems in (["all"], ["none"]):
-        return list(examples.entries(files)) if stems == ["all"] else []
+        return sorted(template.examples) if stems == ["all"] else []
     if not stems or {"all", "none"} & set(stems):
         raise ValueError("--examples takes either `all`, or `none`, or the stems of examples.")
-    for stem in stems:
-        examples.check_stem(files, stem, template)
     return stems
 
 
-def _readme(text: bytes, stems: list[str], left_out: set[str]) -> bytes:
-    """Drop each passage that names an example which the project lacks."""
-    if not stems:
-        text = re.sub(rb"(?ms)^## The operators\n.*?(?=^## )", b"", text)
-    lacking = {stem.encode() for stem in left_out}
-    text = _PASSAGE.sub(lambda m: b"" if lacking & set(re.findall(rb"\w+", m[0])) else m[0], text)
+def _readme(text: bytes, stems: list[str]) -> bytes:
+    def wanted(match: re.Match[bytes]) -> bool:
+        return match["stem"].decode() in stems or (match["stem"] == b"any" and bool(stems))
+
+    text = _BLOCK.sub(lambda match: match["text"] * wanted(match), text)
+    text = _ITEM.sub(lambda match: (match["text"] + match["rest"]) * wanted(match), text)
     return re.sub(rb"\n{3,}", b"\n\n", text)
 
 

@@ -1,4 +1,4 @@
-"""What a source file includes, defines and uses, judged from its text."""
+"""What a source file includes and uses, judged from its text, since the user may have edited it."""
 
 import ast
 import functools
@@ -6,42 +6,28 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from opwright.emulator.cuda.tokens import tokenize
+from opwright.new.manifest import Template
 from opwright.new.project import CPP, Files
 
-CPP_PROSE = r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"'
 _PYTHON_PROSE = r'#.*|"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"' + r"|'(?:\\.|[^'\\\n])*'"
-# clang-format indents nothing in a namespace, so a definition starts in the first column.
-_CPP_DEFINITION = re.compile(
-    r"^#define (\w+)|^(?:struct|class) (\w+)|^(?!template\b)[\w\[][^=(\n]*?[ &*](\w+)(?:\(| =)",
-    re.M,
-)
 _IMPORT = re.compile(rb"^[ \t]*((?:from \S+ )?import (?:\([^)]*\)|.*))", re.M)
 
 
-def is_support(path: Path, text: bytes) -> bool:
-    """Whether `opwright update` looks after this file. The package's `__init__.py` is such a
-    file, with or without the line that says so, because it has to match the modules it imports."""
-    return b"Support file:" in text.partition(b"\n")[0] or (
-        path.match("src/*/__init__.py") and len(path.parts) == 3
-    )
+def tokens(path: Path, text: bytes) -> list[str]:
+    """Return the file's words and signs, without what its comments and strings say."""
+    source = text.decode(errors="replace")
+    if path.suffix in CPP:  # with no `#`, a directive is read like any other line
+        return [token.text for token in tokenize(source.replace("#", " "))]
+    return re.findall(r"\w+|\S", re.sub(_PYTHON_PROSE, "", source))
 
 
-def code(path: Path, text: bytes) -> str:
-    """Return the text without its comments and strings."""
-    prose = CPP_PROSE if path.suffix in CPP else _PYTHON_PROSE
-    return re.sub(prose, "", text.decode(errors="replace"))
-
-
-def words(path: Path, text: bytes) -> set[str]:
-    return set(re.findall(r"\w+", code(path, text)))
-
-
-def definitions(path: Path, text: bytes) -> set[str]:
-    """The names that one of the template's headers or modules offers to other files."""
-    if path.suffix in CPP:
-        return {"".join(groups) for groups in _CPP_DEFINITION.findall(code(path, text))}
+def definitions(template: Template, path: Path) -> set[str]:
+    """The names that one of the template's shared headers or modules offers to other files."""
+    if path.suffix != ".py":
+        return template.defines.get(path, set())
     names = set()
-    for node in ast.parse(text).body if path.suffix == ".py" else ():
+    for node in ast.parse(template.files[path]).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)
         elif isinstance(node, ast.Assign):
@@ -61,11 +47,11 @@ def needed(users: Files, support: Files) -> Files:
     return found
 
 
-def lacking(users: Files, path: Path, new: bytes, present: bytes) -> list[str]:
-    """The names that `users` take from the file `path`, which `new` has and `present` lacks."""
+def lacking(users: Files, template: Template, path: Path, present: bytes) -> list[str]:
+    """The names that `users` take from the template's file `path`, and that `present` lacks."""
     same_language = [user for user in users if (user.suffix in CPP) == (path.suffix in CPP)]
-    used = {word for user in same_language for word in words(user, users[user])}
-    return sorted(used & definitions(path, new) - words(path, present))
+    used = {word for user in same_language for word in tokens(user, users[user])}
+    return sorted(used & definitions(template, path) - set(tokens(path, present)))
 
 
 @functools.cache

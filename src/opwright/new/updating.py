@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opwright import __version__
-from opwright.new import examples, origin, project, record, sources
+from opwright.new import origin, project, record, sources
+from opwright.new.manifest import Template
 from opwright.new.project import Files
 
 _SOURCES = ["csrc", "src", "tests"]
@@ -28,11 +29,10 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
 
     `sources_only` leaves the build and the workflow as they are.
     """
-    files = project.read_plain(made.template)
-    bare = project.rename(examples.select(files, []), made.template, made.package)
+    template = Template(made.template, made.package)
+    bare = template.select([])
     source = origin.source() or made.source
-    support = examples.support(project.rename(files, made.template, made.package))
-    support = origin.filled_in(support, source)
+    support = origin.filled_in(template.support, source)
     if sources_only:
         support = {path: text for path, text in support.items() if path.parts[0] in _SOURCES}
 
@@ -71,27 +71,30 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
         for path in [path for path in planned if record.is_linked(root, path)]:
             update.linked.append(path)
             del planned[path]
-    _hold_back(update, support, present)
+    _hold_back(update, template, present)
 
     written = update.created | update.replaced
     made.note({path: support[path] for path in written if path in support})
     made.opwright = __version__
     if not sources_only:
         made.source = source
+        # A file that the template no longer has is the user's from now on.
+        made.files = {name: digest for name, digest in made.files.items() if Path(name) in support}
     return update
 
 
-def _hold_back(update: Update, support: Files, present: Files) -> None:
+def _hold_back(update: Update, template: Template, present: Files) -> None:
     """Do not write a file that needs something new from a file that stays as it is."""
     for planned in (update.created, update.replaced):
         for path, text in planned.items():
-            for other, new in sources.needed({path: text}, support).items():
+            for other in sources.needed({path: text}, template.support):
                 if other not in (*update.edited, *update.linked, *update.waiting):
                     continue
-                if lacking := sources.lacking({path: text}, other, new, present.get(other, b"")):
+                theirs = present.get(other, b"")
+                if lacking := sources.lacking({path: text}, template, other, theirs):
                     update.waiting[path] = f"{', '.join(lacking)} from {other}"
                     del planned[path]
-                    return _hold_back(update, support, present)
+                    return _hold_back(update, template, present)
 
 
 def _difference(path: Path, theirs: bytes, ours: bytes) -> str:

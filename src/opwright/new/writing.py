@@ -1,13 +1,14 @@
 """Writes all of a command's files or none, whether an error or a signal gets in the way."""
 
+import hashlib
 import os
 import shutil
 import signal
-import sys
+import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
@@ -72,23 +73,9 @@ def _signals_held() -> Iterator[list[int]]:
             signal.raise_signal(arrived[0])
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Take turns with other commands in this project, and with its builds, which use this lock."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
+def locked(folder: Path) -> AbstractContextManager[object]:
+    """Take turns with the user's other commands in this project, and leave no file in it."""
+    from filelock import FileLock  # which torch depends on
 
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"Waiting for a build or another command in {folder}.", file=sys.stderr)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        except OSError:
-            pass  # some network file systems cannot lock a folder
-        yield
-    finally:
-        os.close(descriptor)
+    name = hashlib.sha256(os.fsencode(f"{os.path.expanduser('~')} {folder}")).hexdigest()[:20]
+    return FileLock(Path(tempfile.gettempdir(), f"opwright-{name}.lock"))
