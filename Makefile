@@ -23,14 +23,16 @@ NATIVE = find benchmarks docs extension_cpp extension_aten src tests -name build
 export TORCH_COMPILE_CACHE_KEY_TAG := make-$(shell date +%s)
 # The graphs here are small, and a pool of compile workers would import torch once more each.
 export TORCHINDUCTOR_COMPILE_THREADS ?= 1
+# Hundreds of processes import torch here. See start_python_sooner in scripts/prepare.py.
+export OPWRIGHT_COLLECT_RARELY = 1
 # Each page runs in a fork, and macOS may otherwise end a fork that uses a system framework.
 export OBJC_DISABLE_INITIALIZE_FORK_SAFETY = YES
 
-# Runs the tests that the marker expression $(2) selects in each suite of $(1). The tests of one
-# file share their builds, so they stay in one process. OpenMP's idle threads must sleep, or they
-# take the others' cores.
+# Runs the tests that the marker expression $(2) selects in each suite of $(1), with $(3) workers. The
+# tests of one file share their builds, so they stay in one process. OpenMP's idle threads must
+# sleep, or they take the others' cores.
 PYTEST = for suite in $(1); do echo "== $$suite"; \
-	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -q -n $(JOBS) --dist loadfile -m "$(2)" $$suite \
+	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -q -n $(3) --dist loadfile -m "$(2)" $$suite \
 	|| status=1; done
 
 .PHONY: help html test check lint bench matrix gpu-check serve clean environment extensions
@@ -40,7 +42,7 @@ help: ## show this list
 	@sed -n 's/^\([a-z-]*\):.* ## \(.*\)/\1:\2/p' Makefile | awk -F: '{printf "make %-10s %s\n", $$1, $$2}'
 	@echo
 	@echo "VENV=path uses an environment that you already have. USE_CUDA=0 or 1 and DEBUG=1 reach the build."
-	@echo "JOBS=8 runs the tests in that many processes."
+	@echo "JOBS=8 runs the tests in that many processes. EXHAUSTIVE=1 adds the long replays."
 
 html: extensions ## build the extensions, run the tutorials, write _build/html (PAGE=name runs one page)
 	@# Sphinx forgets a warning about a file that it does not read again, so start afresh after a failure.
@@ -51,11 +53,11 @@ html: extensions ## build the extensions, run the tutorials, write _build/html (
 # The site's build has run the templates' kernel tests and audits, provided that it was whole.
 test: override PAGE =
 test: html ## the same, then every other test
-	@status=0; $(call PYTEST,$(TEMPLATES),not (kernel or audit)); \
-	$(call PYTEST,$(SUITES),); exit $$status
+	@status=0; $(call PYTEST,$(TEMPLATES),not (kernel or audit),0); \
+	$(call PYTEST,$(SUITES),$(if $(filter 1,$(EXHAUSTIVE)),,not exhaustive),$(JOBS)); exit $$status
 
 check: lint extensions ## lint and the quick tests, with no site
-	@status=0; $(call PYTEST,$(TEMPLATES) $(SUITES),not (slow or audit)); exit $$status
+	@status=0; $(call PYTEST,$(TEMPLATES) $(SUITES),not (slow or audit),$(JOBS)); exit $$status
 
 lint: environment ## ruff, mypy, clang-format, and actionlint if it is on PATH
 	$(PY) -m ruff check .

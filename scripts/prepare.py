@@ -91,6 +91,15 @@ def hide_spaces_from_torch() -> None:
     )
 
 
+def start_python_sooner() -> None:
+    """A third of the time that it takes to import torch's compiler and exit goes to the garbage
+    collector, which finds nothing. Have it run rarely, in the processes that make starts."""
+    Path(sysconfig.get_path("purelib"), "opwright_collect_rarely.pth").write_text(
+        "import atexit, gc, os; os.environ.get('OPWRIGHT_COLLECT_RARELY') == '1' and "
+        "(gc.set_threshold(100_000), atexit.register(gc.freeze))\n"
+    )
+
+
 def build_state(folder: str) -> str:
     """Everything that an editable install depends on. Python sources are not: they are live."""
     project = ROOT / folder
@@ -110,6 +119,7 @@ def build_state(folder: str) -> str:
 
 def install_extensions(venv: Path) -> None:
     hide_spaces_from_torch()
+    start_python_sooner()
     for folder in (".", *TEMPLATES):
         name = "opwright" if folder == "." else folder
         stamp = venv / f".opwright-{name}"

@@ -20,6 +20,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from sphinx.application import Sphinx
 from sphinx.config import Config
@@ -32,6 +33,7 @@ from sphinxext import cells, computed, opening, rules
 from sphinxext.builds import fresh_builds
 from sphinxext.freshness import fingerprint
 from sphinxext.provenance import describe_run, watch_gpu_kernels
+from sphinxext.template_tests import SIDE_BY_SIDE
 
 _generate = gen_rst.generate_file_rst
 _logger = getLogger(__name__)
@@ -128,7 +130,8 @@ class _Page:
         context = multiprocessing.get_context("fork")
         self.receiver, sender = context.Pipe(duplex=False)
         self.process = context.Process(target=_run, args=(sender, self.skip, self.arguments))
-        self.process.start()
+        with mock.patch.dict(os.environ, {} if self.is_timed() else SIDE_BY_SIDE):
+            self.process.start()
         sender.close()
 
     def finish(self) -> str:

@@ -16,6 +16,7 @@ from scripts.sources import ROOT, TEMPLATES
 from sphinxext.freshness import fingerprint_of
 
 FOLDER = ROOT / "_build" / "reports"
+SIDE_BY_SIDE = {"OMP_WAIT_POLICY": "PASSIVE"}  # or idle threads spin on another process's core
 Records = dict[str, Record | None]
 """By template. None stands for the Triton template where there is no Triton."""
 
@@ -25,9 +26,9 @@ def check(project: Path, package: str, path: Path) -> Record:
     command = [sys.executable, "-m", "pytest", "-qx", "-rfE", "-m", "kernel or audit"]
     command += ["-p", "opwright.kernels.plugin", f"--check-kernels={package}"]
     path.unlink(missing_ok=True)
-    result = subprocess.run(
-        [*command, f"--kernel-record={path}"], cwd=project, capture_output=True, text=True
-    )
+    command.append(f"--kernel-record={path}")
+    environment = os.environ | SIDE_BY_SIDE
+    result = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
     if result.returncode != 0:
         cause = "is wrong" if result.returncode == 1 else "could not be tested"
         shown = result.stdout[-6000:] + result.stderr[-2000:]

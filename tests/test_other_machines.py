@@ -44,10 +44,12 @@ def test_without_nvcc_every_gpu_test_skips_and_says_why(gpu_without_nvcc):
 
 
 @pytest.mark.slow
-def test_without_nvcc_a_page_keeps_to_the_cpu(gpu_without_nvcc):
+def test_without_nvcc_a_page_keeps_to_the_cpu(gpu_without_nvcc, tmp_path):
+    text = (ROOT / "tutorials/ship/train_a_transformer.py").read_text()
+    (opening := tmp_path / "opening.py").write_text(re.match(r"(?s).*?\ndevice = [^\n]*", text)[0])
     program = "import runpy, sys, torch; assert torch.cuda.is_available()\n"
     program += "print(runpy.run_path(sys.argv[1])['device'])"
-    output = gpu_without_nvcc("-c", program, ROOT / "tutorials/ship/train_a_transformer.py")
+    output = gpu_without_nvcc("-c", program, opening)
     assert output.splitlines()[-1] == "cpu"
 
 

@@ -9,6 +9,12 @@ from opwright import audit
 from opwright.auditing.checks import CHECKS
 
 
+def assert_caught(finding):
+    """A check that crashes fails too, but has found nothing."""
+    assert finding.outcome == "failed", finding
+    assert "the check itself stopped" not in finding.message
+
+
 @pytest.mark.parametrize("name", BROKEN)
 def test_fault_is_caught(name):
     check, op, sample, reference = BROKEN[name]
@@ -16,6 +22,7 @@ def test_fault_is_caught(name):
     assert not report.ok, report
     (failure,) = report.failures
     assert failure.check == check
+    assert_caught(failure)
     assert all([failure.message, failure.hint, failure.input, failure.expected, failure.actual])
 
 
@@ -33,7 +40,7 @@ def test_fault_is_caught(name):
 )
 def test_fault_is_caught_with_a_reference_too(name):
     check, op, sample, _ = BROKEN[name]
-    assert audit(op, [sample], torch.sin, only=check).outcomes[check] == "failed"
+    assert_caught(audit(op, [sample], torch.sin, only=check)[check])
 
 
 @pytest.mark.parametrize("name", ["input kept on ctx", "slope from setup_context"])
@@ -41,7 +48,8 @@ def test_a_whole_audit_blames_only_the_fault(name):
     check, op, sample, _ = BROKEN[name]
     report = audit(op, [sample], torch.sin, ignore="forward_ad")
     assert {failure.check for failure in report.failures} <= {check, "double_backward"}
-    assert report.outcomes[check] == "failed"
+    for finding in (report[check], *report.failures):
+        assert_caught(finding)
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -49,7 +57,7 @@ def test_a_hard_fault_is_caught_and_its_repair_passes(name):
     check, faulty, sound, sample, reference = PAIRS[name]
     report = audit(faulty, [sample], reference, only=check)
     assert [failure.check for failure in report.failures] == [check], report
-    assert "the check itself stopped" not in report[check].message
+    assert_caught(report[check])
     assert audit(sound, [sample], reference, only=check).outcomes[check] == "passed"
 
 
@@ -62,7 +70,7 @@ def test_the_smallest_failing_input_is_shown():
 def test_inductor_finds_a_fake_with_wrong_strides():
     _, op, sample, _ = BROKEN["fake has wrong strides"]
     finding = audit(op, [sample], only=(), inductor=True)["inductor"]
-    assert finding.outcome == "failed", finding
+    assert_caught(finding)
     assert "strides (1, 4)" in finding.input
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from audit_operators import as_custom_op, randn
 from audit_sound import RELATED, SOUND
+from sampling import sampled
 
 from opwright import audit
 
@@ -51,8 +52,14 @@ def assert_no_alarm(report):
     assert not [f for f in report.findings if "the check itself stopped" in f.message], report
 
 
-@pytest.mark.parametrize(("op", "sample", "reference"), ATEN, ids=[str(case[0]) for case in ATEN])
-def test_aten_operator_passes(op, sample, reference):
+# One of each kind. The next test has them all.
+KINDS = "view.default mul_.Tensor mm.out nonzero.default randn.default empty_like.default"
+BY_NAME = {str(case[0]).removeprefix("aten."): case for case in ATEN}
+
+
+@pytest.mark.parametrize("name", sampled(BY_NAME, *KINDS.split()))
+def test_aten_operator_passes(name):
+    op, sample, reference = BY_NAME[name]
     report = audit(op, [sample], reference)
     assert_no_alarm(report)
     assert not [finding for finding in report.findings if finding.ignored], report

@@ -124,11 +124,13 @@ def round_to_nearest(x, dtype):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("file", SOURCES)
-def test_the_kernels_are_real_cuda(file, tmp_path):
+@pytest.mark.parametrize("files", [[*SOURCES.keys() - {"small_floats.cu"}], ["small_floats.cu"]])
+def test_the_kernels_are_real_cuda(files, tmp_path):
+    """Most of nvcc's time goes to the headers, so files share a run. One sets macros for them."""
+    (tmp_path / "all.cu").write_text("".join(f'#include "{FOLDER / f}"\n' for f in sorted(files)))
     # Both of nvcc's passes, but neither the assembler nor the host compiler.
     command = ["nvcc", "-cuda", "-arch=compute_80", "-std=c++20", *cpp_extension.COMMON_NVCC_FLAGS]
-    command += [f"-I{Path(torch.__file__).parent / 'include'}", FOLDER / file]
+    command += [f"-I{Path(torch.__file__).parent / 'include'}", "all.cu"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

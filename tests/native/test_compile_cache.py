@@ -10,6 +10,7 @@ import sys
 import nbclient
 import nbformat
 import pytest
+from sampling import sampled
 
 from scripts.sources import ROOT
 
@@ -55,7 +56,9 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-@pytest.mark.parametrize("template", ["extension_cpp", "extension_triton"])
+@pytest.mark.parametrize(
+    "template", sampled(["extension_cpp", "extension_triton"], "extension_cpp")
+)
 def test_an_edited_backward(tmp_path, template):
     if template == "extension_triton" and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
@@ -67,16 +70,17 @@ def test_an_edited_backward(tmp_path, template):
 
 
 def test_a_rebuilt_backward(tmp_path, monkeypatch):
+    """The library before the edit is the one that is installed, so only the edit is compiled."""
     unwanted = shutil.ignore_patterns("build", "*mymuladd*", "*mynormal*")
     project = shutil.copytree(ROOT / "extension_aten", tmp_path / "project", ignore=unwanted)
     listing = project / "src/extension_aten/ops.py"
     listing.write_text(re.sub(r"(?m)^my(muladd|normal):.*", "", listing.read_text()))
-    monkeypatch.setenv("DEBUG", "1")  # which compiles sooner
     program = PROGRAM.format(template="extension_aten", call="mysquare(x)")
-    for factor in (2, 5):
-        edit(project / "csrc/mysquare.cpp", ".mul(2)", f".mul({factor})")
-        run("setup.py", "build_ext", "--inplace", cwd=project)
-        assert run("-c", program, cwd=project / "src") == f"{3.0 * factor} {3.0 * factor} 1"
+    assert run("-c", program, cwd=project / "src") == "6.0 6.0 1"
+    edit(project / "csrc/mysquare.cpp", ".mul(2)", ".mul(5)")
+    monkeypatch.setenv("DEBUG", "1")  # which compiles sooner
+    run("setup.py", "build_ext", "--inplace", cwd=project)
+    assert run("-c", program, cwd=project / "src") == "15.0 15.0 1"
 
 
 # The lessons' lines, before an operator whose every step is itself, so that no C++ is compiled.

@@ -31,7 +31,8 @@ class Environment:
         lenders = site.getsitepackages()
         if only is None:
             (self.packages / "borrowed.pth").write_text("\n".join(lenders))
-        for pattern in only or ():
+            only = ["opwright_collect_rarely.pth"]
+        for pattern in only:
             for path in (path for lender in lenders for path in Path(lender).glob(pattern)):
                 if not (self.packages / path.name).exists():
                     (self.packages / path.name).symlink_to(path)

@@ -17,7 +17,7 @@ import torch, {0}
 assert {0}.ops.my_gather(torch.tensor([2.0, 3.0]), torch.tensor([1, 1]), 2).tolist() == [0, 5]
 print({0}.__file__)
 """
-COPIES = {stem: f"copy_no{i}" for i, stem in enumerate(stems("cpp")) if stem != "scatter_add"}
+COPIES = {"kv_cache_write": "copy_no0"}  # the example with the most kinds of file
 
 
 def compiled(log):
@@ -62,9 +62,22 @@ def history(env, home):
     return history
 
 
-def test_a_copy_of_each_example_passes_its_tests(history):
-    passing = re.findall(r"^tests/test_(\w+)\.py.* PASSED", history["plain pytest"], re.M)
-    assert set(passing) == {"package", "my_gather", *COPIES.values()}
+def passing(output):
+    return set(re.findall(r"^tests/test_(\w+)\.py.* PASSED", output, re.M))
+
+
+def test_the_copies_pass_their_tests(history):
+    assert passing(history["plain pytest"]) == {"package", "my_gather", *COPIES.values()}
+
+
+@pytest.mark.exhaustive
+def test_so_does_a_copy_of_each_example(tmp_path):
+    env, project = Environment(tmp_path / "env"), new("my-ops", tmp_path / "my-ops", "cpp", "none")
+    names = [f"copy_no{i}" for i, _ in enumerate(stems("cpp"))]
+    for name, stem in zip(names, stems("cpp"), strict=True):
+        add(project, name, stem)
+    env.install("-e", project, DEBUG="1")
+    assert passing(env.module("pytest", "-v", cwd=project)) == {"package", *names}
 
 
 def test_editing_a_kernel_recompiles_that_file(history):

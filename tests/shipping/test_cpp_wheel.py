@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 CUDA = "nvcc" in extension_cpp.build_info()
 needs_cuda = pytest.mark.skipif(not CUDA, reason="needs a CUDA build of torch, and its nvcc")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="make_wheel.py needs Linux")
-KEPT = ("mymul", "scatter_add")  # each further example would cost another run of nvcc
+KEPT = ("mymul",)  # each further example would cost another run of nvcc
 
 
 @pytest.fixture(scope="module")

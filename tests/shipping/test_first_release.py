@@ -2,6 +2,7 @@
 and `opwright update`. Each keeps one example, and leaves out the tests that take longest."""
 
 import pytest
+from sampling import sampled
 from sandbox import add, remove, update
 
 pytestmark = pytest.mark.slow
@@ -30,12 +31,15 @@ def test_triton(old_project, env, home):
     assert env.pytest(project, "tests/test_mymuladd.py", "-k", SHORT) > 50
 
 
-def test_aten(old_project, env, home):
-    project = old_project("old-aten", home / "old-aten", "aten")
+@pytest.mark.parametrize("commands", sampled(["update", "update and add"], "update"))
+def test_aten(commands, old_project, env, home):
+    project = old_project("old-aten", home / commands, "aten")
     for stem in ("mynormal", "mysquare"):
         remove(project, stem)
     update(project)
-    add(project, "my_cube", "mysquare")
+    tests = ["tests/test_mymuladd.py"]
+    if "add" in commands:
+        add(project, "my_cube", "mysquare")
+        tests += ["tests/test_my_cube.py"]
     env.install("-e", project, DEBUG="1")
-    tests = "tests/test_mymuladd.py", "tests/test_my_cube.py"
     assert env.pytest(project, *tests, "-k", SHORT) > 50

@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from sandbox import QUICK, add, contents, git_url, new, plain_copy, stems
+from sampling import sampled
+from sandbox import QUICK, Environment, add, contents, git_url, new, plain_copy, remove, stems
 
 pytestmark = pytest.mark.slow
 
@@ -16,23 +17,27 @@ def test_a_plain_copy_of_the_triton_template_works_from_a_git_url(env, tmp_path)
     assert env.pytest(project, "-m", f"kernel and {QUICK}", "tests/test_mymuladd.py") > 0
 
 
-def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(env, home):
-    project = plain_copy("aten", home)
-    wheel = env.wheel(project, home / "wheel", DEBUG="1")
+@pytest.mark.parametrize("examples", sampled(["one copied", "all"], "one copied"))
+def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(examples, home):
+    env, project = Environment(home / examples / "env"), plain_copy("aten", home / examples)
+    if examples != "all":  # each takes 20 seconds to compile
+        for stem in stems("aten"):
+            remove(project, stem)
+        add(project, "my_cube", "mysquare")
+    wheel = env.wheel(project, home / examples / "wheel", DEBUG="1")
     files = contents(wheel)
     assert "extension_aten/py.typed" in files
     assert [name for name in files if ".so" in name] == ["extension_aten/libextension_aten.so"]
     env.install(wheel)
-    assert env.pytest(project, "-m", QUICK) > 0
+    assert env.pytest(project, "-m", QUICK) > 1
 
 
-def test_a_copy_of_each_triton_example_passes_its_tests(env, home):
+@pytest.mark.parametrize("stem", sampled(stems("triton"), "rms_norm"))
+def test_a_copy_of_a_triton_example_passes_its_tests(stem, env, home):
     pytest.importorskip("triton", reason="this torch comes without Triton")
-    project = new("my-triton", home / "my-triton", "triton", "none")
+    project = new("my-triton", home / stem, "triton", "none")
     env.install("-e", project)
     assert env.pytest(project) == 1
-    names = [f"copy_no{i}" for i, _ in enumerate(stems("triton"))]
-    for name, stem in zip(names, stems("triton"), strict=True):
-        add(project, name, stem)
+    add(project, "copied", stem)
     output = env.module("pytest", "-v", "-k", "not float16 and not float64", cwd=project)
-    assert set(re.findall(r"^tests/test_(copy\w+)\.py.* PASSED", output, re.M)) == set(names)
+    assert re.search(r"^tests/test_copied\.py.* PASSED", output, re.M)

@@ -1,4 +1,7 @@
-"""Code that a reader copies from a page runs in a new process, with nothing else from the page."""
+"""Code that a reader copies from a page runs in a new process, with nothing else from the page.
+
+On every page, sphinxext/rules.py has already checked that such code uses no name which it lacks.
+"""
 
 import os
 import re
@@ -8,6 +11,7 @@ import sys
 
 import pytest
 from bs4 import BeautifulSoup
+from sampling import sampled
 
 from scripts.sources import ROOT
 from sphinxext.builds import fresh_builds
@@ -15,6 +19,8 @@ from sphinxext.builds import fresh_builds
 pytestmark = pytest.mark.slow
 
 PAGES = {f"course/{p.parent.name}/{p.stem}.html": p for p in sorted(ROOT.glob("tutorials/*/*.py"))}
+FINISHED = [page for page, script in PAGES.items() if "# %% finished" in script.read_text()]
+IN_PYTHON = [page for page in PAGES if re.search("/(start|python|beyond)/", page)]
 
 
 @pytest.fixture
@@ -39,13 +45,15 @@ def run(html, tmp_path):
     return run_blocks
 
 
-@pytest.mark.parametrize("page", [k for k, v in PAGES.items() if "# %% finished" in v.read_text()])
+@pytest.mark.parametrize(
+    "page", sampled(FINISHED, "course/python/autograd.html", "course/cpp/kv_cache.html")
+)
 def test_the_finished_block_runs_alone(run, page):
     _, output = run(page, ".finished pre")
     assert output.strip()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if re.search("/(start|python|beyond)/", p)])
+@pytest.mark.parametrize("page", sampled(IN_PYTHON, "course/python/first_operator.html"))
 def test_the_blocks_with_a_copy_button_run_in_order(run, page):
     _, output = run(page, ":not(.literal-block-wrapper) > .highlight-python:not(.no-copy) pre")
     assert output.strip()

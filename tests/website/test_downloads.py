@@ -16,6 +16,7 @@ import nbformat
 import pytest
 import torch
 from markdown_it import MarkdownIt
+from sampling import sampled
 
 from scripts.sources import ROOT
 from sphinxext.native import excerpt
@@ -113,7 +114,12 @@ def test_the_source_archive_is_the_project(html):
     assert packed <= {*files, "PKG-INFO"}
 
 
-def test_a_notebooks_first_cell_installs_from_the_site(origin, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "template", sampled(["extension_triton", "extension_cpp"], "extension_triton")
+)
+def test_a_notebooks_first_cell_installs_from_the_site(origin, tmp_path, monkeypatch, template):
+    if template == "extension_triton":
+        pytest.importorskip("triton", reason="this torch comes without Triton")
     # An environment that has torch and Jupyter, but nothing of ours.
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
@@ -127,15 +133,16 @@ def test_a_notebooks_first_cell_installs_from_the_site(origin, tmp_path, monkeyp
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
-    needs = ["torch", "opwright", "derivatives.py", "extension_cpp"]
+    needs = ["torch", "opwright", "derivatives.py", template]
     first = install.notebook_cell(needs, {"repository": "", "site": origin})
-    use = """import derivatives, extension_cpp, opwright, torch
-print(extension_cpp.ops.mymuladd(torch.ones(1), torch.ones(1), 2.0).item())
-print(derivatives.__file__, extension_cpp.__file__, opwright.template_path("aten"), sep="\\n")"""
+    use = f"""import derivatives, {template}, opwright, torch
+print({template}.ops.mymuladd(torch.ones(1), torch.ones(1), 2.0).item())
+print(derivatives.__file__, {template}.__file__, opwright.template_path("aten"), sep="\\n")"""
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [first, use])))
     client = nbclient.NotebookClient(notebook, timeout=600)
     client.create_kernel_manager().kernel_spec.argv[0] = str(venv / "bin/python")
     monkeypatch.setenv("USE_CUDA", "0")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("DEBUG", "1")  # which compiles sooner
     client.execute(cwd=tmp_path)
 

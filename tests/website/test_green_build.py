@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sampling import sampled
 
 from scripts.sources import ROOT, is_leftover
 
@@ -176,12 +177,14 @@ def test_packages_are_reached_by_a_path_without_a_space(built):
     assert " " not in subprocess.check_output(command, text=True)
 
 
-def test_nothing_runs_again_unless_asked(built):
-    passed, output, ran = built.make()
-    assert (passed, ran) == (True, [])
+@pytest.mark.parametrize("page", sampled(["plain", ""], "plain"))
+def test_nothing_runs_again_unless_asked(built, page):
+    passed, output, ran = built.make(f"PAGE={page}")
+    assert (passed, ran) == (True, page.split())
     assert "Building extension" not in output
-    passed, _, ran = built.make("PAGE=plain")
-    assert (passed, ran) == (True, ["plain"])
+
+
+def test_an_unknown_page_is_refused(built):
     passed, output, _ = built.make("PAGE=nonsense")
     assert not passed
     assert "PAGE=nonsense is none of: plain, kernel" in output
@@ -190,18 +193,32 @@ def test_nothing_runs_again_unless_asked(built):
 def test_a_missing_marker_fails_as_any_warning_does_and_is_not_forgotten(built):
     with built.edited("index.md", "# Probe", "# Probe\n\n```{native} conf.py absent\n```"):
         for _ in range(2):
-            passed, output, _ = built.make()
-            assert not passed
+            passed, output, ran = built.make()
+            assert (passed, ran) == (False, [])
             assert "has the marker [absent] 0 times" in output, output
 
 
-def test_a_wrong_backward_fails_despite_inductors_cache(built):
-    with built.edited("extension_cpp/src/extension_cpp/ops/mymuladd.py", "grad * b", "grad + b"):
+def test_a_page_that_breaks_a_rule_fails_before_it_runs(built):
+    with built.edited("tutorials/start/plain.py", "# %% finished", "# %%"):
+        passed, output, ran = built.make()
+    assert (passed, ran) == (False, [])
+    assert "plain.py breaks the rules in docs/writing.md" in output
+
+
+def test_a_crash_fails_and_so_does_a_wrong_backward_despite_inductors_cache(built):
+    with (
+        built.edited(
+            "tutorials/start/plain.py", "import torch", "import os; os.abort()\nimport torch"
+        ),
+        built.edited("extension_cpp/src/extension_cpp/ops/mymuladd.py", "grad * b", "grad + b"),
+    ):
         passed, output, ran = built.make()
     assert (passed, ran) == (False, ["kernel"])
+    assert "tutorials/start/plain.py failed" in output
     assert "AssertionError: wrong gradient" in output
 
 
+# These two come last, so that no other test pays for building the right sources again.
 def test_a_wrong_cuda_kernel_fails_without_nvcc_or_a_gpu(built):
     with (
         built.edited("sphinxext/computed.py", "REPORTS = ()", 'REPORTS = ("kernels",)'),
@@ -213,21 +230,6 @@ def test_a_wrong_cuda_kernel_fails_without_nvcc_or_a_gpu(built):
     assert "emulated" in output
 
 
-def test_a_page_that_breaks_a_rule_fails_before_it_runs(built):
-    with built.edited("tutorials/start/plain.py", "# %% finished", "# %%"):
-        passed, output, ran = built.make()
-    assert (passed, ran) == (False, [])
-    assert "plain.py breaks the rules in docs/writing.md" in output
-
-
-def test_a_page_that_crashes_fails(built):
-    with built.edited("tutorials/start/plain.py", "import torch", "import os, torch; os.abort()"):
-        passed, output, _ = built.make()
-    assert not passed
-    assert "tutorials/start/plain.py failed" in output
-
-
-# Last, so that no other test pays for building the right header again.
 def test_a_wrong_header_fails(built):
     with built.edited(
         "extension_cpp/csrc/cpu/elementwise.h", "lanes.load(y + i)", "lanes.load(x + i)"

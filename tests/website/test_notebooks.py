@@ -6,6 +6,7 @@ import re
 import nbclient
 import nbformat
 import pytest
+from sampling import sampled
 
 from scripts.sources import ROOT
 from sphinxext import cells
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPTS = sorted(ROOT.glob("tutorials/*/*.py"))
 WITH_PYTHON = [script for script in SCRIPTS if any(cell.shown for cell in cells.read(script))]
+REPLAYS = sampled(WITH_PYTHON, "first_operator", "triton_rms_norm", name=lambda path: path.stem)
 
 
 def read(html, script):
@@ -32,7 +34,7 @@ def test_a_notebook_of_terminal_steps_holds_what_the_build_ran(html, script):
     assert [re.sub(r"\A# @title .*\n", "", cell.source) for cell in code] == ran
 
 
-@pytest.mark.parametrize("script", WITH_PYTHON, ids=lambda p: p.stem)
+@pytest.mark.parametrize("script", REPLAYS, ids=lambda p: p.stem)
 def test_every_cell_runs_twice_and_again_after_the_whole_notebook(
     html, tmp_path, monkeypatch, script
 ):

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -35,14 +33,17 @@ def complaint(project):
     return str(error.value)
 
 
-def test_an_out_kernel_that_ignores_its_mean(copy_of, monkeypatch):
-    project = copy_of("extension_aten", "*mymuladd*", "*mysquare*")
-    edit(project / "src/extension_aten/ops.py", "_ops.mymuladd.default", "None")
-    edit(project / "src/extension_aten/ops.py", "_ops.mysquare.default", "None")
-    edit(project / "csrc/mynormal.cpp", "draw(out, mean,", "draw(out, 0,")
-    monkeypatch.setenv("DEBUG", "1")
-    build = [sys.executable, "setup.py", "build_ext", "--inplace"]
-    subprocess.run(build, cwd=project, check=True, capture_output=True)
+IGNORES_ITS_MEAN = """
+@torch.library.impl("extension_aten::mynormal.out", "CPU")
+def _(mean, std, size, *, generator=None, out):
+    return out.resize_(size).normal_(0, std, generator=generator)
+"""
+
+
+def test_an_out_kernel_that_ignores_its_mean(copy_of):
+    project = copy_of("extension_aten", "test_mymuladd.py")
+    with (project / "src/extension_aten/ops.py").open("a") as file:
+        file.write(IGNORES_ITS_MEAN)
     text = complaint(project)
     assert "A kernel of extension_aten is wrong" in text
     assert "test_mynormal.py::test_result" in text
@@ -72,4 +73,7 @@ def test_kernels_without_a_test(copy_of, monkeypatch):
 def test_an_overload_without_an_audit(copy_of):
     project = copy_of("extension_aten")
     edit(project / "tests/test_mynormal.py", "test_audit_of_out =", "no_test =")
+    edit(
+        project / "tests/support.py", "**options\n", '**options, only="reference"\n'
+    )  # it is quick
     assert "audits extension_aten::mynormal.out." in complaint(project)

@@ -15,12 +15,25 @@ from scripts.sources import ROOT
 TESTS = Path(__file__).parent
 
 
+# Each instruction set adds up a row in its own order, so the last bits show which one ran.
+LAST_BITS = """
+import hashlib, torch, extension_cpp
+x = (torch.arange(64 * 1000) * 7919 % 10007).view(64, 1000) / 1024
+bits = hashlib.sha256(extension_cpp.ops.rms_norm(x, torch.ones(1000)).numpy()).hexdigest()
+"""
+
+
 @pytest.mark.slow
 def test_baseline_instruction_set():
-    command = [sys.executable, "-m", "pytest", "-qxs", "-m", "kernel and not (emulated or gpu)"]
+    program = LAST_BITS + "import pytest; print(bits); raise SystemExit(pytest.main())"
+    command = [sys.executable, "-c", program, "-qxs", "-m", "kernel and not (emulated or gpu)"]
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
     result = subprocess.run([*command, TESTS], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+    exec(LAST_BITS, here := {})
+    has_a_wider_set = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert (result.stdout.split()[0] != here["bits"]) == has_a_wider_set
 
 
 def test_cuda_kernels_are_registered_if_they_were_built():

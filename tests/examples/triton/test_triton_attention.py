@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import triton
 from contract import TRANSFORMS, Module
 from helpers import LAYOUTS, all_dtypes, all_layouts, leaves
+from sampling import sampled
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -275,10 +276,16 @@ def build(compiler, target, dtype, *sizes, causal=True):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [
-        *((t, dtype) for t in ("sm_80", "sm_86") for dtype in (torch.float32, torch.float64)),
-        *((t, torch.bfloat16) for t in NOT_T4),
-    ],
+    sampled(
+        [
+            *((t, dtype) for t in ("sm_80", "sm_86") for dtype in (torch.float32, torch.float64)),
+            *((t, torch.bfloat16) for t in NOT_T4),
+        ],
+        ("sm_80", torch.float64),
+        ("sm_86", torch.float32),
+        ("sm_86", torch.bfloat16),
+        name=tuple,
+    ),
     ids=str,
 )
 def test_the_widest_heads_fit_in_shared_memory(compiler, target, dtype):
