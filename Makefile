@@ -24,7 +24,7 @@ export TORCH_COMPILE_CACHE_KEY_TAG := make-$(shell date +%s)
 # The graphs here are small, and a pool of compile workers would import torch once more each.
 export TORCHINDUCTOR_COMPILE_THREADS ?= 1
 # Hundreds of processes import torch here. See start_python_sooner in scripts/prepare.py.
-export OPWRIGHT_COLLECT_RARELY = 1
+html test check: export OPWRIGHT_COLLECT_RARELY = 1
 # Each page runs in a fork, and macOS may otherwise end a fork that uses a system framework.
 export OBJC_DISABLE_INITIALIZE_FORK_SAFETY = YES
 
@@ -52,7 +52,7 @@ html: extensions ## build the extensions, run the tutorials, write _build/html (
 
 # The site's build has run the templates' kernel tests and audits, provided that it was whole.
 test: override PAGE =
-test: html ## the same, then every other test
+test: html ## the same, then the other tests
 	@status=0; $(call PYTEST,$(TEMPLATES),not (kernel or audit),0); \
 	$(call PYTEST,$(SUITES),$(if $(filter 1,$(EXHAUSTIVE)),,not exhaustive),$(JOBS)); exit $$status
 

@@ -120,7 +120,6 @@ def prepare() -> dict[str, Any]:
         "torch": toolchain.check_packages(),
         "compiler": toolchain.find_compiler(),
         "debug": bool(toolchain.flag("DEBUG")),
-        "sources": digests(),
     }
     toolchain.find_ninja()
     cuda = toolchain.find_cuda() if sources("cuda/*.cu") else "there are no CUDA sources"
@@ -153,16 +152,17 @@ def exclusive_build() -> Iterator[None]:
 
 
 if compiling():
-    # [setup]
     info = prepare()
     with exclusive_build():
+        info["sources"] = digests()
+        # [setup]
         setup(
             ext_modules=libraries(with_cuda="nvcc" in info, debug=info["debug"]),
             cmdclass={"build_ext": build_command(info)},
             # The libraries use no Python API, so one wheel serves Python 3.11 and every later one.
             options={"bdist_wheel": {"py_limited_api": "cp311"}},
         )
-    # [/setup]
+        # [/setup]
     gc.freeze()  # or Python spends half a second at its exit on collecting torch's objects
 else:
     if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything

@@ -7,7 +7,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from sphinx_gallery.py_source_parser import remove_config_comments, split_code_and_text_blocks
@@ -59,7 +59,12 @@ class Cell:
 
 def read(script: Path) -> list[Cell]:
     """Return one cell for each of Sphinx-Gallery's blocks. The first is the docstring."""
-    lines = script.read_text().splitlines()
+    return list(_read(script, script.read_text()))
+
+
+@cache  # the site asks once for each cell that it shows
+def _read(script: Path, text: str) -> list[Cell]:
+    lines = text.splitlines()
     cells = []
     files: dict[str, str] = {}
     for block in split_code_and_text_blocks(script)[1]:

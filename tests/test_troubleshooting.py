@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sampling import sampled
 from troubleshooting import building, compiling, derivatives, operators, shipping, templates  # noqa: F401
 from troubleshooting.entries import ERRORS, ROOT, SYMPTOMS, text_of
 
@@ -92,7 +93,7 @@ def test_a_gpu_message_is_in_the_library_that_would_give_it(heading):
     assert any(map(holds, sorted(libraries, key=lambda path: Path(path).stat().st_size)))
 
 
-@pytest.mark.parametrize("heading", ERRORS)
+@pytest.mark.parametrize("heading", sampled(ERRORS, *list(ERRORS)[::5]))
 def test_search_puts_the_entry_first_for_the_real_error(heading, real_error, search):
     whole = real_error(heading).replace("extension_cpp", "my_ops")
     lines = [

@@ -85,6 +85,7 @@ class Terminal:
 
         With `fails`, the commands must fail, and the exception or error that they end with is
         added. With `keep`, only what that regular expression matches is printed, each text once.
+        A process that they leave running is stopped when they end.
         Commands that end in another folder run only once, since they cannot start from there.
         """
         if commands in self._moves:

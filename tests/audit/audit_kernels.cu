@@ -1,6 +1,9 @@
 // Kernels for test_emulated.py. A flag that is false plants a fault.
+#include <ATen/core/Tensor.h>
 #include <ATen/cuda/CUDAContext.h>
-#include <torch/extension.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/utils/pybind.h>  // torch/extension.h takes three times as long to compile
 
 __global__ void row_sum_kernel(const float* x, float* out, int64_t width, bool waits) {
   __shared__ float partial[32];
@@ -13,9 +16,9 @@ __global__ void row_sum_kernel(const float* x, float* out, int64_t width, bool w
   out[blockIdx.x] = sum;
 }
 
-torch::Tensor row_sum(torch::Tensor x, bool waits) {
+at::Tensor row_sum(at::Tensor x, bool waits) {
   x = x.contiguous();
-  auto out = torch::empty({x.size(0)}, x.options());
+  auto out = at::empty({x.size(0)}, x.options());
   if (x.size(0) == 0) return out;
   row_sum_kernel<<<x.size(0), 32, 0, at::cuda::getCurrentCUDAStream()>>>(
       x.data_ptr<float>(), out.data_ptr<float>(), x.size(1), waits);
@@ -28,9 +31,9 @@ __global__ void twice_kernel(const float* x, float* out, Count count) {
   if (i < count) out[i] = 2 * x[i];
 }
 
-torch::Tensor twice(torch::Tensor x, bool wide_index, bool wide_count, bool dense) {
+at::Tensor twice(at::Tensor x, bool wide_index, bool wide_count, bool dense) {
   if (dense) x = x.contiguous();
-  auto out = torch::empty(x.sizes(), x.options());
+  auto out = at::empty(x.sizes(), x.options());
   if (x.numel() == 0) return out;
   const auto launch = [&](auto kernel) {
     kernel<<<(x.numel() + 255) / 256, 256, 0, at::cuda::getCurrentCUDAStream()>>>(
@@ -57,10 +60,10 @@ __global__ void scatter_kernel(const float* src, const int64_t* index, float* ou
   }
 }
 
-torch::Tensor scatter(torch::Tensor src, torch::Tensor index, int64_t size, bool atomic) {
+at::Tensor scatter(at::Tensor src, at::Tensor index, int64_t size, bool atomic) {
   TORCH_CHECK(index.size(0) == src.size(0), "expected an index for each row");
   src = src.contiguous(), index = index.contiguous();
-  auto out = torch::zeros({size, src.size(1)}, src.options());
+  auto out = at::zeros({size, src.size(1)}, src.options());
   if (src.numel() == 0) return out;
   scatter_kernel<<<src.size(0), 32, 0, at::cuda::getCurrentCUDAStream()>>>(
       src.data_ptr<float>(), index.data_ptr<int64_t>(), out.data_ptr<float>(), src.size(1), atomic);

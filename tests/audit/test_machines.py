@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from sampling import sampled
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +43,7 @@ assert torch._dynamo.convert_frame.torch is torch
 """
 
 
-@pytest.mark.parametrize("driver", ["working", "too old"])
+@pytest.mark.parametrize("driver", sampled(["working", "too old"], "working"))
 def test_a_cpu_audit_leaves_cuda_alone(driver):
     result = subprocess.run([sys.executable, "-c", PROGRAM, driver], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -78,7 +78,7 @@ def test_aten_operator_passes_as_a_custom_one(op, sample, reference):
     assert report.outcomes["fake"] == "passed"
 
 
-@pytest.mark.parametrize("with_reference", [False, True])
+@pytest.mark.parametrize("with_reference", sampled([False, True], "True"))
 @pytest.mark.parametrize("name", RELATED)
 def test_relations_between_arguments_are_kept(name, with_reference):
     op, sample, reference, broken = RELATED[name]

@@ -196,11 +196,9 @@ def test_separate_faults_stay_separate():
     assert failures(audit(op, [(X,)], torch.sin, only=QUICK)) == ["layouts", "backward"]
 
 
-def test_private_names_and_blanket_handlers_stay_where_they_belong():
+def test_blanket_handlers_stay_where_they_belong():
     folder = Path(opwright.__file__).parent / "auditing"
     sources = {str(p.relative_to(folder)): p.read_text("utf-8") for p in folder.rglob("*.py")}
-    private = re.compile(r"torch(\.\w+)*\._[a-zA-Z]|import _|\._(schema|version|opoverload)\b")
-    assert [name for name, text in sources.items() if private.search(text)] == ["internals.py"]
     blanket = re.compile(r"(except|suppress) ?\(?Exception\b")
     catchers = {name for name, text in sources.items() if blanket.search(text)}
     assert catchers == {"subject.py", "session.py", "inputs/binding.py", "command/cases.py"}

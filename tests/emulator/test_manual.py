@@ -27,6 +27,7 @@ def test_the_wrong_program_gives_the_report_that_is_shown(tmp_path):
     assert " ".join(shown.split()) in " ".join(result.stderr.split())
 
 
+@pytest.mark.exhaustive
 def test_the_fix(tmp_path):
     wrong, right, output = re.search(r"Replace `(.*)` with `(.*)`, .*\n`(.*?)`", PAGE).groups()
     result = emulated(COUNT.replace(wrong, right), tmp_path)

@@ -9,7 +9,8 @@ from unittest import mock
 import launches
 import pytest
 import torch
-from helpers import LAYOUTS, all_dtypes, assert_matches
+from helpers import DTYPES, LAYOUTS, assert_matches
+from sampling import sampled
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from triton.runtime import Autotuner
@@ -119,7 +120,7 @@ class Triton:
             self.function(*self.inputs((2, 3)))
 
     @pytest.mark.slow
-    @all_dtypes
+    @pytest.mark.parametrize("dtype", sampled(DTYPES, "torch.bfloat16", "torch.float64"), ids=str)
     def test_sm_90_in_every_config(self, compiler, dtype):
         for shape in self.aligned_shapes:
             specs = self.specs(shape, dtype)
@@ -136,7 +137,7 @@ class Triton:
                     assert not re.search(r"\.f32|approx", build.assembly), f"{where} loses bits"
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("target", sorted(set(TARGETS) - {"sm_90"}))
+    @pytest.mark.parametrize("target", sampled(sorted(set(TARGETS) - {"sm_90"}), "gfx942"))
     def test_bfloat16_on_the_other_targets(self, compiler, target):
         specs = self.specs(self.aligned_shapes[0], torch.bfloat16)
         builds = compiler.build(self.op, specs, self.constants, target)

@@ -69,6 +69,16 @@ def test_an_edited_backward(tmp_path, template):
     assert run("-c", program, cwd=tmp_path) == "15.0 15.0 1"
 
 
+def test_another_library_gives_another_key(tmp_path):
+    package = shutil.copytree(ROOT / "extension_aten/src", tmp_path / "src") / "extension_aten"
+    program = "import torch, extension_aten; print(torch.compiler.config.cache_key_tag)"
+    before = run("-c", program, cwd=package.parent)
+    with (package / "libextension_aten.so").open("ab") as library:
+        library.write(b"\0")
+    assert before and run("-c", program, cwd=package.parent) not in ("", before)
+
+
+@pytest.mark.exhaustive
 def test_a_rebuilt_backward(tmp_path, monkeypatch):
     """The library before the edit is the one that is installed, so only the edit is compiled."""
     unwanted = shutil.ignore_patterns("build", "*mymuladd*", "*mynormal*")
@@ -103,6 +113,7 @@ print(int(x.grad))
 """
 
 
+@pytest.mark.exhaustive
 def test_the_lessons_remedy_in_a_script(tmp_path):
     for factor in "23":
         (tmp_path / "mine.py").write_text(ONE_FILE.replace("FACTOR", factor) + TRAIN)

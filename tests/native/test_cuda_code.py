@@ -72,7 +72,12 @@ def compiled(stem: str, architecture: str = "sm_90") -> list[Kernel]:
 
 @needs_nvcc
 @pytest.mark.parametrize(
-    ("stem", "architecture"), [("mymuladd", "sm_90"), ("rms_norm", "sm_90"), ("rms_norm", "sm_80")]
+    ("stem", "architecture"),
+    [
+        ("mymuladd", "sm_90"),
+        ("rms_norm", "sm_90"),
+        pytest.param("rms_norm", "sm_80", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_no_spills(stem: str, architecture: str) -> None:
     assert {kernel.stack_bytes for kernel in compiled(stem, architecture)} == {0}

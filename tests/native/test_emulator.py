@@ -24,15 +24,18 @@ def emulate(csrc, reverse=False, few_blocks=True):
     return emulator.emulate(csrc, reverse=reverse, flags=flags, namespaces=["extension_cpp"])
 
 
+def replace(path, old, new):
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+
+
 @pytest.fixture
 def plant(tmp_path):
     def edit(file, old, new, keep="mymul.cu"):
         csrc = shutil.copytree(CSRC, tmp_path / "csrc")
         for source in set(csrc.glob("cuda/*.cu")) - set(csrc.glob(f"cuda/{keep}")):
             source.unlink()
-        text = (csrc / "cuda" / file).read_text()
-        assert text.count(old) == 1
-        (csrc / "cuda" / file).write_text(text.replace(old, new))
+        replace(csrc / "cuda" / file, old, new)
         return csrc
 
     return edit
@@ -54,28 +57,19 @@ def test_a_missing_barrier_is_a_race(plant):
             ops.rms_norm(torch.randn(1, 1024), torch.randn(1024))
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "kind"),
-    [
-        ("if (tail < n)", "if (tail <= n)", "out_of_bounds"),
-        ("if (aligned(x, y, z))", "if (true)", "misaligned"),
-    ],
-)
-def test_a_bad_access(plant, old, new, kind):
-    csrc = plant("elementwise.cuh", old, new)
-    with emulate(csrc), pytest.raises(KernelFault, match=f"^{kind}"):
-        ops.mymul(torch.ones(38)[1:], torch.ones(37))
-
-
-def test_an_offset_of_32_bits(plant):
-    csrc = plant("elementwise.cuh", "for (int64_t i = thread * N;", "for (int i = thread * N;")
-    a = torch.empty(2**32, dtype=torch.float16)
-    with (
-        emulate(csrc, few_blocks=False),
-        far_end(),
-        pytest.raises(KernelFault, match="32-bit index has overflowed"),
-    ):
-        ops.mymul(a, a)
+def test_three_bad_accesses(plant):
+    """They share a build, and each call reaches only one of them."""
+    csrc = plant("elementwise.cuh", "if (tail < n)", "if (tail <= n)")
+    replace(csrc / "cuda/elementwise.cuh", "if (aligned(x, y, z))", "if (true)")
+    replace(csrc / "cuda/elementwise.cuh", "(int64_t i = thread * N;", "(int i = thread * N;")
+    huge = torch.empty(2**32, dtype=torch.float16)
+    with emulate(csrc, few_blocks=False):
+        with pytest.raises(KernelFault, match="^out_of_bounds"):
+            ops.mymul(torch.ones(37), torch.ones(37))
+        with pytest.raises(KernelFault, match="^misaligned"):
+            ops.mymul(torch.ones(38)[1:], torch.ones(37))
+        with far_end(), pytest.raises(KernelFault, match="32-bit index has overflowed"):
+            ops.mymul(huge, huge)
 
 
 def test_inline_ptx_stops_only_the_operators_of_its_file(plant):

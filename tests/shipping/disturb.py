@@ -26,7 +26,8 @@ def disturb(step):
 
     def watch(event, given):
         changing = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
-        if changing or (event == "open" and given[2] & os.O_CREAT):
+        changing |= event == "open" and bool(given[2] & os.O_CREAT)
+        if changing and str(given[0]).startswith(str(Path(start).parent)):  # the lock is elsewhere
             now = next(steps)
             if how == "error" and now == step and event != "os.remove":
                 raise OSError(errno.ENOSPC, "No space left on device")

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from sandbox import add, files, new, plain_copy, stems
 
 from opwright.cli import main
@@ -82,6 +83,14 @@ def test_commands_that_overlap_lose_nothing(ops):
         list(pool.map(lambda name: add(ops, name, "mymul"), names))
     index = Path("src/my_ops/ops/__init__.py").read_text()
     assert re.findall(r"from \.(\w+)", index) == ["mymul", *names, "rms_norm"]
+
+
+def test_it_waits_for_a_build(ops):
+    with ThreadPoolExecutor(1) as pool, FileLock("build/lock"):
+        adding = pool.submit(add, ops, "pair", "mymul")
+        with pytest.raises(TimeoutError):
+            adding.result(timeout=1)
+    adding.result()
 
 
 def test_it_copies_the_templates_example_and_not_the_users_edit_of_it(ops):

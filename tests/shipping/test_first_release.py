@@ -1,8 +1,10 @@
 """A project that the first release made still builds and passes its own tests after `opwright add`
-and `opwright update`. Each keeps one example, and leaves out the tests that take longest."""
+and `opwright update`. Each keeps one example, and leaves out the tests that take longest.
+
+`make test` builds one template's project. test_update.py compares the files of all three.
+"""
 
 import pytest
-from sampling import sampled
 from sandbox import add, remove, update
 
 pytestmark = pytest.mark.slow
@@ -23,6 +25,7 @@ def test_cpp(old_project, env, home):
     assert env.pytest(project, "-k", SHORT) > 100
 
 
+@pytest.mark.exhaustive
 def test_triton(old_project, env, home):
     pytest.importorskip("triton", reason="this torch comes without Triton")
     project = old_project("old-triton", home / "old-triton", "triton")
@@ -31,15 +34,13 @@ def test_triton(old_project, env, home):
     assert env.pytest(project, "tests/test_mymuladd.py", "-k", SHORT) > 50
 
 
-@pytest.mark.parametrize("commands", sampled(["update", "update and add"], "update"))
-def test_aten(commands, old_project, env, home):
-    project = old_project("old-aten", home / commands, "aten")
+@pytest.mark.exhaustive
+def test_aten(old_project, env, home):
+    project = old_project("old-aten", home / "old-aten", "aten")
     for stem in ("mynormal", "mysquare"):
         remove(project, stem)
     update(project)
-    tests = ["tests/test_mymuladd.py"]
-    if "add" in commands:
-        add(project, "my_cube", "mysquare")
-        tests += ["tests/test_my_cube.py"]
+    add(project, "my_cube", "mysquare")
     env.install("-e", project, DEBUG="1")
+    tests = "tests/test_mymuladd.py", "tests/test_my_cube.py"
     assert env.pytest(project, *tests, "-k", SHORT) > 50

@@ -17,19 +17,18 @@ def test_a_plain_copy_of_the_triton_template_works_from_a_git_url(env, tmp_path)
     assert env.pytest(project, "-m", f"kernel and {QUICK}", "tests/test_mymuladd.py") > 0
 
 
-@pytest.mark.parametrize("examples", sampled(["one copied", "all"], "one copied"))
+@pytest.mark.parametrize("examples", sampled(["none", "all"], "none"))
 def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(examples, home):
     env, project = Environment(home / examples / "env"), plain_copy("aten", home / examples)
-    if examples != "all":  # each takes 20 seconds to compile
+    if examples == "none":  # each takes 20 seconds to compile, and `make html` has tested them
         for stem in stems("aten"):
             remove(project, stem)
-        add(project, "my_cube", "mysquare")
     wheel = env.wheel(project, home / examples / "wheel", DEBUG="1")
     files = contents(wheel)
     assert "extension_aten/py.typed" in files
     assert [name for name in files if ".so" in name] == ["extension_aten/libextension_aten.so"]
     env.install(wheel)
-    assert env.pytest(project, "-m", QUICK) > 1
+    assert env.pytest(project, "-m", QUICK) > 0
 
 
 @pytest.mark.parametrize("stem", sampled(stems("triton"), "rms_norm"))

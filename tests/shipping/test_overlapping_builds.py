@@ -35,6 +35,7 @@ COMMANDS = {
     "pip wheel": ["pip", "wheel", *OFFLINE, "--wheel-dir", "first", "."],
     "pip -e": ["pip", "install", "-v", *OFFLINE, "-e", "."],
     "uv": ["uv", "pip", "install", *OFFLINE, "--no-cache", "."],
+    "build": ["build", "--wheel", "--no-isolation", "--skip-dependency-check", "-o", "second"],
 }
 
 
@@ -58,6 +59,8 @@ def without_kernels(template, folder):
     ("template", "command", "killed"),
     [
         ("cpp", "pip -e", True),
+        pytest.param("cpp", "pip -e", False, marks=pytest.mark.exhaustive),
+        pytest.param("cpp", "build", False, marks=pytest.mark.exhaustive),
         ("aten", "uv", False),
     ],
 )

@@ -22,7 +22,7 @@ class Example:
 
 
 class Template:
-    """With `package`, it has that name in place of its own."""
+    """One template. If `package` is given, that replaces the template's name in all its files."""
 
     def __init__(self, name: str, package: str | None = None) -> None:
         self.name = name

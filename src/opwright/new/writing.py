@@ -8,7 +8,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
@@ -73,9 +73,12 @@ def _signals_held() -> Iterator[list[int]]:
             signal.raise_signal(arrived[0])
 
 
-def locked(folder: Path) -> AbstractContextManager[object]:
-    """Take turns with the user's other commands in this project, and leave no file in it."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Take turns with other commands in this project and with its builds, and add no file to it."""
     from filelock import FileLock  # which torch depends on
 
     name = hashlib.sha256(os.fsencode(f"{os.path.expanduser('~')} {folder}")).hexdigest()[:20]
-    return FileLock(Path(tempfile.gettempdir(), f"opwright-{name}.lock"))
+    commands, builds = Path(tempfile.gettempdir(), f"opwright-{name}.lock"), folder / "build/lock"
+    with FileLock(commands), FileLock(builds) if builds.exists() else nullcontext():
+        yield

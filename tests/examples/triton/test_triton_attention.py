@@ -302,7 +302,9 @@ def test_the_widest_heads_fit_in_shared_memory(compiler, target, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", sampled([torch.float16, torch.float32, torch.float64], "torch.float32"), ids=str
+)
 def test_the_widest_heads_fit_a_t4(compiler, dtype):
     if dtype == torch.float64 and triton.__version__.startswith(("3.6", "3.7")):
         with pytest.raises(NotImplementedError, match="on a T4"):

@@ -14,6 +14,7 @@ from typing import Any
 
 from triton.runtime import Autotuner
 
+from opwright import internals
 from opwright.emulator.triton import routing, tracing
 
 __all__ = ["interpret"]
@@ -51,8 +52,9 @@ def _wrap_for_good() -> None:
     does. Putting ours back would undo its change, so they stay, and do nothing outside a block."""
     Autotuner.run = _inside_blocks(Autotuner.run, routing.run_first_config)
     for (path, name), around in tracing.WRAPPERS.items():
-        if function := getattr(module := importlib.import_module(path), name, None):
-            setattr(module, name, _inside_blocks(function, around))
+        module = importlib.import_module(path)
+        if hasattr(module, name) or (path, name) != internals.TRITON_TUNER_IS_INTERPRETED:
+            setattr(module, name, _inside_blocks(getattr(module, name), around))
 
 
 def _inside_blocks(function: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:

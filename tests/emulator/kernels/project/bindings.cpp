@@ -1,4 +1,5 @@
-#include <torch/extension.h>
+#include <torch/csrc/utils/pybind.h>  // test_manual.py has torch/extension.h, which takes longer
+#include <torch/library.h>
 
 #include "launchers.h"
 
