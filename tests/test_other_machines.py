@@ -62,6 +62,7 @@ def test_the_stand_in_hides_from_a_page_that_only_mentions_a_template(gpu_withou
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+@pytest.mark.exhaustive
 def test_triton_may_be_interpreted_beside_a_gpu(gpu_without_nvcc):
     test = "tests/test_mymuladd.py::test_gradients"
     output = gpu_without_nvcc(

@@ -1,6 +1,7 @@
 """Every entry of docs/troubleshooting.md is reproduced, or says that it needs a GPU.
 
-To add one, write it on the page, and its reproduction in tests/troubleshooting/.
+To add one, write it on the page, and its reproduction in tests/troubleshooting/. `make test`
+reproduces every fourth entry, so run this file yourself, which reproduces them all.
 """
 
 import inspect
@@ -21,6 +22,7 @@ ENTRIES = re.findall(r"^### ([^\n]+)\n(.*?)(?=^##|\Z)", PAGE, flags=re.MULTILINE
 NEEDS_A_GPU = "Not reproduced by the tests: it needs a GPU."
 GPU_ONLY = [heading for heading, body in ENTRIES if NEEDS_A_GPU in body]
 TEXTS = {}
+EACH_ERROR = sampled(ERRORS, *list(ERRORS)[::4])
 
 
 def matches(heading, text):
@@ -56,12 +58,12 @@ def real_error(reproduce):
     return text
 
 
-@pytest.mark.parametrize("heading", ERRORS)
+@pytest.mark.parametrize("heading", EACH_ERROR)
 def test_the_heading_is_in_the_real_error(heading, real_error):
     assert matches(heading, real_error(heading)), real_error(heading)
 
 
-@pytest.mark.parametrize("heading", SYMPTOMS)
+@pytest.mark.parametrize("heading", sampled(SYMPTOMS, *list(SYMPTOMS)[::4]))
 def test_the_symptom_shows_and_the_fix_ends_it(heading, reproduce):
     reproduce(SYMPTOMS[heading])
 
@@ -93,7 +95,7 @@ def test_a_gpu_message_is_in_the_library_that_would_give_it(heading):
     assert any(map(holds, sorted(libraries, key=lambda path: Path(path).stat().st_size)))
 
 
-@pytest.mark.parametrize("heading", sampled(ERRORS, *list(ERRORS)[::5]))
+@pytest.mark.parametrize("heading", EACH_ERROR)
 def test_search_puts_the_entry_first_for_the_real_error(heading, real_error, search):
     whole = real_error(heading).replace("extension_cpp", "my_ops")
     lines = [

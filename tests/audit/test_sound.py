@@ -52,8 +52,10 @@ def assert_no_alarm(report):
     assert not [f for f in report.findings if "the check itself stopped" in f.message], report
 
 
-# One of each kind. The next test has them all.
+# Each of the next two tests always runs a few of the operators, and `make matrix` runs them all.
 KINDS = "view.default mul_.Tensor mm.out nonzero.default randn.default empty_like.default"
+HARDER = "add.Tensor max.dim gather.default scatter.src cat.default native_dropout.default"
+HARDER += " layer_norm.default nll_loss_forward.default"
 BY_NAME = {str(case[0]).removeprefix("aten."): case for case in ATEN}
 
 
@@ -66,9 +68,10 @@ def test_aten_operator_passes(name):
     assert report.outcomes["fake"] == report.outcomes["export"] == "passed"
 
 
-@pytest.mark.parametrize(("op", "sample", "reference"), ATEN, ids=[str(case[0]) for case in ATEN])
-def test_aten_operator_passes_as_a_custom_one(op, sample, reference):
+@pytest.mark.parametrize("name", sampled(BY_NAME, *HARDER.split()))
+def test_aten_operator_passes_as_a_custom_one(name):
     """A user's operator gets none of the exemptions that PyTorch's own do."""
+    op, sample, reference = BY_NAME[name]
     if op is aten.empty_like.default:  # Its whole job is to return uninitialised memory.
         reference = torch.empty_like
     wrapped, for_inference = as_custom_op(op)

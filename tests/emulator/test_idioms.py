@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from sampling import sampled
 from torch.utils import cpp_extension
 
 from opwright import emulator
@@ -72,7 +71,8 @@ def test_printf(run, x, capfd):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("name", sampled(["sound.cu", "faulty.cu"], "faulty.cu"))
+@pytest.mark.parametrize("name", ["sound.cu", "faulty.cu"])
+@pytest.mark.exhaustive
 def test_nvcc_takes_these_kernels_for_cuda(name, tmp_path):
     command = ["nvcc", "-cuda", "-std=c++20", "-arch=compute_80", "-DUSE_CUDA", "-w"]
     command += [f"-I{Path(torch.__file__).parent / 'include'}", "-o", tmp_path / "out"]

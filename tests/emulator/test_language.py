@@ -124,7 +124,13 @@ def round_to_nearest(x, dtype):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("files", [[*SOURCES.keys() - {"small_floats.cu"}], ["small_floats.cu"]])
+@pytest.mark.parametrize(
+    "files",
+    [
+        [*SOURCES.keys() - {"small_floats.cu"}],
+        pytest.param(["small_floats.cu"], marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_kernels_are_real_cuda(files, tmp_path):
     """Most of nvcc's time goes to the headers, so files share a run. One sets macros for them."""
     (tmp_path / "all.cu").write_text("".join(f'#include "{FOLDER / f}"\n' for f in sorted(files)))

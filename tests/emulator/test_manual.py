@@ -35,6 +35,7 @@ def test_the_fix(tmp_path):
     assert "StreamWarning" in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_far_end():
     result = subprocess.run([sys.executable, "-c", FAR_END], capture_output=True, text=True)
     assert result.stdout == f"{[9.0] * 8}\n", result.stderr

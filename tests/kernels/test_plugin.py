@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from sampling import sampled
 
 from opwright.kernels import states
 from scripts.sources import ROOT
@@ -110,7 +111,7 @@ def project(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("processes", ["0", "2"])
+@pytest.mark.parametrize("processes", sampled(["0", "2"], "2"))
 def test_each_weak_test_is_found(project, processes):
     options = ["--check-kernels=theirs", "--kernel-ignore=scratch", "--kernel-record=out/a.json"]
     status, lines, gaps = run(project, *options, "-n", processes)

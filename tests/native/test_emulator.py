@@ -50,6 +50,7 @@ def test_a_dropped_tail_fails_the_templates_tests(plant, tmp_path):
     assert "not close" in result.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_missing_barrier_is_a_race(plant):
     csrc = plant("reduce.cuh", "__syncthreads();  // every warp has written", "//", "rms_norm.cu")
     for reverse in (False, True):

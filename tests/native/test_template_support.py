@@ -91,6 +91,7 @@ def test_two_outputs_on_the_cpu_only_and_on_cuda_only(tmp_path, monkeypatch, too
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+@pytest.mark.exhaustive
 def test_two_outputs_in_triton_with_torch_alone():
     """The site's build runs the same file with Opwright, whose emulator replaces the adapter."""
     selection = "tests/test_attention.py", "-k", "bfloat16 or audit"

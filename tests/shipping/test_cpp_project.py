@@ -17,7 +17,7 @@ import torch, {0}
 assert {0}.ops.my_gather(torch.tensor([2.0, 3.0]), torch.tensor([1, 1]), 2).tolist() == [0, 5]
 print({0}.__file__)
 """
-COPIES = {"kv_cache_write": "copy_no0"}  # the example with the most kinds of file
+COPIES = {"myadd_out": "copy_no0"}  # it needs more support files than `scatter_add`
 
 
 def compiled(log):
@@ -137,6 +137,7 @@ torch.ops.my_ops.my_gather.default.redispatch(keys, x, x, 3)
     ) in env.code(code, fails=True)
 
 
+@pytest.mark.exhaustive
 def test_uv_installs_from_a_git_subdirectory_beside_another_project(env, history, tmp_path):
     small_project("other-ops", tmp_path / "repository" / "native")
     url = git_url(tmp_path / "repository") + "#subdirectory=native"

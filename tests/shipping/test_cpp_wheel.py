@@ -94,7 +94,7 @@ def test_the_wheel_is_repaired_and_tested_outside_the_project(output, wheel, hom
     ("name", "addition", "message"),
     [
         ("tests/test_mymul.py", "def test_added(): assert False", "Testing failed"),
-        ("pyproject.toml", None, "PyPI refuses"),
+        pytest.param("pyproject.toml", None, "PyPI refuses", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_bad_wheel_stays_out_of_dist(env, project, wheel, name, addition, message):

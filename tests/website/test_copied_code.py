@@ -46,7 +46,7 @@ def run(html, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", sampled(FINISHED, "course/python/autograd.html", "course/cpp/kv_cache.html")
+    "page", sampled(FINISHED, "course/python/autograd.html", "course/triton/triton_rms_norm.html")
 )
 def test_the_finished_block_runs_alone(run, page):
     _, output = run(page, ".finished pre")

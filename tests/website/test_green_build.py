@@ -219,6 +219,7 @@ def test_a_crash_fails_and_so_does_a_wrong_backward_despite_inductors_cache(buil
 
 
 # These two come last, so that no other test pays for building the right sources again.
+@pytest.mark.exhaustive
 def test_a_wrong_cuda_kernel_fails_without_nvcc_or_a_gpu(built):
     with (
         built.edited("sphinxext/computed.py", "REPORTS = ()", 'REPORTS = ("kernels",)'),
