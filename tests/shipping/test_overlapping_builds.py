@@ -25,8 +25,10 @@ def watch(event, arguments):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
             tell("held")
             signal.sigwait([signal.SIGUSR1])
-    if event == "fcntl.flock" and arguments[1] & fcntl.LOCK_EX and next(attempts) == 10:
-        tell("waiting")  # filelock tries again and again
+    if event == "fcntl.flock" and arguments[1] & fcntl.LOCK_EX:
+        # The Triton template's lock blocks, and filelock tries again and again.
+        if not arguments[1] & fcntl.LOCK_NB or next(attempts) == 10:
+            tell("waiting")
 
 attempts = itertools.count()
 sys.addaudithook(watch)
@@ -62,6 +64,8 @@ def without_kernels(template, folder):
         pytest.param("cpp", "pip -e", False, marks=pytest.mark.exhaustive),
         pytest.param("cpp", "build", False, marks=pytest.mark.exhaustive),
         ("aten", "uv", False),
+        ("triton", "build", False),
+        ("triton", "pip -e", True),
     ],
 )
 def test_the_second_build_waits(env, template, command, killed, tmp_path):
@@ -84,14 +88,16 @@ def test_the_second_build_waits(env, template, command, killed, tmp_path):
         finally:
             os.kill(int(process), signal.SIGKILL if killed else signal.SIGUSR1)
         first.result()
-        second.result()
+        output = second.result()
 
     assert len(list(project.glob("first/*.whl"))) == (not killed)
     for wheel in project.glob("*/*.whl"):
         modules = {str(path.relative_to(project / "src")) for path in project.glob("src/**/*.py")}
         assert modules and modules <= set(contents(wheel))
-        assert any(name.endswith(".so") for name in contents(wheel))
+        assert any(name.endswith(".so") for name in contents(wheel)) == (template != "triton")
     assert state == "waiting"
+    if template == "triton":
+        assert "waiting for another build" in output
 
 
 def test_a_deleted_module_is_not_in_the_next_wheel(env, tmp_path):

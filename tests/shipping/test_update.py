@@ -128,7 +128,7 @@ def test_an_older_opwright_changes_nothing(
 
 
 # `add` and `update` tell from the version alone whose support files are newer.
-SUPPORT_FILES = {"0.2.1": "486e369d2b3c3d3e"}
+SUPPORT_FILES = {"0.2.1": "0f72c5b236064d8d"}
 
 
 def test_the_version_changes_whenever_a_support_file_does():

@@ -78,8 +78,6 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
     made.opwright = __version__
     if not sources_only:
         made.source = source
-        # A file that the template no longer has is the user's from now on.
-        made.files = {name: digest for name, digest in made.files.items() if Path(name) in support}
     return update
 
 
