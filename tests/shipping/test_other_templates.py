@@ -31,12 +31,18 @@ def test_a_plain_copy_of_the_aten_template_works_from_a_wheel(examples, home):
     assert env.pytest(project, "-m", QUICK) > 0
 
 
-@pytest.mark.parametrize("stem", sampled(stems("triton"), "rms_norm"))
-def test_a_copy_of_a_triton_example_passes_its_tests(stem, env, home):
+@pytest.mark.parametrize(
+    "copied",
+    [["rms_norm"], pytest.param(stems("triton"), marks=pytest.mark.exhaustive)],
+    ids=" ".join,
+)
+def test_copies_of_the_triton_examples_pass_their_tests(copied, env, tmp_path):
     pytest.importorskip("triton", reason="this torch comes without Triton")
-    project = new("my-triton", home / stem, "triton", "none")
+    project = new("my-triton", tmp_path / "my triton", "triton", "none")
     env.install("-e", project)
     assert env.pytest(project) == 1
-    add(project, "copied", stem)
+    names = [f"copy_no{i}" for i, _ in enumerate(copied)]
+    for name, stem in zip(names, copied, strict=True):
+        add(project, name, stem)
     output = env.module("pytest", "-v", "-k", "not float16 and not float64", cwd=project)
-    assert re.search(r"^tests/test_copied\.py.* PASSED", output, re.M)
+    assert set(re.findall(r"^tests/test_(copy\w+)\.py.* PASSED", output, re.M)) == set(names)

@@ -73,7 +73,6 @@ def test_kernels_without_a_test(copy_of, monkeypatch):
 def test_an_overload_without_an_audit(copy_of):
     project = copy_of("extension_aten")
     edit(project / "tests/test_mynormal.py", "test_audit_of_out =", "no_test =")
-    edit(
-        project / "tests/support.py", "**options\n", '**options, only="reference"\n'
-    )  # it is quick
+    # One check is enough to count as an audit, and is quick.
+    edit(project / "tests/support.py", "**options\n", '**options, only="reference"\n')
     assert "audits extension_aten::mynormal.out." in complaint(project)
