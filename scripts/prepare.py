@@ -4,6 +4,7 @@ Both steps keep stamps inside the environment, so that a second run does nothing
 network. Standard library only.
 """
 
+import compileall
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ import sysconfig
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from py_compile import PycInvalidationMode
 
 from scripts.sources import ROOT, TEMPLATES, digest
 
@@ -93,7 +95,13 @@ def hide_spaces_from_torch() -> None:
 
 def start_python_sooner() -> None:
     """A third of the time that it takes to import torch's compiler and exit goes to the garbage
-    collector, which finds nothing. Have it run rarely, in the processes that make starts."""
+    collector, which finds nothing. Have it run rarely, in the processes that make starts.
+
+    Also compile our own modules, which an editable install does not do. Where Python may not write
+    bytecode, as in many containers, every process would compile them again."""
+    for folder in (ROOT / "src", *(ROOT / template / "src" for template in TEMPLATES)):
+        # Checked against the source's hash, since an edit may keep its length and its second.
+        compileall.compile_dir(folder, quiet=2, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
     Path(sysconfig.get_path("purelib"), "opwright_collect_rarely.pth").write_text(
         "import atexit, gc, os; os.environ.get('OPWRIGHT_COLLECT_RARELY') == '1' and "
         "(gc.set_threshold(100_000), atexit.register(gc.freeze))\n"

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 import extension_cpp
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-# Opwright's `--check-kernels` reads this and CSRC, to find CUDA kernels that are not built too.
 NAMESPACE = "extension_cpp"
 NEEDS_OPWRIGHT = "the audit and the emulator need Opwright: README.md says where to get it"
 

@@ -58,8 +58,10 @@ def describe(needs: Sequence[str]) -> str:
 
 def from_pypi(needs: Sequence[str]) -> str:
     names = [need for need in needs if need not in _OURS and " " not in need]
-    if set(needs) & set(TEMPLATES):
+    if {"extension_cpp", "extension_aten"} & set(needs):
         names += ["setuptools>=77", "ninja"]
+    if "extension_triton" in needs:
+        names.append("hatchling>=1.27")
     names = [
         f"torch>={_OLDEST_TORCH}" if name == "torch" else name for name in dict.fromkeys(names)
     ]

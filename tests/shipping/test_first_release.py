@@ -5,7 +5,7 @@ and `opwright update`. Each keeps one example, and leaves out the tests that tak
 """
 
 import pytest
-from sandbox import add, remove, update
+from sandbox import ROOT, add, remove, update
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +23,9 @@ def test_cpp(old_project, env, home):
     update(project)
     env.install("-e", project, DEBUG="1")
     assert env.pytest(project, "-k", SHORT) > 100
+    plugin = "-p", "opwright.kernels.plugin", "--check-kernels=old_cpp", "--collect-only", "-q"
+    listed = env.module("pytest", *plugin, cwd=project, PYTHONPATH=ROOT / "src")
+    assert "old_cpp::mymuladd (CUDA): not built" in listed
 
 
 @pytest.mark.exhaustive

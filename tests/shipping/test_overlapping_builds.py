@@ -1,5 +1,6 @@
-"""Builds of one project take turns. The first is held just before it packs its wheel, which is when
-a second one would clear the folder that it packs from."""
+"""Two builds of one project. The first is held just before it packs its wheel, which is when a
+second one would clear the folder that it packs from. So the second waits, except in the Triton
+template, whose builds share no folder."""
 
 import os
 import signal
@@ -19,16 +20,14 @@ def tell(news):
         print(news, os.getpid(), file=pipe)
 
 def watch(event, arguments):
-    if event == "open" and "HOLD" in os.environ and "bdist_wheel" in sys.argv:
+    if event == "open" and "HOLD" in os.environ and {"bdist_wheel", "build_wheel"} & set(sys.argv):
         if str(arguments[0]).endswith(".whl"):
             del os.environ["HOLD"]
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
             tell("held")
             signal.sigwait([signal.SIGUSR1])
-    if event == "fcntl.flock" and arguments[1] & fcntl.LOCK_EX:
-        # The Triton template's lock blocks, and filelock tries again and again.
-        if not arguments[1] & fcntl.LOCK_NB or next(attempts) == 10:
-            tell("waiting")
+    if event == "fcntl.flock" and arguments[1] & fcntl.LOCK_EX and next(attempts) == 10:
+        tell("waiting")  # filelock tries again and again
 
 attempts = itertools.count()
 sys.addaudithook(watch)
@@ -68,7 +67,7 @@ def without_kernels(template, folder):
         ("triton", "pip -e", True),
     ],
 )
-def test_the_second_build_waits(env, template, command, killed, tmp_path):
+def test_each_build_is_whole(env, template, command, killed, tmp_path):
     project, pipe = without_kernels(template, tmp_path / "my-ops"), tmp_path / "news"
     os.mkfifo(pipe)
 
@@ -88,16 +87,14 @@ def test_the_second_build_waits(env, template, command, killed, tmp_path):
         finally:
             os.kill(int(process), signal.SIGKILL if killed else signal.SIGUSR1)
         first.result()
-        output = second.result()
+        second.result()
 
     assert len(list(project.glob("first/*.whl"))) == (not killed)
     for wheel in project.glob("*/*.whl"):
         modules = {str(path.relative_to(project / "src")) for path in project.glob("src/**/*.py")}
         assert modules and modules <= set(contents(wheel))
         assert any(name.endswith(".so") for name in contents(wheel)) == (template != "triton")
-    assert state == "waiting"
-    if template == "triton":
-        assert "waiting for another build" in output
+    assert state == ("ended" if template == "triton" else "waiting")
 
 
 def test_a_deleted_module_is_not_in_the_next_wheel(env, tmp_path):

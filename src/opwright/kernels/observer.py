@@ -21,7 +21,7 @@ from opwright.kernels.watch import ANY_DEVICE, TRITON, Kernel, Run, Watcher, ove
 
 
 class Observer:
-    def __init__(self, record: Record, package: str, ignored: set[str]) -> None:
+    def __init__(self, record: Record, package: str, ignored: set[str], root: Path) -> None:
         self.record, self.package, self.ignored = record, package, ignored
         self.reports: list[pytest.TestReport] = []
         self._values: dict[Kernel, set[str]] = {}  # for each kernel that the current test ran
@@ -37,10 +37,11 @@ class Observer:
         self._watcher = Watcher()
         kernels = self._watcher.dispatcher(package)
         self._watcher.emulator()
-        # The C++ template's support.py says where its CUDA kernels are. They count, built or not.
-        if (support := sys.modules.get("support")) and vars(support).get("NAMESPACE") == package:
-            self._csrc = Path(support.CSRC)
-            names = registered_names(support.CSRC)
+        # The C++ template can be built without its CUDA kernels. They count all the same.
+        self._build_info = getattr(sys.modules.get(package), "build_info", None)
+        if self._build_info and (root / "csrc").is_dir():
+            self._csrc = root / "csrc"
+            names = registered_names(self._csrc)
             kernels += [Kernel(f"{package}::{name}", "CUDA") for name in names]
         defined = {op.name() for op in overloads(package)}
         if unknown := {kernel.name for kernel in kernels} - defined:
@@ -108,9 +109,8 @@ class Observer:
             if kernel.kind != TRITON:  # whose outputs are those of the operator that launches it
                 entry.outputs = set(faults.outputs(kernel.name)) - self.ignored
                 entry.numbers = set(faults.numbers(kernel.name)) - self.ignored
-            build_info = getattr(sys.modules.get(self.package), "build_info", None)
-            if kernel.kind == "CUDA" and build_info:
-                entry.states = states.of_cuda_build(build_info(), self._csrc)
+            if kernel.kind == "CUDA" and self._build_info:
+                entry.states = states.of_cuda_build(self._build_info(), self._csrc)
         return self.record.kernels[kernel]
 
     def _saw(self, run: Run) -> None:

@@ -61,8 +61,8 @@ class Check:
     def pytest_collection_finish(self) -> None:
         from opwright.kernels.observer import Observer
 
-        options = self.config.option
-        self.observer = Observer(self.record, options.check_kernels, set(options.kernel_ignore))
+        package, ignored = self.config.option.check_kernels, set(self.config.option.kernel_ignore)
+        self.observer = Observer(self.record, package, ignored, self.config.rootpath)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:

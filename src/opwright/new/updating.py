@@ -75,6 +75,8 @@ def plan(root: Path, made: record.Record, sources_only: bool = False) -> Update:
 
     written = update.created | update.replaced
     made.note({path: support[path] for path in written if path in support})
+    # A file that the template no longer has is the user's own from now on.
+    made.files = {name: seen for name, seen in made.files.items() if Path(name) in template.support}
     made.opwright = __version__
     if not sources_only:
         made.source = source

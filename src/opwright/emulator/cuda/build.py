@@ -45,6 +45,8 @@ CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0"]
 CHECKED_BY_GCC += ["-fno-tree-sra"]  # or it splits the load of a float4, which then counts as four
 CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
 CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
+# On torch's headers GCC would spend a quarter of its time collecting garbage, and free little.
+COLLECT_RARELY = ["--param=ggc-min-heapsize=1048576"]  # in kB
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,7 @@ def _compile(source: Source, root: Path) -> Object:
         unit = product.with_suffix(".ii")
         unit.write_bytes(text.encode(errors="surrogateescape"))
         command = [*COMMON, *options, f"-fdebug-prefix-map={root}=."]
+        command += [] if is_clang else COLLECT_RARELY
         if is_cuda and is_clang:
             unchanged = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
             code = _run(*command, *unchanged, unit, "-o", "-", folder=root)
