@@ -37,7 +37,7 @@ def _report_tests(only: str) -> None:
 
 
 def _report_benchmarks(only: str) -> None:
-    """In a process of its own, since Sphinx's must stay free of torch."""
+    """In a process of its own, since the pages are forks of Sphinx's."""
     stamp, state = FOLDER / "benchmarks.uses", fingerprint(ROOT / "sphinxext/reports/benchmarks.py")
     if stamp.exists() and stamp.read_text() == state and only != "benchmarks":
         return

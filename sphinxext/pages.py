@@ -80,8 +80,14 @@ def _generate_page(
         for page in stale:
             page.prepare(only)
         # A page that measures time gets the machine to itself.
-        _run_pages([page for page in stale if not page.is_timed()], at_once=2)
         _run_pages([page for page in stale if page.is_timed()], at_once=1)
+        with mock.patch.dict(os.environ, SIDE_BY_SIDE):
+            untimed = [page for page in stale if not page.is_timed()]
+            if any(not page.skip for page in untimed):
+                # Their forks share this import, during which OpenMP reads its settings.
+                importlib.import_module("torch")
+                importlib.import_module("sympy")
+            _run_pages(untimed, at_once=2)
         # For a fresh page, this returns at once from Sphinx-Gallery's cache.
         results |= {path: page.result or _generate(*page.arguments) for path, page in pages.items()}
     return results[f"{Path(target).name}/{name}"]
@@ -126,12 +132,11 @@ class _Page:
             self.skip = f"{missing} is not installed"
 
     def start(self) -> None:
-        # Sphinx has not imported torch at this point, so the fork starts without it.
+        # Sphinx has run no kernel and imported no template, so the fork starts without them.
         context = multiprocessing.get_context("fork")
         self.receiver, sender = context.Pipe(duplex=False)
         self.process = context.Process(target=_run, args=(sender, self.skip, self.arguments))
-        with mock.patch.dict(os.environ, {} if self.is_timed() else SIDE_BY_SIDE):
-            self.process.start()
+        self.process.start()
         sender.close()
 
     def finish(self) -> str:

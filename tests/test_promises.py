@@ -1,9 +1,9 @@
 """What must not drift: the schemas that exported programs name, and files that are copies."""
 
 import importlib.util
-import subprocess
 import sys
 
+import forking
 import pytest
 
 from scripts.sources import ROOT
@@ -57,7 +57,7 @@ def test_released_schemas_still_hold(template):
     if template == "extension_triton" and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
     command = [sys.executable, "-c", CHECK.format(template=template), *SCHEMAS[template]]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = forking.run(command)
     assert result.returncode == 0, result.stderr
 
 

@@ -1,12 +1,12 @@
 """Ordinary Triton kernels run unchanged inside `interpret()`, and mean what they mean on a GPU."""
 
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import forking
 import pytest
 import torch
 
@@ -254,10 +254,8 @@ def test_all_of_this_holds_in_the_other_mode_of_triton():
     mode = "0" if isinstance(tl.sum, InterpretedFunction) else "1"
     files = sorted(Path(__file__).parent.glob("test_triton*.py"))
     in_this_process = "not other_mode and not the_template"
-    result = subprocess.run(
+    result = forking.run(
         [sys.executable, "-m", "pytest", "-q", "-k", in_this_process, *files],
         env={**os.environ, "TRITON_INTERPRET": mode},
-        capture_output=True,
-        text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr

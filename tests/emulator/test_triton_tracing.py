@@ -2,9 +2,9 @@
 
 import io
 import os
-import subprocess
 import sys
 
+import forking
 import pytest
 import torch
 
@@ -182,5 +182,5 @@ assert [effort.launches for effort in efforts] == [1]
 def test_the_template_may_be_imported_inside_the_block_and_used_after_it():
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-c", TEMPLATE]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    result = forking.run(command, env=environment)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr

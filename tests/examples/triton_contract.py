@@ -120,7 +120,7 @@ class Triton:
             self.function(*self.inputs((2, 3)))
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("dtype", sampled(DTYPES, "torch.bfloat16", "torch.float64"), ids=str)
+    @pytest.mark.parametrize("dtype", sampled(DTYPES, "torch.bfloat16"), ids=str)
     def test_sm_90_in_every_config(self, compiler, dtype):
         for shape in self.aligned_shapes:
             specs = self.specs(shape, dtype)

@@ -3,9 +3,9 @@
 import importlib.util
 import json
 import os
-import subprocess
 import sys
 
+import forking
 import pytest
 from sampling import sampled
 
@@ -96,9 +96,7 @@ GAPS = [
 
 def run(folder, *options, **variables):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "opwright.kernels.plugin", *options]
-    result = subprocess.run(
-        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
-    )
+    result = forking.run(command, cwd=folder, env=os.environ | variables)
     lines = (result.stdout + result.stderr).splitlines()
     gaps = [line.removeprefix("UNCHECKED ") for line in lines if line.startswith("UNCHECKED")]
     return result.returncode, lines, gaps

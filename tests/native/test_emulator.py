@@ -1,9 +1,9 @@
 """The template's tests can fail: each test plants a fault in a copy of its CUDA sources."""
 
 import shutil
-import subprocess
 import sys
 
+import forking
 import pytest
 import torch
 
@@ -45,7 +45,7 @@ def test_a_dropped_tail_fails_the_templates_tests(plant, tmp_path):
     plant("elementwise.cuh", "if (tail < n)", "if (false)")
     shutil.copytree(TESTS, tmp_path / "tests")
     command = [sys.executable, "-m", "pytest", "-qx", "tests/test_mymul.py", "-k", "test_result"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    result = forking.run(command, cwd=tmp_path)
     assert "FAILED tests/test_mymul.py::test_result[emulated-(5, 3)-torch.float32]" in result.stdout
     assert "not close" in result.stdout
 

@@ -3,10 +3,10 @@
 import importlib.util
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
+import forking
 import pytest
 import torch
 
@@ -20,7 +20,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def built():
     script = Path(__file__).with_name("inductor_for_a_gpu.py")
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    result = forking.run([sys.executable, script])
     assert result.returncode == 0, result.stderr[-4000:]
     return json.loads(result.stdout.splitlines()[-1])
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import forking
 import pytest
 import yaml
 
@@ -26,9 +27,7 @@ def run_tests(project, *selection, tool=True):
     hide = "" if tool else "sys.modules['opwright'] = None; "
     command = [sys.executable, "-c", f"import sys, pytest; {hide}sys.exit(pytest.main())", "-q"]
     environment = os.environ | {"PYTHONPATH": str(project / "src"), "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [*command, *selection], cwd=project, env=environment, capture_output=True, text=True
-    )
+    done = forking.run([*command, *selection], cwd=project, env=environment)
     (project / "pytest.log").write_text(done.stdout)
     return done.returncode, done.stdout
 

@@ -3,9 +3,9 @@
 import importlib.util
 import re
 import shutil
-import subprocess
 import sys
 
+import forking
 import pytest
 
 from scripts.sources import ROOT
@@ -65,7 +65,7 @@ def passed(project, tool, *selection):
     """Run pytest, which must succeed, and return the tests that passed and its output."""
     hide = "" if tool else "sys.modules['opwright'] = None; "
     command = [sys.executable, "-c", f"import sys, pytest; {hide}sys.exit(pytest.main())", "-v"]
-    result = subprocess.run([*command, *selection], cwd=project, capture_output=True, text=True)
+    result = forking.run([*command, *selection], cwd=project)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     return set(re.findall(r"^tests/test_(\S+) PASSED", result.stdout, re.M)), result.stdout
 

@@ -1,9 +1,9 @@
 """The dtypes, layouts and compilers that extension_aten's examples are tested with."""
 
-import subprocess
 import sys
 import textwrap
 
+import forking
 import pytest
 import torch
 
@@ -65,7 +65,7 @@ def run_on_bare_library(tmp_path_factory):
             "ops = torch.ops.extension_aten\n" + textwrap.dedent(code)
         )
         command = [sys.executable, script, extension_aten.library_path()]
-        done = subprocess.run(command, cwd=script.parent, capture_output=True, text=True)
+        done = forking.run(command, cwd=script.parent)
         assert done.returncode == 0, done.stderr
         return script.parent
 

@@ -1,12 +1,12 @@
 """What does not depend on any operator: importing, the choice of mode, and the bounds checks."""
 
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
+import forking
 import pytest
 import torch
 import triton
@@ -19,9 +19,7 @@ from extension_triton import _launch, kernel_device, kernel_mode
 
 def run(code):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    return subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
+    return forking.run([sys.executable, "-c", code], env=environment)
 
 
 def test_kernel_mode(device):
