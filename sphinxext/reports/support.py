@@ -1,5 +1,8 @@
 """What the audits in the templates' tests found, as tables."""
 
+import re
+from typing import Any
+
 from benchmarks.tables import markdown
 from opwright.kernels import states
 from opwright.kernels.record import Audit
@@ -21,25 +24,31 @@ def table(records: Records) -> str:
     return "\n".join([*parts, describe_tools(), ""])
 
 
+def _status(finding: dict[str, Any] | None) -> str:
+    if finding is None:
+        return "not run"
+    return (
+        "in part" if finding["outcome"] == "passed" and finding["unchecked"] else finding["outcome"]
+    )
+
+
 def _outcomes(audits: list[Audit]) -> list[str]:
     where = states.describe((state for audit in audits for state in audit.states), "**")
     names = [f"`{short_name(audit.operator)}`" for audit in audits]
     checks = dict.fromkeys(check for audit in audits for check in audit.findings)
-    rows = [
-        [f"`{check}`", *(a.findings.get(check, {}).get("outcome", "not run") for a in audits)]
-        for check in checks
-    ]
+    rows = [[f"`{check}`", *(_status(a.findings.get(check)) for a in audits)] for check in checks]
     reasons = [
-        f"- {name}, `{check}`: " + " ".join(finding["message"].split()).replace("<", r"\<")
+        f"- {name}, `{check}`: " + re.sub(r"([<*_\[`{])", r"\\\1", " ".join(reason.split()))
         for name, audit in zip(names, audits, strict=True)
         for check, finding in audit.findings.items()
-        if finding["outcome"] != "passed"
+        if _status(finding) != "passed"
+        for reason in finding["unchecked"] or [finding["message"]]
     ]
     device = "CUDA" if audits[0].device == "cuda" else "CPU"  # the emulator takes CPU tensors
     return [
         f"The samples were {device} tensors, and the kernels {where}.\n",
         markdown(["Check", *names], rows),
-        ":::{dropdown} Why a check is unsupported or was not run\n",
+        ":::{dropdown} Why a check did not pass in full\n",
         *reasons,
         ":::\n",
     ]

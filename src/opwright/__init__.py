@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from opwright.auditing.caveats import AuditWarning
 from opwright.auditing.report import Finding, Report
 from opwright.templates import template_path
 
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from opwright.auditing.runner import audit
 
 __version__ = "0.2.2"
-__all__ = ["Finding", "Report", "audit", "audit_tests", "template_path"]
+__all__ = ["AuditWarning", "Finding", "Report", "audit", "audit_tests", "template_path"]
 
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {"audit": "opwright.auditing.runner", "audit_tests": "opwright.auditing.pytest_helper"}

@@ -162,6 +162,20 @@ class Spy(TorchDispatchMode):
             return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
+class Onlooker(TorchDispatchMode):
+    """Tells `see(op, args, kwargs, result)` of each custom operator that has returned."""
+
+    def __init__(self, see: Callable[..., object]) -> None:
+        super().__init__()
+        self.see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace not in ("aten", "prim", "prims", "profiler"):
+            self.see(func, args, kwargs or {}, result)
+        return result
+
+
 # Settings
 
 
@@ -234,11 +248,18 @@ def compiler_settings(inductor: bool = False) -> Iterator[None]:
         stack.enter_context(torch._dynamo.config.patch({**captures, "suppress_errors": False}))
         # The caches do not notice that a backward or a fake kernel was edited.
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
+        # A backward that reuses the memory of saved tensors refuses `retain_graph`.
+        stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         if inductor:
             import torch._inductor.config as config
 
             stack.enter_context(config.patch(fx_graph_cache=False, fallback_random=True))
         yield
+
+
+def keep_symbolic(t: Tensor, dim: int) -> None:
+    """Have the next compilation try to serve every size of this dimension."""
+    torch._dynamo.maybe_mark_dynamic(t, dim)
 
 
 def backend_that_shows(inspect: Callable[..., Any]) -> Any:

@@ -70,6 +70,37 @@ at::Tensor scatter(at::Tensor src, at::Tensor index, int64_t size, bool atomic) 
   return out;
 }
 
+// Each of these plants one fault in a kernel that doubles a matrix, with a block for each row.
+enum Flaw { kNone, kStream, kShift, kAssertion, kUnsignedRead, kUnsignedWrite, kUnsignedLoop };
+
+__global__ void rows_kernel(const float* x, float* out, int64_t rows, int64_t width, int flaw) {
+  if (flaw == kAssertion) assert(width <= 1024);
+  const int64_t start = blockIdx.x * width, wrapped = blockIdx.x * unsigned(width);
+  if (flaw == kUnsignedLoop) {
+    for (unsigned i = blockIdx.x * 32 + threadIdx.x; i < rows * width; i += gridDim.x * 32) {
+      out[i] = 2 * x[i];
+    }
+    return;
+  }
+  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
+    const unsigned one = ~0u >> (flaw == kShift ? i : i % 32) & 1;
+    const float value = 2 * one * x[(flaw == kUnsignedRead ? wrapped : start) + i];
+    out[(flaw == kUnsignedWrite ? wrapped : start) + i] = value;
+  }
+}
+
+at::Tensor by_rows(at::Tensor x, int64_t flaw) {
+  x = x.contiguous();
+  auto out = at::empty(x.sizes(), x.options());
+  if (x.numel() == 0) return out;
+  const cudaStream_t stream = flaw == kStream ? nullptr : at::cuda::getCurrentCUDAStream().stream();
+  const int64_t capped = std::min<int64_t>((x.numel() + 31) / 32, 1 << 20);
+  const int64_t blocks = flaw == kUnsignedLoop ? capped : x.size(0);
+  rows_kernel<<<blocks, 32, 0, stream>>>(x.data_ptr<float>(), out.data_ptr<float>(), x.size(0),
+                                         x.size(1), flaw);
+  return out;
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
-  m.def("row_sum", row_sum).def("twice", twice).def("scatter", scatter);
+  m.def("row_sum", row_sum).def("twice", twice).def("scatter", scatter).def("by_rows", by_rows);
 }

@@ -131,7 +131,7 @@ SOUND = {
     ),
     "int that is no size": (
         low_level(
-            lambda x, dim, power: x.contiguous().detach().pow(power).cumsum(dim),
+            lambda x, dim, power: x.contiguous().pow(power).cumsum(dim),
             "(Tensor x, int dim, int power) -> Tensor",
             key="CompositeImplicitAutograd",
             fake=None,

@@ -49,6 +49,7 @@ def fragile_reference(x):
     return 2 * x if x.shape[1] != 7 else os.abort()
 
 HANGS = [(hangs, samples)]
+THEN_HANGS = [*TWICE, (hangs, samples, lambda x: 3 * x)]
 TROUBLE = [(loses_the_gpu, samples, twice), *HANGS, (twice, samples, fragile_reference)]
 """
 
@@ -95,7 +96,8 @@ def test_a_crash_is_reported_and_the_audit_goes_on(opwright):
 
 
 def test_a_lost_gpu_a_hang_and_a_crash_of_the_reference(opwright):
-    options = ["--only", "layouts,sizes,mutation", "--json", "--timeout", "15"]
+    # The first call of a custom_op imports torch's compiler, which takes longer than this limit.
+    options = ["--only", "layouts,sizes,mutation", "--json", "--timeout", "2"]
     result = opwright("audit", "cases:TROUBLE", *options)
     assert result.returncode == 1, result.stderr
     reports = [{f["check"]: f for f in r["findings"]} for r in json.loads(result.stdout)["reports"]]
@@ -108,17 +110,25 @@ def test_a_lost_gpu_a_hang_and_a_crash_of_the_reference(opwright):
     assert {report["mutation"]["outcome"] for report in reports} == {"passed"}
 
 
-def test_progress_is_shown_on_a_terminal_and_sigterm_ends_the_worker(opwright):
+def test_progress_is_shown_and_a_run_that_is_stopped_keeps_its_reports(opwright):
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "opwright", "audit", "cases:HANGS", "--only", "sizes"]
-    with subprocess.Popen(command, cwd=opwright.folder, stderr=theirs) as process:
+    command = [sys.executable, "-m", "opwright", "audit", "cases:THEN_HANGS", "--json"]
+    command += ["--only", "reference,sizes"]
+    streams = {"stdout": subprocess.PIPE, "stderr": theirs}
+    with subprocess.Popen(command, cwd=opwright.folder, **streams) as process:
         os.close(theirs)
         shown = b""
         while (
-            b"1/1 hangs: sizes, waiting" not in shown or not (opwright.folder / "hanging").exists()
+            b"2/2 hangs: sizes, waiting" not in shown or not (opwright.folder / "hanging").exists()
         ):
             shown += os.read(ours, 4096)
+        early = process.stdout.read1()
         process.terminate()
+        data = json.loads(early + process.stdout.read())
+        while b"differs from the reference" not in shown:
+            shown += os.read(ours, 4096)
+    assert b"cli::twice" in early
+    assert (data["ok"], [report["ok"] for report in data["reports"]]) == (False, [True])
     os.close(ours)
     assert process.returncode == 128 + signal.SIGTERM
     with pytest.raises(ProcessLookupError):

@@ -24,6 +24,11 @@ def failures(*arguments, **options):
     return {failure.check: failure for failure in report.failures}
 
 
+def fixed(function, *flags):
+    """The audit would also try the other value of each flag, which plants or repairs a fault."""
+    return lambda *arguments: function(*arguments, *flags)
+
+
 @pytest.fixture(scope="module")
 def cuda():
     if shutil.which("c++") is None:
@@ -37,29 +42,61 @@ def test_a_missing_barrier_is_one_finding(cuda):
     assert failure.check == "kernel_fault" and "row_sum_kernel" in failure.message
     assert "barrier" in failure.hint and "audit_kernels.cu:" in failure.actual
     assert report["sizes"].cause == "kernel_fault"
+    assert report.operator == "row_sum"
+
+
+def test_a_fault_behind_the_other_value_of_a_flag(cuda):
+    found = failures(cuda.row_sum, [(X, True)], lambda x, _: x.sum(1))
+    assert list(found) == ["kernel_fault"] and "arg1=False" in found["kernel_fault"].input
+
+
+FLAWS = {
+    "none": (None, ""),
+    "stream": ("kernel_fault", "not launched on PyTorch's current stream"),
+    "shift": ("kernel_fault", "shifts by the type's width"),
+    "assertion": ("kernel_fault", "`width <= 1024` failed"),
+    "unsigned read": ("large_offsets", "near the end of arg0"),
+    "unsigned write": ("large_offsets", "near the end of output"),
+    "unsigned loop": ("large_offsets", "a loop that does not end"),
+}
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_faults_that_leave_the_samples_result_right(cuda, flaw):
+    check, text = FLAWS[flaw]
+    op, only = (
+        fixed(cuda.by_rows, list(FLAWS).index(flaw)),
+        ["sizes", "large_offsets", "kernel_fault"],
+    )
+    report = audit(op, [(X,)], lambda x: 2 * x, purpose="inference", only=only)
+    assert [failure.check for failure in report.failures] == [check] * bool(check), report
+    if check:
+        assert text in report[check].expected + report[check].actual
+    else:
+        assert not [finding for finding in report.findings if finding.unchecked], report
 
 
 def test_a_sound_binding_passes(cuda):
-    report = audit(cuda.row_sum, [(X, True)], lambda x, _: x.sum(1), purpose="inference")
+    report = audit(fixed(cuda.row_sum, True), [(X,)], lambda x: x.sum(1), purpose="inference")
     assert report.ok, report
     for check in ("layouts", "sizes", "edge_cases", "large_offsets", "kernel_fault"):
         assert report.outcomes[check] == "passed", report
 
 
 def test_a_race_that_needs_a_repeated_index(cuda):
-    def reference(src, index, size, _):
+    def reference(src, index, size):
         zeros = src.new_zeros(size, src.shape[1])  # It takes -1, at which the kernel asserts.
         return zeros.index_put((index,), src, accumulate=True)
 
     sample = (X, torch.tensor([5, 0, 2, 1]), 6)
-    found = failures(cuda.scatter, [(*sample, False)], reference)
+    found = failures(fixed(cuda.scatter, False), [sample], reference)
     assert list(found) == ["kernel_fault"] and "kind race" in found["kernel_fault"].message
-    assert not failures(cuda.scatter, [(*sample, True)], reference)
+    assert not failures(fixed(cuda.scatter, True), [sample], reference)
 
 
 @pytest.mark.parametrize("wide", [(False, True), (True, False), (True, True)], ids=str)
 def test_a_32_bit_index_or_count(cuda, wide):
-    found = failures(cuda.twice, [(X, *wide, True)], lambda x, *_: 2 * x)
+    found = failures(fixed(cuda.twice, *wide, True), [(X,)], lambda x: 2 * x)
     assert list(found) == ([] if all(wide) else ["large_offsets"])
 
 
@@ -83,7 +120,9 @@ def test_in_pytest_a_fault_fails_one_test_whichever_are_selected(cuda):
 
 
 def test_a_fault_that_follows_from_ignored_strides_is_folded(cuda):
-    assert list(failures(cuda.twice, [(X, True, True, False)], lambda x, *_: 2 * x)) == ["layouts"]
+    assert list(failures(fixed(cuda.twice, True, True, False), [(X,)], lambda x: 2 * x)) == [
+        "layouts"
+    ]
 
 
 TRITON = """
@@ -145,7 +184,7 @@ def launchers(source):
 
 def test_a_bare_triton_launcher_needs_no_option(launchers):
     checks = ["reference", "edge_cases", "mutation", "large_offsets"]
-    report = audit(launchers.write, [CACHE], launchers.reference, only=checks)
+    report = audit(fixed(launchers.write), [CACHE], launchers.reference, only=checks)
     assert {report.outcomes[name] for name in checks} == {"passed"}, report
     with pytest.raises(TypeError, match="Pass the function that launches it"):
         audit(launchers.kernel, [CACHE])

@@ -29,6 +29,7 @@ class Change(Enum):
     LAYOUT = auto()
     MIXED_DTYPES = auto()
     EDGE = auto()
+    ARGUMENT = auto()
     FAR = auto()
 
 

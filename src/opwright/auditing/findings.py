@@ -6,12 +6,13 @@ from typing import Any
 
 from opwright.auditing.calls import Changed
 from opwright.auditing.checks import CHECKS, Check
-from opwright.auditing.checks.emulated import FAULT_HINTS, kernel_fault
+from opwright.auditing.checks.emulated import FAULT_HINTS, judge_warnings, kernel_fault
 from opwright.auditing.options import Options
 from opwright.auditing.oracles.known import known_departure
 from opwright.auditing.report import Finding
+from opwright.auditing.subject import Subject
 from opwright.auditing.target import Target
-from opwright.auditing.verdicts import Fault, NotRun, Verdict, brief
+from opwright.auditing.verdicts import Fault, Inapplicable, NotRun, Verdict, brief
 
 _CRASH_HINT = (
     "Look for a read or write out of bounds, a pointer cast to the wrong dtype, a misaligned "
@@ -41,7 +42,7 @@ class Result:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Result":
-        finding = Finding(**fields["finding"] | {"notes": tuple(fields["finding"]["notes"])})
+        finding = Finding.from_json(fields["finding"])
         return cls(finding, tuple(fields["suspects"]), fields["is_fault"], fields["is_fatal"])
 
 
@@ -59,7 +60,8 @@ def of_verdict(check: Check, target: Target, verdict: Verdict, notes: tuple[str,
         check.name, verdict.outcome, verdict.message, hint, call, *verdict.mismatch, notes=notes
     )
     if verdict.outcome != "failed":
-        return Result(finding)
+        unchecked = () if isinstance(verdict, Inapplicable) else (verdict.message,)
+        return Result(replace(finding, unchecked=unchecked))
     suspects = owners(verdict.changes) if check.about_values or isinstance(verdict, Fault) else []
     suspects = suspects if isinstance(verdict, Fault) else [*check.follows, *suspects]
     names = tuple(suspect.name for suspect in suspects if suspect is not check)
@@ -93,8 +95,9 @@ def of_crash(crash: Crash) -> Result:
 
 
 class Judge:
-    def __init__(self, target: Target, options: Options, result: Callable[[str], Result]) -> None:
-        self.target, self.options, self.result = target, options, result
+    def __init__(self, subject: Subject, options: Options, result: Callable[[str], Result]) -> None:
+        self.subject, self.target, self.options = subject, subject.target, options
+        self.result = result
         """`result` runs a check, if it has not run."""
 
     def finding(self, name: str) -> Finding:
@@ -117,6 +120,12 @@ class Judge:
             if faults:
                 fault = (unexplained or faults)[0]
                 return replace(fault, finding=replace(fault.finding, check=name))
+            failure, notes = judge_warnings(self.subject.warnings)
+            if failure:
+                return of_verdict(kernel_fault, self.target, failure, ())
+            return replace(
+                result, finding=replace(result.finding, notes=result.finding.notes + notes)
+            )
         return result
 
     def _cause(self, name: str, result: Result) -> str:
@@ -148,10 +157,15 @@ class Judge:
         if is_theirs and (reason := known_departure(self.target, name)):
             message = f"{finding.message}; accepted in this PyTorch operator, as {reason}"
             finding = replace(finding, message=message, hint="", ignored=name not in require)
-        if name in require and finding.outcome in ("unsupported", "not run"):
+        in_part = finding.outcome == "passed" and finding.compared and finding.unchecked
+        if name in require and (in_part or finding.outcome in ("unsupported", "not run")):
             message = f"required, but {finding.outcome}: {finding.message}"
+            if in_part:
+                message = f"required, but passed only in part: {finding.unchecked[0]}"
             hint = "" if finding.cause else CHECKS[name].hint_for(self.target)
-            finding = replace(finding, outcome="failed", message=message, hint=hint, cause="")
+            finding = replace(
+                finding, outcome="failed", message=message, hint=hint, cause="", unchecked=()
+            )
         if name in self.options.ignore and finding.outcome == "failed":
             finding = replace(finding, ignored=True)
         return finding

@@ -3,15 +3,21 @@
 import re
 
 ALIASED_OUTPUT = re.compile(r"may not alias any inputs")
-BROKEN_BACKWARD = re.compile(r"invalid gradient|incorrect number of gradients|same structure")
+WRONG_ARGUMENTS = re.compile(
+    r"missing \d+ required \S+ argument|positional arguments? but|unexpected keyword argument"
+)
+WRONG_RESULTS = re.compile(
+    r"invalid gradient|(incorrect|invalid) number of (forward )?gradients|same structure"
+    r"|forward gradient that has a different size|incompatible out_dims"
+)
+NOT_SUPPORTED = re.compile(
+    r"(not|n't) (yet |currently |been )?(support|implement|differentiable)|unsupported(?! operand)"
+    r"|no autograd formula|only supports?",
+    re.IGNORECASE,
+)
 COMPILED_ASSERTION = re.compile(r"expected size|wrong number of dimensions|aligned")
 COMPILER_MISSING = re.compile(r"CppCompileError|InvalidCxxCompiler")
 VMAP_FALLBACK = re.compile(r"fallback")
-NO_FAKE = re.compile(
-    r"no fake impl|UnsupportedOperatorException|DynamicOutputShapeException"
-    r"|DataDependentOutputException|'Meta' backend",
-    re.IGNORECASE,
-)
 GPU_LOST = re.compile(
     r"illegal (memory access|instruction)|unspecified launch failure"
     r"|CUDA( error|\]).*(device-side assert|misaligned address|illegal address|timed out)",
@@ -20,6 +26,10 @@ GPU_LOST = re.compile(
 """After one of these, every CUDA call in the process raises."""
 TRITON_NEEDS_A_GPU = re.compile(r"0 active drivers|cannot be accessed from Triton|NVIDIA driver")
 GRID_LIMIT = re.compile(r"y and z stop at|a GPU takes 0 to")
+GRID_TOO_LONG = re.compile(r"number of blocks negative")
+OVERFLOWING_CAST = re.compile(r"casts a float to an integer type")
+EMULATOR_TRAP = re.compile(r"\bkernel (.+?) stopped: (?!interrupted|.*is not emulated)(.*)", re.S)
+ENDLESS_LOOP = re.compile(r"a loop that does not end")
 EMULATOR_FAULT = re.compile(
     r"\b(race|out_of_bounds|misaligned|uninitialized|barrier|launch) in kernel (.+?): (.*)", re.S
 )

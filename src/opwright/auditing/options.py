@@ -24,6 +24,7 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     purpose: str | None = None
+    eager_only: bool = False
     no_grad: Names = ()
     keep_dtype: Names = ()
     mutates: Names | None = None
@@ -53,6 +54,8 @@ class Options:
             return ""
         if self.only is not None and name not in self.only:
             return "not selected" if not check.on_request else "slow: ask with inductor=True"
+        if self.eager_only and check.traces:
+            return "the operator is for eager mode only"
         if self.purpose and PURPOSES.index(self.purpose) < check.level:
             return f"the operator is for {self.purpose}"
         return "slow: ask with inductor=True" if check.on_request and self.only is None else ""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from opwright.auditing.caveats import tell_pytest
 from opwright.auditing.checks.emulated import kernel_fault
 from opwright.auditing.session import Session
 
@@ -17,7 +18,8 @@ def audit_tests(
 
     It takes the arguments of `audit`. A check that fails is a failed test, an ignored one is an
     expected failure, and one that is unsupported or not run is skipped with the reason. If no check
-    compares anything, the last test fails. No kernel runs until a test does.
+    compares anything, the last test fails. What is left unchecked or only noted is listed among
+    pytest's warnings. No kernel runs until a test does.
     """
     import pytest
 
@@ -42,6 +44,7 @@ def audit_tests(
         is_last = check == checks[-1] and not shown
         if is_last and not any(session.finding(name).compared for name in reversed(checks)):
             pytest.fail(f"{session.operator}: nothing was compared. {finding}", pytrace=False)
+        tell_pytest(session.operator, [finding])
         if finding.ignored:
             pytest.xfail(f"{session.operator} {check}: {finding.message}")
         if finding.outcome != "passed":

@@ -5,12 +5,17 @@ import json
 import textwrap
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Outcome = Literal["passed", "failed", "unsupported", "not run"]
 
 _WIDTH = 100
-_COLOURS = {"passed": "#2e8b57", "FAILED": "#d9363e", "unsupported": "#b8860b"}
+_COLOURS = {
+    "passed": "#2e8b57",
+    "FAILED": "#d9363e",
+    "unsupported": "#b8860b",
+    "in part": "#b8860b",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,13 @@ class Finding:
     """What looked wrong, but rests on a guess about the operator and so is no failure."""
     compared: bool = True
     """Whether the check compared a result with something. One can pass without doing so."""
+    unchecked: tuple[str, ...] = ()
+    """What the check is about, but could not judge. One that passed may have some too."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Finding":
+        """Return the finding that `Report.to_json` wrote as these fields."""
+        return cls(**fields | {name: tuple(fields[name]) for name in ("notes", "unchecked")})
 
     def __post_init__(self) -> None:
         if self.outcome in ("unsupported", "not run"):
@@ -93,15 +105,15 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        lines = [self._headline(), ""]
+        lines = [*self._headline(), ""]
         for f in self.failures:
             lines += [str(f), *self._consequences(f), ""]
         for f in self.findings:
             summary = f.message if f.outcome != "failed" else "see " + ("above", "below")[f.ignored]
             if not f.cause:
                 lines += _wrap(f"  {_status(f):<12}{f.check:<18}", summary, indent=32)
-            for note in f.notes if f.outcome != "failed" else ():
-                lines += _wrap(f"  {'note':<12}{f.check:<18}", note, indent=32)
+            for label, text in _remarks(f) if f.outcome != "failed" else ():
+                lines += _wrap(f"  {label:<12}{f.check:<18}", text, indent=32)
         for f in self.findings:
             if f.outcome == "failed" and f.ignored:
                 lines += ["", str(f), *self._consequences(f)]
@@ -114,33 +126,49 @@ class Report:
     def _repr_html_(self) -> str:
         rows = []
         for f in sorted(self.findings, key=lambda f: f not in self.failures):
-            details = [(k, v) for k, v in _details(f) if f.outcome == "failed" or k == "note"]
+            details = _details(f) if f.outcome == "failed" else _remarks(f)
             text = html.escape(f.message)
             text += "".join(f"<br><b>{k}:</b> {html.escape(v)}" for k, v in details)
             status = f'<b style="color:{_COLOURS.get(_status(f), "gray")}">{_status(f)}</b>'
             cells = (status, f"<code>{f.check}</code>", text)
             style = "text-align:left;vertical-align:top"
             rows.append("<tr>" + "".join(f'<td style="{style}">{c}</td>' for c in cells) + "</tr>")
-        return f"<p><b>{html.escape(self._headline())}</b></p><table>{''.join(rows)}</table>"
+        first, *rest = map(html.escape, self._headline())
+        return f"<p>{'<br>'.join([f'<b>{first}</b>', *rest])}</p><table>{''.join(rows)}</table>"
 
-    def _headline(self) -> str:
+    def _headline(self) -> list[str]:
+        """The verdict, and under it the checks that it does not vouch for."""
         counts = Counter(_status(f).lower() for f in self.findings)
-        order = ("failed", "ignored", "passed", "unsupported", "not run")
+        counts["passed in part"] = counts["in part"]
+        counts["noted"] = sum(bool(f.notes) for f in self.findings)
+        order = "failed", "ignored", "passed", "passed in part", "unsupported", "not run", "noted"
         tally = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
         verdict = "ok" if self.ok else "NOT OK" + ", as nothing was compared" * (not self.failures)
-        return f"{self.operator}: {verdict} ({tally})"
+        findings = [] if self.failures else self.findings  # A failure comes before all else.
+        unchecked = ", ".join(f.check for f in findings if f.unchecked)
+        noted = ", ".join(f.check for f in findings if f.notes)
+        return [
+            f"{self.operator}: {verdict} ({tally})",
+            *_wrap("  unchecked: ", unchecked, indent=13),
+            *_wrap("  noted:     ", noted, indent=13),
+        ]
 
 
 def _status(finding: Finding) -> str:
     if finding.outcome == "failed":
         return "ignored" if finding.ignored else "FAILED"
-    return finding.outcome
+    return "in part" if finding.outcome == "passed" and finding.unchecked else finding.outcome
 
 
 def _details(finding: Finding) -> list[tuple[str, str]]:
     labels = ("input", "expected", "actual", "hint")
     details = [(label, getattr(finding, label)) for label in labels if getattr(finding, label)]
     return details + [("note", note) for note in finding.notes]
+
+
+def _remarks(finding: Finding) -> list[tuple[str, str]]:
+    unchecked = [("unchecked", text) for text in finding.unchecked if text != finding.message]
+    return unchecked + [("note", note) for note in finding.notes]
 
 
 def _wrap(prefix: str, text: str, indent: int) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from opwright.auditing.caveats import tell_pytest
 from opwright.auditing.options import Emulate, Names
 from opwright.auditing.report import Report
 from opwright.auditing.session import Session
@@ -21,12 +22,13 @@ def audit(
     rtol: float | None = None,
     atol: float | None = None,
     purpose: str | None = None,
+    eager_only: bool = False,
     no_grad: Names = (),
     keep_dtype: Names = (),
     mutates: Names | None = None,
     emulate: Emulate = False,
 ) -> Report:
-    """Check an operator for the faults that `torch.library.opcheck` passes.
+    """Find bugs in an operator that `torch.library.opcheck` does not report.
 
     :param op: A `custom_op`, a `triton_op`, an overload such as `torch.ops.aten.sin.default`, a
         function, an `autograd.Function` or a module.
@@ -34,7 +36,7 @@ def audit(
         One plain sample is enough: other layouts, sizes, dtypes and values are derived from it.
         In place of a tuple, or of the list, give a function that makes one for given sizes.
     :param reference: A function of the same arguments that gives the right result.
-    :param require: Checks that must pass: if unsupported or not run, they fail.
+    :param require: Checks that must pass: if unsupported, not run or passed in part, they fail.
     :param ignore: Checks whose failure is shown, but accepted.
     :param only: Run just these checks. The report lists the others as not run.
     :param inductor: Also compile with Inductor, which is slow.
@@ -43,6 +45,8 @@ def audit(
     :param atol: Raises the absolute tolerance on values to at least this.
     :param purpose: `"inference"` leaves out every derivative, and `"training"` all but the first
         one in reverse mode.
+    :param eager_only: The operator need not work under `torch.compile` or `torch.export`, so leave
+        out the checks of those and of fake kernels.
     :param no_grad: Arguments that have no gradient, by name.
     :param keep_dtype: Arguments whose dtype does not follow the data's, by name.
     :param mutates: For a function, the arguments that it may write. By default they are observed.
@@ -52,4 +56,7 @@ def audit(
     :raises ValueError: If there is no sample, one is too large, the operator or the reference
         refuses one, or an option names no check or argument.
     """
-    return Session(**locals()).report()
+    report = Session(**locals()).report()
+    if report.ok:
+        tell_pytest(report.operator, report.findings)
+    return report

@@ -83,7 +83,7 @@ class Session:
         self.crash: Crash | None = None
         """What made this process unable to go on. A new one can, with `resume_after`."""
         self.trial: Trial | None = None
-        self._judge = Judge(self.target, self.options, self._result)
+        self._judge = Judge(self.subject, self.options, self._result)
         self._emulator = self.options.emulator()
         self._tuned: dict[Any, Any] = {}
 
@@ -184,7 +184,8 @@ class Session:
                 "folder of any CUDA sources"
             )
         compare, trains = Comparer(options.rtol, options.atol), options.purpose != "inference"
-        self.trial = Trial(subject, self._makers, compare, runs, trains, emulated)
+        compiles = not options.eager_only
+        self.trial = Trial(subject, self._makers, compare, runs, trains, compiles, emulated)
 
     def _within(self, work: Callable[[], Any]) -> Any:
         def emulating() -> Any:
@@ -219,7 +220,8 @@ class Session:
     def _run(self, check: Check) -> None:
         trial = self.trial
         assert trial is not None
-        trial.notes, self.running = [], check
+        self.running = check
+        trial.begin(check.traces)
         self.subject.announce(trial.samples[0])
 
         def work() -> str:
@@ -232,7 +234,7 @@ class Session:
             message = self._within(work)
             notes, compared = tuple(trial.notes), not isinstance(message, Uncompared)
             finding = Finding(check.name, "passed", str(message), notes=notes, compared=compared)
-            self._keep(Result(finding))
+            self._keep(Result(replace(finding, unchecked=tuple(trial.unchecked))))
         except Verdict as verdict:
             self._keep(findings.of_verdict(check, self.target, verdict, tuple(trial.notes)))
         except Crashed as crash:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from opwright import events, internals
 from opwright.auditing import messages
-from opwright.auditing.calls import Call, Changed, Outputs, cloned
+from opwright.auditing.calls import Call, Change, Changed, Outputs, cloned
 from opwright.auditing.state import seed_everything
 from opwright.auditing.target import Target
 from opwright.auditing.verdicts import Avoided, Crashed, Fault, Refused, Verdict, brief
 from opwright.emulator.faults import BuildError, KernelFault
+from opwright.emulator.news import Warned
 from opwright.internals import pytree
 
 Step = Literal["kernel", "reference", "check"]
@@ -53,6 +54,8 @@ class Subject:
         self.returns_what_it_writes = any(r.alias_info and r.alias_info.is_write for r in returns)
         self.current = samples[0]
         """The input that the running check works on."""
+        self.warnings: dict[Warned, Call] = {}
+        """What the emulator has warned of, each with the first input for which it did."""
         self._calling = False
         self._suspected: Crashed | None = None
 
@@ -81,8 +84,14 @@ class Subject:
         """Run code that is not the audit's. An error in it is a refusal of `what`, or a fault."""
         if self.avoided.intersection(call.changes):
             raise Avoided("an input of this kind crashed the process in another check", call)
+
+        def keep(warning: Warned) -> None:
+            if not by_reference:
+                self.warnings.setdefault(warning, call if _is_plain(call) else self.current)
+
         try:
-            yield
+            with events.listening(Warned, keep):
+                yield
             if torch.cuda.is_initialized():  # A GPU reports an error only when it is waited for.
                 torch.cuda.synchronize()
         except Refused as refusal:
@@ -99,15 +108,17 @@ class Subject:
 
     def _explain(self, error: Exception, what: str, call: Call, by_reference: bool) -> Exception:
         plain = _is_plain(call)
+        shown, in_forward = call if plain else self.current, plain and self._calling
         if not by_reference and (fault := _kernel_fault(error)):
-            return Fault(fault, call if plain else self.current)
-        crash = Crashed(
-            call if plain else self.current, error, by_reference, plain and self._calling
-        )
+            return Fault(fault.kind, fault.kernel, fault.detail, shown)
+        trap = None if by_reference else messages.EMULATOR_TRAP.search(str(error))
+        if trap and _only_its_form_differs(shown):
+            return Fault("assertion", trap[1], trap[2], shown)
+        crash = Crashed(shown, error, by_reference, in_forward)
         if messages.GPU_LOST.search(str(error)):
             return crash
         self._suspected = self._suspected or crash
-        return Refused(what, call if plain else self.current, error)
+        return Refused(what, shown, error, by_rule=not (by_reference or in_forward))
 
     def confirm_alive(self) -> None:
         """If the last call was refused, make sure that the sample is not now refused too."""
@@ -142,6 +153,15 @@ class Subject:
 
     def run(self, call: Call, seed: int | None = None, what: str = "the operator") -> Outputs:
         return self.record(call, seed, what).outputs
+
+    def run_on(self, call: Call, times: int) -> Iterator[Outputs]:
+        """Seed the generators only once, and then call the operator again and again."""
+        seeded = self.prepare(call)
+        for _ in range(times):
+            args, kwargs = (live := seeded.copy()).arguments()
+            with self._step(live, "kernel"), self.trying("the operator", live):
+                result = self.target.function(*args, **kwargs)
+            yield self.keep(result, live)
 
     def accepts(self, call: Call) -> bool:
         try:
@@ -204,6 +224,13 @@ def _is_plain(call: Call) -> bool:
         type(t) is not Tensor or t.requires_grad or internals.is_transformed(t)
         for t in call.tensors.values()
     )
+
+
+def _only_its_form_differs(call: Call) -> bool:
+    """Whether it is a sample at another size, in another layout or in another dtype. A device
+    assertion may refuse unusual values, but it must not end the process for such an input."""
+    changes = set(call.changes) - {Change.VALUES}
+    return bool(changes) and not changes & {Change.EDGE, Change.ARGUMENT, Change.MIXED_DTYPES}
 
 
 def _kernel_fault(error: BaseException | None) -> KernelFault | None:

@@ -39,6 +39,14 @@ class Target:
         return self.has_kernel("CompositeImplicitAutograd")
 
     @property
+    def is_autograd_function(self) -> bool:
+        return _is_autograd_function(getattr(self.function, "__self__", None))
+
+    @property
+    def has_autograd_kernel(self) -> bool:
+        return self.has_kernel("Autograd", "AutogradCPU", "AutogradCUDA")
+
+    @property
     def tagged_random(self) -> bool:
         return self.op is not None and torch.Tag.nondeterministic_seeded in self.op.tags
 
@@ -111,8 +119,13 @@ def resolve(op: Any) -> Target:
             "audit needs an operator, a function, an autograd.Function or a module, but got "
             + (f"the class {op.__name__}: pass an instance" if isinstance(op, type) else repr(op))
         )
-    name = getattr(getattr(op, "func", op), "__name__", type(op).__name__)
-    return Target(name, op, signature=_signature(op))
+    return Target(_name(op), op, signature=_signature(op))
+
+
+def _name(function: Callable[..., Any]) -> str:
+    if isinstance(function, partial) and not hasattr(function, "__name__"):
+        return _name(function.func)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _of_module(module: nn.Module) -> Target:

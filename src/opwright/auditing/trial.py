@@ -1,9 +1,10 @@
 """What a check works with: the operator, the inputs, the oracles, and the loop that tries them."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
+from opwright.auditing import errors
 from opwright.auditing.calls import Call, Change, Outputs
 from opwright.auditing.inputs.binding import Maker
 from opwright.auditing.inputs.catalogue import Catalogue
@@ -11,9 +12,19 @@ from opwright.auditing.inputs.values import draw, free_values, generator
 from opwright.auditing.oracles.compare import Comparer
 from opwright.auditing.oracles.fake import Fake
 from opwright.auditing.subject import Run, Subject
-from opwright.auditing.verdicts import Failed, NotRun, Unsupported, Verdict
+from opwright.auditing.verdicts import Broken, Failed, NotRun, Refused, Unsupported, Verdict
 
 _MAX_NOTES = 3
+_TYPO_HINT = (
+    "This is a mistake in the rule's own code, and every caller that needs the rule meets it. To "
+    "refuse something on purpose, raise NotImplementedError."
+)
+_TRACING_HINT = (
+    "torch.compile and torch.export need a fake kernel (register_fake) for the operator and for "
+    "each one that its backward calls. A fake kernel must repeat the schema's defaults, and it "
+    "cannot read a tensor's values. A backward must call operators, not raw kernels. If the "
+    "operator is never compiled or exported, pass eager_only=True."
+)
 
 
 class Trial:
@@ -24,17 +35,26 @@ class Trial:
         compare: Comparer,
         first_runs: list[Run],
         trains: bool,
+        compiles: bool,
         emulated: bool,
     ) -> None:
         self.subject, self.target, self.compare = subject, subject.target, compare
         self.samples = subject.samples
         self.trains = trains
         """Whether gradients matter."""
+        self.compiles = compiles
+        """Whether compiling and exporting matter."""
         self.emulated = emulated
         """Whether the samples' kernels ran in the emulator."""
         self.fake = Fake(subject)
-        self.inputs = Catalogue(subject, first_runs, makers, self._is_valid)
+        self.inputs = Catalogue(subject, first_runs, makers, self._is_valid, self.fake)
+        self.begin(traces=False)
+
+    def begin(self, traces: bool) -> None:
+        """Start on another check."""
         self.notes: list[str] = []
+        self.unchecked: list[str] = []
+        self._traces = traces
 
     def _is_valid(self, call: Call) -> bool:
         """Ask the reference, or else the fake, before a kernel gets a size it may not take."""
@@ -57,6 +77,15 @@ class Trial:
         first = next(results)
         return any(self.compare.plainly(result, first, call) for result in results)
 
+    @cached_property
+    def steady_others(self) -> list[Call]:
+        """The calls with other arguments that the operator takes, and that are not random."""
+        steady = []
+        for call in self.inputs.others:
+            with suppress(Verdict):
+                steady += [] if self.varies(call, (0, 1)) else [call]
+        return steady
+
     def need_repeatable(self) -> None:
         if not self.repeatable:
             raise NotRun("the result changes from call to call, whatever the seed")
@@ -68,6 +97,28 @@ class Trial:
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes.append(text)
+
+    def leave(self, text: str) -> None:
+        """Say what the running check cannot judge, although it may go on to pass."""
+        if text not in self.unchecked and len(self.unchecked) < _MAX_NOTES:
+            self.unchecked.append(text)
+
+    @contextmanager
+    def rules(self, tracing: bool = False) -> Iterator[None]:
+        """Inside the block, an error that refuses nothing on purpose is a failure."""
+        try:
+            yield
+        except Refused as refusal:
+            changes = refusal.call.changes if refusal.call else ()
+            if not refusal.by_rule or self.target.builtin or Change.EDGE in changes:
+                raise
+            must_trace = (tracing or self._traces) and self.target.op
+            # A fake kernel may narrow what it takes on purpose, but not so as to refuse the sample.
+            if must_trace and not (changes and errors.is_deliberate(refusal.error)):
+                raise Broken(refusal, _TRACING_HINT) from None
+            if errors.is_typo(refusal.error):
+                raise Broken(refusal, _TYPO_HINT) from None
+            raise
 
     def signs_may_be_free(self, got: Outputs, expected: Outputs, call: Call) -> bool:
         """Note two results of the operator that differ only as those of a factorisation may."""
@@ -88,13 +139,15 @@ class Trial:
         """Probe each call and count those that pass. Raise the worst verdict, if there is one.
 
         A failure that rests on a guess becomes a note. A call that cannot be probed matters only
-        if none can.
+        if none can, and a refusal at another size only leaves that size unchecked.
 
         :param shrink: Report a failure at the smallest size that shows it.
         :param optional: These calls are extras, so only a failure matters.
         """
         passed = 0
         worst: Verdict | None = None
+        at_other_sizes: list[Unsupported] = []
+        probe = self.rules()(probe)
         for call in calls:
             self.subject.announce(call)
             try:
@@ -105,12 +158,20 @@ class Trial:
                     raise self._smallest(failure, call, probe) if shrink else failure from None
                 worst = worst or NotRun("what it saw rests on a guess: see the note")
             except (Unsupported, NotRun) as verdict:
-                if not worst or (isinstance(verdict, Unsupported) and isinstance(worst, NotRun)):
+                if isinstance(verdict, Unsupported) and call.changes[-1:] == (Change.SIZE,):
+                    at_other_sizes.append(verdict)
+                elif not worst or (isinstance(verdict, Unsupported) and isinstance(worst, NotRun)):
                     worst = verdict
             self.subject.confirm_alive()
         if not optional and (isinstance(worst, Unsupported) or not passed):
-            raise worst or NotRun("the samples give it nothing to try")
+            raise worst or next(iter(at_other_sizes), NotRun("the samples give it nothing to try"))
+        self.leave_refused(at_other_sizes)
         return passed
+
+    def leave_refused(self, refusals: Sequence[Unsupported]) -> None:
+        if refusals:
+            more = f", and on {len(refusals) - 1} more" * (len(refusals) > 1)
+            self.leave(f"{refusals[0].message}, on {refusals[0].call}{more}")
 
     def is_doubtful(
         self, failure: Failed, call: Call, probe: Callable[[Call], object] | None = None

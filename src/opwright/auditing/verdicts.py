@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from opwright.auditing.calls import Call, Changed
 from opwright.auditing.report import Outcome
-from opwright.emulator.faults import KernelFault
 
 
 class Mismatch(NamedTuple):
@@ -51,12 +50,26 @@ class NotRun(Verdict):
     outcome = "not run"
 
 
+class Inapplicable(NotRun):
+    """The check is about something that this operator lacks, so nothing is left unchecked."""
+
+
 class Refused(Unsupported):
     """The operator, the reference or a transform of them raised an error."""
 
-    def __init__(self, what: str, call: Call, error: Exception) -> None:
+    def __init__(self, what: str, call: Call, error: Exception, by_rule: bool = True) -> None:
         super().__init__(f"{what} raises {brief(error)}", call)
-        self.error = error
+        self.what, self.error = what, error
+        self.by_rule = by_rule
+        """False for the reference and for a plain call, which may refuse an input in any way."""
+
+
+class Broken(Failed):
+    """An error that refuses nothing on purpose. It makes a rule unusable."""
+
+    def __init__(self, refusal: Refused, hint: str = "") -> None:
+        mismatch = Mismatch("a result, as from a plain call", brief(refusal.error, 500))
+        super().__init__(f"{refusal.what} raises an error", refusal.call, mismatch, hint)
 
 
 class Avoided(NotRun):
@@ -66,10 +79,10 @@ class Avoided(NotRun):
 class Fault(Failed):
     """The emulator stopped a kernel."""
 
-    def __init__(self, fault: KernelFault, call: Call) -> None:
-        message = f"the emulator found a fault of kind {fault.kind} in kernel {fault.kernel}"
-        super().__init__(message, call, Mismatch("a launch with no fault", fault.detail))
-        self.kind = fault.kind
+    def __init__(self, kind: str, kernel: str, detail: str, call: Call) -> None:
+        message = f"the emulator found a fault of kind {kind} in kernel {kernel}"
+        super().__init__(message, call, Mismatch("a launch with no fault", detail))
+        self.kind = kind
 
 
 class Crashed(Exception):

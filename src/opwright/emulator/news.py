@@ -14,6 +14,21 @@ class Effort:
     programs: int = 0  # of Triton's
 
 
+@dataclass(frozen=True)
+class Warned:
+    """A launch has ended without a fault, but may go wrong on a GPU."""
+
+    kernel: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Reached:
+    """For each tensor of a launch under `far_end`, about the highest address that it used."""
+
+    addresses: tuple[int, ...]
+
+
 @dataclass
 class Called:
     """An operator's emulated CUDA kernel has returned."""

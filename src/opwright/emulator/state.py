@@ -11,6 +11,7 @@ from unittest import mock
 class State:
     reverse: bool = False  # run blocks, warps and lanes from the last to the first
     far_end: bool = False  # run only the last block of each grid
+    most_accesses: int = 0  # see `stopping_after`; 0 is no limit
     tuned: dict[Any, Any] | None = None  # see `tuning`
 
 
@@ -24,6 +25,13 @@ def tuning(tuned: dict[Any, Any]) -> Iterator[None]:
     On a GPU it tries them all, so a kernel that updates an argument does so more than once.
     """
     with mock.patch.object(STATE, "tuned", tuned):
+        yield
+
+
+@contextlib.contextmanager
+def stopping_after(accesses: int) -> Iterator[None]:
+    """Inside the block, a CUDA launch stops with an error after that many loads and stores."""
+    with mock.patch.object(STATE, "most_accesses", accesses):
         yield
 
 

@@ -1,8 +1,10 @@
 """Every check that these modules declare, in the order of a report."""
 
 from opwright.auditing.checks import (
+    arguments,
     backward,
     batching,
+    beyond_backward,
     compilers,
     contracts,
     dtypes,
@@ -10,6 +12,8 @@ from opwright.auditing.checks import (
     emulated,
     fakes,
     forward_mode,
+    inner_fakes,
+    offsets,
     results,
     sizes,
     tape,
@@ -18,12 +22,12 @@ from opwright.auditing.checks.declaring import PURPOSES, Check
 
 __all__ = ["CHECKS", "PURPOSES", "Check"]
 
-_RESULTS = (results, sizes, dtypes, contracts, edge_cases, fakes)
-_TRANSFORMS = (backward, tape, forward_mode, batching, compilers)
+_RESULTS = (results, sizes, dtypes, contracts, edge_cases, arguments, fakes)
+_TRANSFORMS = (backward, tape, inner_fakes, beyond_backward, forward_mode, batching, compilers)
 
 CHECKS: dict[str, Check] = {
     value.name: value
-    for module in (*_RESULTS, *_TRANSFORMS, emulated)
+    for module in (*_RESULTS, *_TRANSFORMS, offsets, emulated)
     for value in vars(module).values()
     if isinstance(value, Check)
 }

@@ -1,42 +1,40 @@
 """Are the reverse-mode derivatives right?"""
 
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from opwright.auditing.calls import Call, Change, Outputs
+from opwright.auditing import errors
+from opwright.auditing.calls import Call, Change
 from opwright.auditing.checks.contracts import mutation, stale_state, version_counter
-from opwright.auditing.checks.declaring import ANY_USE, TRAINING, check
+from opwright.auditing.checks.declaring import TRAINING, check
 from opwright.auditing.checks.edge_cases import wrong_result
-from opwright.auditing.checks.results import reference
+from opwright.auditing.checks.results import reference, wrong_in_this_layout
 from opwright.auditing.inputs.edges import Edge
 from opwright.auditing.inputs.layouts import contiguous, relayouts
 from opwright.auditing.oracles.compare import not_finite
 from opwright.auditing.oracles.derivatives import wrong_gradient
+from opwright.auditing.oracles.detached import differentiable_in_reference, dropped_gradient
 from opwright.auditing.oracles.gradients import (
     BrokenBackward,
     Detached,
     Pullback,
-    functional,
-    inexact,
     of_reference,
     precise_pullback,
     pullback,
-    with_grad,
 )
-from opwright.auditing.oracles.slopes import weights_for
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.auditing.verdicts import Failed, Inapplicable, NotRun, Refused
 
+_ABOUT_TRAINING = re.compile(r"train|infer|grad|save|detach", re.I)
 _NO_BACKWARD = (
     "Register a backward (register_autograd), or wrap the kernel in an autograd.Function. If it is "
     'never trained through, pass purpose="inference".'
 )
 
 
-def _judge(
+def require_right(
     trial: Trial, ours: Pullback, theirs: Pullback | None, message: str, closely: bool = False
 ) -> None:
     if mismatch := wrong_gradient(trial.compare, ours, theirs, trial.random, closely):
@@ -53,51 +51,30 @@ def _judge(
 )
 def backward(trial: Trial) -> str:
     trial.need_repeatable()
-    subject, target, inputs = trial.subject, trial.target, trial.inputs
+    subject, inputs = trial.subject, trial.inputs
     checked: dict[str, None] = {}
-    unregistered = target.op and not target.composite
-    unregistered = unregistered and not target.has_kernel("Autograd", "AutogradCPU", "AutogradCUDA")
 
     def judge(gradients: Pullback, closely: bool = False) -> None:
+        theirs = of_reference(gradients)
         try:
-            _judge(trial, gradients, of_reference(gradients), "the gradient is wrong", closely)
+            require_right(trial, gradients, theirs, "the gradient is wrong", closely)
         except Failed as failure:
-            if unregistered:
-                failure.message += ": no backward is registered"
-                failure.hint = _NO_BACKWARD
-            elif trial.compare.plainly(
-                gradients(gradients.call), gradients.first or {}, gradients.call
-            ):
-                failure.message = "two backward passes on one input give different gradients"
-                failure.hint = (
-                    "Look for a race, for a sum that starts from uninitialised memory, or for an "
-                    "autotuned kernel that adds to a gradient without reset_to_zero."
-                )
-            elif Change.SIZE in failure.changes:
-                failure.hint = (
-                    "It is right at the sample's size, so look at the backward's tail, its grid, "
-                    "and any sum over rows that is split between blocks."
-                )
-            elif any(t.is_complex() for t in gradients.call.tensors.values()):
-                failure.hint = "Multiply the incoming gradient by the conjugate of the derivative."
+            _explain(trial, failure, gradients, theirs, right_on_sample=bool(checked))
             raise
 
     def probe(call: Call) -> None:
-        try:
+        with _never_silently_detached(trial, call):
             gradients = precise_pullback(subject, call)
-        except Detached:
-            _not_silently_detached(trial, call)
-            raise
         judge(gradients, closely=True)
         if call in trial.samples:
             checked.update(dict.fromkeys(call.slots[i].name for i in gradients.inputs))
             _same_when_alone(trial, gradients)
-            if left := call.names(i for i in call.differentiable if i not in gradients.inputs):
-                trial.note(f"It gives {left} no gradient. If that is meant, say so with no_grad=")
+            _note_what_has_no_gradient(trial, call, gradients)
 
     def as_it_is(call: Call) -> None:
         """The sample's own dtype may have a kernel of its own. It also costs the fewest calls."""
-        gradients = pullback(subject, call)
+        with _never_silently_detached(trial, call):
+            gradients = pullback(subject, call)
         theirs = of_reference(gradients)
         if gradients.first and theirs and theirs.first:
             if not trial.compare.plainly(gradients.first, theirs.first, call, dtypes=False):
@@ -114,10 +91,58 @@ def backward(trial: Trial) -> str:
         larger = [v.call for v in cheap if max(v.sizes.values()) < 2048 or v is cheap[-1]]
     ones = [v.call for v in inputs.small if 1 in v.sizes.values()]
     trial.search(inputs.bases + ones + larger, as_it_is, shrink=True, optional=True)
+    trial.search(others_with_gradients(trial), as_it_is, optional=True)
     if not trial.random:
         edges = {edge.call: edge for edge in inputs.edges if edge.kind not in ("huge", "small")}
         trial.search(edges, lambda call: _at_an_edge(trial, edges[call]), optional=True)
     return f"right gradients for {', '.join(checked)}"
+
+
+def others_with_gradients(trial: Trial) -> list[Call]:
+    """Leave out a flag by which the caller says whether there will be a backward at all."""
+    others = trial.inputs.others
+    return [call for call in trial.steady_others if not _ABOUT_TRAINING.search(others[call].names)]
+
+
+def _explain(
+    trial: Trial, failure: Failed, ours: Pullback, theirs: Pullback | None, right_on_sample: bool
+) -> None:
+    """Give a wrong gradient the hint that fits what has been seen of it."""
+    target, call, grads = trial.target, ours.call, ours.first or {}
+    right = (theirs and theirs.first) or {}
+    missing = [k for k, t in grads.items() if not t.any() and (k not in right or right[k].any())]
+    if target.op and not target.composite and not target.has_autograd_kernel:
+        failure.message += ": no backward is registered"
+        failure.hint = _NO_BACKWARD
+    elif trial.compare.plainly(ours(call), grads, call):
+        failure.message = "two backward passes on one input give different gradients"
+        failure.hint = (
+            "Look for a race, for a sum that starts from uninitialised memory, or for an "
+            "autotuned kernel that adds to a gradient without reset_to_zero."
+        )
+    elif missing and not (right_on_sample and _has_them_on_the_sample(trial, missing)):
+        names = ", ".join(name.removesuffix(".grad") for name in missing)
+        failure.hint = (
+            f"The backward gives None or zeros for {names}. Return the gradient. If there is none "
+            "on purpose, name the argument in no_grad=."
+        )
+    elif Change.ARGUMENT in failure.changes:
+        failure.hint = (
+            "It is right for the sample's flags and scalars. Save each of them in setup_context, "
+            "and use it in the backward as the forward does."
+        )
+    elif Change.SIZE in failure.changes and right_on_sample:
+        failure.hint = (
+            "It is right at the sample's size, so look at the backward's tail, its grid, "
+            "and any sum over rows that is split between blocks."
+        )
+    elif any(t.is_complex() for t in call.tensors.values()):
+        failure.hint = "Multiply the incoming gradient by the conjugate of the derivative."
+
+
+def _has_them_on_the_sample(trial: Trial, names: list[str]) -> bool:
+    grads = pullback(trial.subject, trial.samples[0]).first or {}
+    return all(name in grads and grads[name].any() for name in names)
 
 
 def _at_an_edge(trial: Trial, edge: Edge) -> None:
@@ -146,38 +171,42 @@ def _at_an_edge(trial: Trial, edge: Edge) -> None:
         raise Failed(message, ours.call, mismatch, hint)
 
 
-def _not_silently_detached(trial: Trial, call: Call) -> None:
-    subject = trial.subject
-    if subject.reference is None or trial.target.builtin or trial.random:
-        return
-    with suppress(Refused):
-        live = with_grad(call, call.differentiable)
-        outputs = inexact(functional(subject.invoke_reference)(live))
-        written = {call.slots[i].name for i in call.written}
-        weights = weights_for({k: t for k, t in outputs.items() if k not in written}, subject.seed)
-        live = live.extend({f"grad of {name}": w for name, w in weights.items()})
-        theirs = Pullback(subject, subject.invoke_reference, call, call.differentiable, [*weights])
-        if weights and any(grad.any() for grad in theirs.back(outputs, live).values()):
-            mismatch = Mismatch(
-                "an output that requires grad, as the reference's does", "none does"
-            )
-            raise Failed("the gradient is silently dropped", call, mismatch, _NO_BACKWARD)
+@contextmanager
+def _never_silently_detached(trial: Trial, call: Call) -> Iterator[None]:
+    try:
+        yield
+    except Detached:
+        if not trial.target.builtin and (seen := dropped_gradient(trial.subject, call)):
+            raise Failed("the gradient is silently dropped", call, seen, _NO_BACKWARD) from None
+        raise
+
+
+def _note_what_has_no_gradient(trial: Trial, call: Call, gradients: Pullback) -> None:
+    if left := call.names(i for i in call.differentiable if i not in gradients.inputs):
+        trial.note(f"It gives {left} no gradient. If that is meant, say so with no_grad=")
+    theirs = differentiable_in_reference(trial.subject, call) or ()
+    if left := ", ".join(name for name in theirs if name not in gradients.outputs):
+        trial.note(
+            f"No gradient flows back from {left}, although it does in the reference. If that is "
+            "meant, detach it there too"
+        )
 
 
 def _same_when_alone(trial: Trial, gradients: Pullback) -> None:
     """Catch a backward that misreads `ctx.needs_input_grad`."""
     call = gradients.call
     for i in gradients.inputs[:8] if len(gradients.inputs) > 1 else []:
+        when = f" when only {call.slots[i].name} requires grad"
         try:
             got = replace(gradients, inputs=[i])(call)
-        except Refused:
+        except Refused as refusal:
+            if not errors.is_deliberate(refusal.error):
+                raise BrokenBackward(call, refusal.error, when) from None
+            trial.leave(f"{refusal.message},{when}")
             continue
-        (name,) = got
-        if mismatch := trial.compare(got, lambda c, k=name: {k: gradients(c)[k]}, call):  # type: ignore[misc]
-            message = f"the gradient is wrong when only {call.slots[i].name} requires grad"
-            raise Failed(
-                message, call, mismatch, "Read ctx.needs_input_grad at each input's place."
-            )
+        if mismatch := trial.compare(got, gradients.only(*got), call):
+            hint = "Read ctx.needs_input_grad at each input's place."
+            raise Failed(f"the gradient is wrong{when}", call, mismatch, hint)
 
 
 @check(
@@ -188,9 +217,10 @@ def _same_when_alone(trial: Trial, gradients: Pullback) -> None:
     level=TRAINING,
 )
 def backward_layouts(trial: Trial) -> str:
-    subject = trial.subject
+    subject, tried = trial.subject, 0
 
     def probe(base: Call) -> None:
+        nonlocal tried
         gradients = pullback(subject, contiguous(base))
         call, incoming = gradients.call, gradients.weight_indices
         # The forward never sees these layouts, so a wrong result of its own cannot explain them.
@@ -205,56 +235,26 @@ def backward_layouts(trial: Trial) -> str:
         def same_as_contiguous(variant: Call) -> None:
             dense = contiguous(variant)
             try:
-                if Change.LAYOUT in variant.changes and trial.compare.plainly(
-                    subject.run(variant), subject.run(dense), variant
-                ):
-                    return  # The check of layouts reports this.
+                if Change.LAYOUT in variant.changes:
+                    result, usual = subject.run(variant), subject.run(dense)
+                    differs = trial.compare.plainly(result, usual, variant)
+                    if differs and not wrong_in_this_layout(trial, variant, result, usual):
+                        raise NotRun("the result may depend on the layout, and so the gradient too")
                 expected = gradients(dense)
-            except Refused:
-                return
+            except Refused as refusal:  # The check of layouts reports that.
+                raise NotRun(refusal.message) from None
             got = gradients(variant)
             if trial.compare.plainly(got, expected, dense) and (
                 mismatch := trial.compare(got, gradients, dense)
             ):
                 raise Failed("the gradient changes with the memory layout", variant, mismatch)
 
-        trial.search(calls, same_as_contiguous)
+        tried += trial.search(calls, same_as_contiguous)
 
     medium = [survey.medium or survey.sample for survey in trial.inputs.surveys]
     sure = [call for call in medium if not call.guess]
     trial.search(sure if len(sure) == len(medium) else trial.samples, probe, shrink=True)
-    return "the same gradients in every layout"
-
-
-@check(
-    "double_backward",
-    "Save the inputs and compute the slope in backward, from differentiable operators: not "
-    "in setup_context, and not under once_differentiable. A backward that is an operator of "
-    "its own raises, rather than gives zero, until it has a backward too. If nobody needs second "
-    'derivatives, pass purpose="training".',
-    needs=backward,
-    level=ANY_USE,
-)
-def double_backward(trial: Trial) -> str:
-    subject = trial.subject
-
-    def probe(base: Call) -> None:
-        first = precise_pullback(subject, base)
-        inputs = first.inputs + [i for i in first.weight_indices if i in first.call.inexact]
-        weights = weights_for(first.first or {}, subject.seed + 1)
-        call = first.call.extend({f"grad of {name}": w for name, w in weights.items()})
-        second = Pullback(subject, first, call, inputs, list(weights))
-        try:
-            second = replace(second, first=second(call))
-        except Refused as refusal:
-            raise Refused("a second derivative", base, refusal.error) from None
-        theirs = of_reference(first)
-        theirs = theirs and replace(second, function=theirs, first=None, of_reference=True)
-        message = "the second derivative is wrong, as in a gradient penalty or a Hessian"
-        _judge(trial, second, theirs, message, closely=True)
-
-    trial.search(trial.samples + trial.inputs.tiny, probe, shrink=True)
-    return "right second derivatives"
+    return f"the same gradients in {tried} layouts"
 
 
 @check(
@@ -269,54 +269,15 @@ def double_backward(trial: Trial) -> str:
 def mutation_grad(trial: Trial) -> str:
     subject = trial.subject
     if not subject.mutates:
-        raise NotRun("the operator writes to no argument")
+        raise Inapplicable("the operator writes to no argument")
     trial.need_repeatable()
 
     def probe(call: Call) -> None:
         if not call.written.keys() & call.differentiable:
-            raise NotRun("it writes no floating-point tensor that may have a gradient")
+            raise Inapplicable("it writes no floating-point tensor that may have a gradient")
         gradients = precise_pullback(subject, call, not subject.returns_what_it_writes)
         message = "it writes to a tensor that requires grad, and the gradient is then wrong"
-        _judge(trial, gradients, None, message)
+        require_right(trial, gradients, None, message)
 
     trial.search(trial.inputs.bases, probe, shrink=True)
     return "right gradients through the write"
-
-
-@check(
-    "func_grad",
-    "torch.func refuses register_autograd. Register an Autograd kernel as the Opwright "
-    "templates do, or have callers go through an autograd.Function with setup_context.",
-    function_hint="Give the autograd.Function a setup_context, and a backward that vmap can batch.",
-    needs=backward,
-    level=ANY_USE,
-)
-def func_grad(trial: Trial) -> str:
-    subject = trial.subject
-
-    def probe(base: Call) -> None:
-        gradients = pullback(subject, contiguous(base))
-        call = gradients.call
-
-        def outputs_of(*inputs: Tensor) -> Outputs:
-            values = dict(zip(gradients.inputs, inputs, strict=True))
-            outputs = gradients.function(live.swap(values))
-            return {name: outputs[name] for name in gradients.outputs}
-
-        live = call.copy()
-        weights = gradients.weights(live)
-        with subject.trying("torch.func.vjp", base):
-            pull = torch.func.vjp(outputs_of, *(live.values[i] for i in gradients.inputs))[1]
-            got = gradients.name(pull(weights))
-        if mismatch := trial.compare(got, gradients, call):
-            raise Failed("torch.func.vjp differs from autograd", call, mismatch)
-
-        batch = {name: torch.stack([-w, w, 2 * w]) for name, w in weights.items()}
-        with subject.trying("vmap over the backward, as in jacrev,", base):
-            got = gradients.name([grad[1] for grad in torch.vmap(pull)(batch)])
-        if mismatch := trial.compare(got, gradients, call):
-            hint = "The backward calls an operator whose vmap rule is wrong. Audit that one too."
-            raise Failed("vmap over the backward, as in jacrev, is wrong", call, mismatch, hint)
-
-    trial.search(trial.samples, probe, shrink=True)
-    return "torch.func.vjp, and vmap over it, agree with autograd"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opwright import internals
-from opwright.auditing import messages
+from opwright.auditing import errors, messages
 from opwright.auditing.calls import Call, Outputs
 from opwright.auditing.checks.contracts import mutation, stale_state
 from opwright.auditing.checks.declaring import check
@@ -14,7 +14,7 @@ from opwright.auditing.inputs.layouts import contiguous
 from opwright.auditing.inputs.values import bits, draw, edited, generator
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, NotRun, Refused, Unsupported
+from opwright.auditing.verdicts import Broken, Failed, Inapplicable, NotRun, Refused, Unsupported
 
 InDims = dict[int, int]
 """The batch dimension of each batched argument."""
@@ -32,7 +32,7 @@ def vmap(trial: Trial) -> str:
     def probe(base: Call) -> None:
         nonlocal tried
         if not base.operands:
-            raise NotRun("no argument is a tensor")
+            raise Inapplicable("no argument is a tensor")
         base = contiguous(base)
         leading = dict.fromkeys(base.operands, 0)
         # A batch as long as another dimension turns a rule's shape error into a wrong result.
@@ -115,11 +115,17 @@ def _looped(trial: Trial, call: Call, in_dims: InDims, depth: int) -> Outputs:
 
 
 def _against_loop(trial: Trial, call: Call, in_dims: InDims, depth: int) -> None:
-    got = _vmapped(trial, call, in_dims, depth)
     try:
         expected = _looped(trial, call, in_dims, depth)
     except Refused as refusal:
         raise NotRun("the operator refuses the derived values") from refusal
+    try:
+        got = _vmapped(trial, call, in_dims, depth)
+    except Refused as refusal:
+        # Without a rule of its own, the error is PyTorch's way to say that it cannot batch this.
+        if trial.target.has_kernel("FuncTorchBatched") and errors.is_accident(refusal.error):
+            raise Broken(refusal) from None
+        raise
     mismatch = metadata_mismatch(got, expected)
     if not trial.random and trial.compare.plainly(got, expected, call):
         mismatch = trial.compare(got, lambda c: _looped(trial, c, in_dims, depth), call)

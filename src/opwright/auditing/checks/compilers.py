@@ -19,6 +19,7 @@ from opwright.auditing.checks.backward import backward
 from opwright.auditing.checks.contracts import aliasing, mutation, randomness, stale_state
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.checks.fakes import fake
+from opwright.auditing.checks.inner_fakes import backward_fake
 from opwright.auditing.checks.results import reference
 from opwright.auditing.checks.tape import backward_writes
 from opwright.auditing.inputs.layouts import contiguous, relayouts
@@ -26,7 +27,15 @@ from opwright.auditing.inputs.values import widen
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.gradients import Pullback, pullback, with_grad
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, Verdict, brief
+from opwright.auditing.verdicts import (
+    Failed,
+    Inapplicable,
+    Mismatch,
+    NotRun,
+    Refused,
+    Verdict,
+    brief,
+)
 from opwright.internals import compiler_settings
 
 # A compiler trusts these contracts, so breaking one of them is the cause of what it then does.
@@ -39,8 +48,10 @@ _CONTRACTS = (
     reference,
     backward,
     backward_writes,
+    backward_fake,
 )
 _COMPILES: dict[str, Any] = {"follows": _CONTRACTS, "compiles": True}
+_TRACES: dict[str, Any] = _COMPILES | {"traces": True}
 _serial = itertools.count()
 
 
@@ -80,8 +91,21 @@ def _as_function(trial: Trial, traced: Callable[..., Any], what: str, call: Call
     return function
 
 
-def _compile(trial: Trial, call: Call, backend: Any, what: str) -> Function:
-    traced = torch.compile(_of_tensors(trial, call), backend=backend, fullgraph=True, dynamic=False)
+def _compile(
+    trial: Trial, call: Call, backend: Any, what: str, like: Call | None = None
+) -> Function:
+    """The sizes that differ from those of `like` are symbolic, as they are in a second graph."""
+    compiled = torch.compile(
+        _of_tensors(trial, call), backend=backend, fullgraph=True, dynamic=False
+    )
+
+    def traced(*tensors: Tensor) -> Any:
+        for t, usual in zip(tensors, (like or call).tensors.values(), strict=True):
+            for dim, (size, old) in enumerate(zip(t.shape, usual.shape, strict=False)):
+                if size != old:
+                    internals.keep_symbolic(t, dim)
+        return compiled(*tensors)
+
     return _as_function(trial, traced, what, call)
 
 
@@ -114,7 +138,7 @@ def autocast(trial: Trial) -> str:
 
     def probe(call: Call) -> None:
         if not call.floats:
-            raise NotRun("no argument is a floating-point tensor")
+            raise Inapplicable("no argument is a floating-point tensor")
         device = next(iter(call.floats.values())).device.type
         dtype = torch.get_autocast_dtype(device)
         plain = subject.run(call)
@@ -124,32 +148,36 @@ def autocast(trial: Trial) -> str:
             trial.random or not trial.compare.plainly(eager, plain, call)
         ):
             return
-        with compiler_settings(), torch.autocast(device):
-            got = _compile(trial, call, "aot_eager", "compiling under autocast")(call.copy())
-        if mismatch := metadata_mismatch(got, eager):
-            expected = f"{mismatch.expected}, as in eager mode"
-            message = "under autocast, compiled code and eager mode give different dtypes"
-            raise Failed(message, call, Mismatch(expected, mismatch.actual))
-        if trial.random or not trial.compare.plainly(got, eager, call, precision=dtype):
+        if trial.compiles:
+            with compiler_settings(), torch.autocast(device), trial.rules(tracing=True):
+                got = _compile(trial, call, "aot_eager", "compiling under autocast")(call.copy())
+            if mismatch := metadata_mismatch(got, eager):
+                expected = f"{mismatch.expected}, as in eager mode"
+                message = "under autocast, compiled code and eager mode give different dtypes"
+                raise Failed(message, call, Mismatch(expected, mismatch.actual))
+            if not trial.compare.plainly(got, eager, call, precision=dtype):
+                return
+        if trial.random:
             return
         if mismatch := trial.compare(eager, subject.run, call, dtypes=False, precision=dtype):
             raise Failed("the result is wrong under autocast", call, mismatch)
 
     trial.search(trial.samples, probe)
-    return "eager mode and compiled code agree under autocast"
+    return ("eager mode and compiled code agree" if trial.compiles else "right") + " under autocast"
 
 
 @check(
     "side_effects",
     "Make the effect visible: write to a tensor named in mutates_args, or return a value "
     "that the program goes on to use.",
-    follows=(mutation,),
+    follows=(mutation, fake),
     operators_only=True,
+    traces=True,
     compiles=True,
 )
 def side_effects(trial: Trial) -> str:
     if trial.subject.returns or trial.subject.mutates:
-        raise NotRun("its result or its declared write keeps it in a compiled graph")
+        raise Inapplicable("its result or its declared write keeps it in a compiled graph")
     call, kept = trial.samples[0], False
 
     def inspect(graph: torch.fx.GraphModule, inputs: Any) -> Any:
@@ -158,7 +186,7 @@ def side_effects(trial: Trial) -> str:
         kept |= any(trial.target.op in (node.target, *node.args[:2]) for node in graph.graph.nodes)
         return graph.forward
 
-    with compiler_settings():
+    with compiler_settings(), trial.rules():
         _compile(trial, call, internals.backend_that_shows(inspect), "torch.compile")(call.copy())
     if not kept and not trial.target.composite:
         raise Failed(
@@ -173,7 +201,7 @@ def side_effects(trial: Trial) -> str:
     "opcheck",
     "Run torch.library.opcheck on this input for the whole traceback.",
     operators_only=True,
-    **_COMPILES,
+    **_TRACES,
 )
 def opcheck(trial: Trial) -> str:
     subject, target = trial.subject, trial.target
@@ -206,9 +234,7 @@ def opcheck(trial: Trial) -> str:
                     raise error
             except Refused as refusal:
                 refusals.append(refusal)
-            needs_fake = test in ("test_faketensor", "test_aot_dispatch_dynamic")
-            untraceable = not trial.fake.exists or messages.NO_FAKE.search(brief(error, 2000))
-            if not (target.builtin or (needs_fake and untraceable)):
+            if not target.builtin:
                 mismatch = Mismatch("SUCCESS", brief(error, 400))
                 raise Failed(f"torch.library.opcheck fails {test}", call, mismatch)
         if refusals:
@@ -219,12 +245,13 @@ def opcheck(trial: Trial) -> str:
 
 
 def _compiled(trial: Trial, backend: str) -> str:
-    what = "torch.compile" + " with Inductor" * (backend == "inductor")
     differentiated = False
 
-    def probe(call: Call) -> None:
+    def probe(call: Call, like: Call | None = None) -> None:
         nonlocal differentiated
-        function = _compile(trial, call, backend, what)
+        what = "torch.compile" + " with Inductor" * (backend == "inductor")
+        what += " at a second size" * bool(like)
+        function = _compile(trial, call, backend, what, like)
         gradients = None if trial.random else _gradients(trial, call)
         try:
             with compiler_settings(inductor=backend == "inductor"):
@@ -248,9 +275,15 @@ def _compiled(trial: Trial, backend: str) -> str:
     if backend == "inductor":  # It alone relies on strides.
         calls += filter(trial.subject.accepts, itertools.islice(relayouts(calls[0]), 1))
     trial.search(calls, probe)
+    # A second size makes the compiler trace both passes again, with symbols for sizes. For the
+    # forward alone, the check of dynamic shapes has seen that, but not Inductor's code for it.
+    second, again = trial.inputs.surveys[0].medium, 0
+    if second and (differentiated or backend == "inductor"):
+        again = trial.search([second], partial(probe, like=calls[0]), optional=True)
     if trial.random:
         return "one graph; values not compared, as the operator is random"
-    return "one graph, equal to eager mode" + ", forward and backward" * differentiated
+    passes = ", forward and backward" * differentiated
+    return f"one graph, equal to eager mode{passes}" + ", at two sizes" * again
 
 
 compile_ = check(
@@ -258,7 +291,7 @@ compile_ = check(
     "The schema and the fake kernel must describe the real kernel, and the backward must "
     "call only operators, not raw kernels.",
     function_hint="Register the kernel as an operator, so that the compiler knows what it does.",
-    **_COMPILES,
+    **_TRACES,
 )(partial(_compiled, backend="aot_eager"))
 
 
@@ -266,7 +299,7 @@ compile_ = check(
     "export",
     "The schema and the fake kernel must describe the real kernel.",
     function_hint="Register the kernel as an operator, so that the exported program can name it.",
-    **_COMPILES,
+    **_TRACES,
 )
 def export(trial: Trial) -> str:
     subject = trial.subject
@@ -300,5 +333,5 @@ inductor = check(
     "Inductor trusts the fake kernel's shapes, strides and dtypes, and the schema's word on "
     "writes and aliases.",
     on_request=True,
-    **_COMPILES,
+    **_TRACES,
 )(partial(_compiled, backend="inductor"))

@@ -16,14 +16,20 @@ from opwright.auditing.inputs.layouts import contiguous
 from opwright.auditing.inputs.values import edited, generator
 from opwright.auditing.subject import Run, named
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, brief
+from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, Refused, brief
 
 
 def _in_every_run(trial: Trial, inspect: Callable[[Run], None]) -> None:
     """Inspect a run in each form, and the first run at each size."""
     runs = {run.call: run for run in trial.inputs.forms}
     runs |= {variant.call: variant.first for variant in trial.inputs.variants}
-    trial.search(runs, lambda call: inspect(runs.get(call) or trial.subject.record(call)))
+
+    def probe(call: Call) -> None:
+        inspect(runs.get(call) or trial.subject.record(call))
+
+    trial.search(runs, probe)
+    if trial.target.op:  # What a function means to write is known for its samples only.
+        trial.search(trial.inputs.others, probe, optional=True)
 
 
 @check(
@@ -35,7 +41,7 @@ def _in_every_run(trial: Trial, inspect: Callable[[Run], None]) -> None:
 )
 def mutation(trial: Trial) -> str:
     if not any(sample.tensors for sample in trial.samples):
-        raise NotRun("no argument is a tensor")
+        raise Inapplicable("no argument is a tensor")
     declared = {call.slots[i].argument for call in trial.samples for i in call.written}
     written: set[str] = set()
 
@@ -87,7 +93,7 @@ def _only_declared_writes(call: Call, live: Call) -> None:
 )
 def version_counter(trial: Trial) -> str:
     if not trial.subject.mutates:
-        raise NotRun("the operator writes to no argument")
+        raise Inapplicable("the operator writes to no argument")
 
     def probe(call: Call) -> None:
         live = call.copy()
@@ -132,7 +138,7 @@ def aliasing_failure(refusal: Refused) -> Failed | None:
 def aliasing(trial: Trial) -> str:
     subject, target, inputs = trial.subject, trial.target, trial.inputs
     if not subject.returns:
-        raise NotRun("the operator returns nothing")
+        raise Inapplicable("the operator returns nothing")
     declared = target.op and any(result.alias_info for result in target.schema.returns)
 
     def shared(run: Run) -> str:
@@ -182,6 +188,7 @@ def aliasing(trial: Trial) -> str:
     for failure in filter(None, map(aliasing_failure, refusals)):
         raise failure
     unusual = [edge.call for edge in inputs.edges if edge.kind in ("mask", "size 1", "member")]
+    unusual += inputs.others if target.op else []
     trial.search(inputs.empty + unusual, probe, optional=True)
     if not target.op:
         return "no alias that its reference lacks" if subject.reference else "reuses no memory"
@@ -192,32 +199,59 @@ def aliasing(trial: Trial) -> str:
     "randomness",
     "If it is random, define it with tags=(torch.Tag.nondeterministic_seeded,). If not, look "
     "for uninitialised memory, a race, or state kept between calls.",
-    function_hint="Look for a race, uninitialised memory, or state kept between calls. If it is "
-    "random, draw the seed from torch's generator, so that torch.manual_seed repeats it.",
 )
 def randomness(trial: Trial) -> str:
     subject, target = trial.subject, trial.target
-    if target.tagged_random:
-        return "tagged as random"
-    if not trial.random:
-        return "the same result from every call"
-    if (target.composite or not target.op) and trial.repeatable:
-        return "random, and the same seed gives the same result"
+    needs_the_tag = bool(target.op) and not (target.composite or target.tagged_random)
+    message = "two calls on one input give different results"
     untagged = (
         ", but the operator is not tagged as random, so compiled code may merge or repeat calls"
     )
 
     def probe(call: Call) -> None:
+        if not needs_the_tag:
+            return _follows_the_generator(trial, call)
         first = subject.run(call)
-        for seed in range(subject.seed + 1, subject.seed + 8):
-            again = subject.run(call, seed if target.op else None)
-            if mismatch := trial.compare.plainly(again, first, call):
-                message = "two calls on one input give different results"
-                raise Failed(message + untagged * bool(target.op), call, mismatch)
+        for seed in range(subject.seed + 1, subject.seed + (8 if call in trial.samples else 2)):
+            if mismatch := trial.compare.plainly(subject.run(call, seed), first, call):
+                raise Failed(message + untagged, call, mismatch)
 
-    trial.search(trial.samples, probe, shrink=True)
-    seen = Mismatch("the same result from every call", "another, once")
-    raise Failed("the result changed between two calls on one input", trial.samples[0], seen)
+    if trial.random or target.tagged_random:
+        trial.search(trial.samples, probe, shrink=True)
+        if needs_the_tag or not trial.repeatable:
+            seen = Mismatch("the same result from every call", "another, once")
+            raise Failed(
+                "the result changed between two calls on one input", trial.samples[0], seen
+            )
+    # A flag such as `training` may be what makes it random.
+    trial.search(trial.inputs.others, probe, optional=True)
+    if not trial.random:
+        return "the same result from every call"
+    return "random, and the same seed gives the same result"
+
+
+def _follows_the_generator(trial: Trial, call: Call) -> None:
+    """The same seed must give the same numbers, and the next call other ones."""
+    subject = trial.subject
+    first, held = subject.run(call), []
+    for _ in range(2 if trial.random else 1):
+        # Take the memory that has just been freed, in case an address serves as the seed.
+        held += [t.new_empty(2**n) for t in first.values() for n in range(5) for _ in range(8)]
+        if mismatch := trial.compare.plainly(subject.run(call), first, call):
+            hint = (
+                "Look for a race, uninitialised memory, or state kept between calls. If it is "
+                "random, draw its seed from torch's generator, so that torch.manual_seed and "
+                "activation checkpointing repeat it. Load a seed that is in a tensor."
+            )
+            message = "two calls on one input give different results, even from the same seed"
+            raise Failed(message, call, mismatch, hint)
+    seeds = range(subject.seed + 1, subject.seed + 7)
+    if all(trial.compare.plainly(subject.run(call, seed), first, call) for seed in seeds):
+        later = subject.run_on(call, times=6)
+        if not any(trial.compare.plainly(result, first, call) for result in later):
+            seen = Mismatch("other numbers from each call", "the same ones, until the next seed")
+            hint = "Advance the generator: draw the kernel's seed from it, or add to its offset."
+            raise Failed("it reads the generator's seed, but does not advance it", call, seen, hint)
 
 
 @check(
@@ -260,5 +294,5 @@ def stale_state(trial: Trial) -> str:
 
     trial.search(trial.samples, probe)
     if not edits:
-        raise NotRun("it takes no tensor that can be edited, or gives no result")
+        raise Inapplicable("it takes no tensor that can be edited, or gives no result")
     return f"follows {edits} edit{'s' * (edits > 1)} between two calls"

@@ -32,6 +32,8 @@ class Check:
     level: int = 0
     """0 if every operator needs it, or else `TRAINING` or `ANY_USE`."""
     operators_only: bool = False
+    traces: bool = False
+    """Whether it is about tracing alone. A registered operator must not refuse that."""
     compiles: bool = False
     """Whether a step may take long, so that the command gives it more time."""
     on_request: bool = False

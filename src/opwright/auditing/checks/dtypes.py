@@ -10,9 +10,19 @@ from opwright.auditing.checks.results import instability, reference
 from opwright.auditing.inputs.casts import cast_like, in_float64, main_dtype, run_in
 from opwright.auditing.inputs.values import generator, magnitude, vary, widen
 from opwright.auditing.oracles.compare import coarsest, metadata_mismatch
-from opwright.auditing.oracles.gradients import pullback
+from opwright.auditing.oracles.gradients import Detached, pullback
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Fault, Mismatch, NotRun, Refused, Uncompared, Verdict
+from opwright.auditing.verdicts import (
+    Failed,
+    Fault,
+    Inapplicable,
+    Mismatch,
+    NotRun,
+    Refused,
+    Uncompared,
+    Unsupported,
+    Verdict,
+)
 
 
 def _one_dtype(trial: Trial, dtype: torch.dtype) -> str:
@@ -22,7 +32,7 @@ def _one_dtype(trial: Trial, dtype: torch.dtype) -> str:
     def probe(base: Call) -> None:
         own = main_dtype(base)
         if own is None:
-            raise NotRun("no argument is a floating-point tensor or dtype")
+            raise Inapplicable("no argument is a floating-point tensor or dtype")
         call, _, _, got = run_in(subject, base, dtype)
         if trial.random or own == dtype:
             return
@@ -135,9 +145,15 @@ def _check_gradients(
     trial: Trial, call: Call, usual_call: Call, own: torch.dtype, dtype: torch.dtype
 ) -> None:
     try:
-        gradients, usual = pullback(trial.subject, call), pullback(trial.subject, usual_call)
+        usual = pullback(trial.subject, usual_call)
+    except Fault:
+        raise
+    except Verdict:
+        return  # The backward check reports a gradient that cannot be had in any dtype.
+    try:
+        gradients = pullback(trial.subject, call)
         if (gradients.inputs, gradients.outputs) != (usual.inputs, usual.outputs):
-            return
+            return trial.leave(f"the gradients: it gives other ones than in {dtype_name(own)}")
         # The same incoming gradients, each in the dtype of its own output.
         weights = {
             i: gradients.call.values[i].to(usual.call.values[i]) for i in usual.weight_indices
@@ -145,10 +161,13 @@ def _check_gradients(
         point = usual.call.swap(weights)
         got, expected = gradients(gradients.call), usual(point)
         results = [trial.subject.run(c) for c in (call, usual_call)]
-    except Fault:
-        raise
-    except Verdict:
-        return  # The backward check reports a gradient that cannot be had.
+    except Detached:
+        seen = Mismatch(f"an output that requires grad, as in {dtype_name(own)}", "none does")
+        raise Failed(
+            f"the gradient is silently dropped in {dtype_name(dtype)}", call, seen
+        ) from None
+    except (Unsupported, NotRun) as verdict:
+        return trial.leave(f"the gradient: {verdict.message}")
     # Results that differ, as the signs of eigenvectors may, have other gradients too.
     apart = trial.compare.plainly(results[0], results[1], call, False, torch.bfloat16)
     if apart or metadata_mismatch(got, expected, dtypes=False):
@@ -191,7 +210,7 @@ def mixed(trial: Trial) -> str:
                 note = f"{base.slots[i].name} in another dtype"
                 bases[base.swap(values, note, Change.MIXED_DTYPES)] = base
     if not bases:
-        raise NotRun("no two tensors have dtypes to mix")
+        raise Inapplicable("no two tensors have dtypes to mix")
 
     def probe(call: Call) -> None:
         got = subject.run(call, what="a tensor in another dtype")

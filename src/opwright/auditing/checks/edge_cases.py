@@ -11,7 +11,7 @@ from opwright.auditing.inputs.casts import in_float64
 from opwright.auditing.inputs.edges import Edge, Kind
 from opwright.auditing.oracles.compare import metadata_mismatch, not_finite
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, NotRun, Refused
 from opwright.internals import poisoned_memory
 
 _OVERFLOW = (
@@ -47,7 +47,7 @@ def edge_cases(trial: Trial) -> str:
     trial.need_deterministic()
     edges = {edge.call: edge for edge in trial.inputs.edges}
     if not edges:
-        raise NotRun("no unusual value follows from the samples")
+        raise Inapplicable("no unusual value follows from the samples")
     refused = set()
 
     def probe(call: Call) -> None:

@@ -10,7 +10,7 @@ from opwright import internals
 from opwright.auditing.calls import Call, dtype_name
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.inputs.layouts import contiguous
-from opwright.auditing.inputs.resizing import resized
+from opwright.auditing.inputs.resizing import resized, resized_but_for
 from opwright.auditing.inputs.roles import extents, integers, named_as_a_size
 from opwright.auditing.inputs.survey import Survey
 from opwright.auditing.trial import Trial
@@ -25,6 +25,7 @@ from opwright.internals import pytree
     "the data use torch.library.get_ctx().new_dynamic_size().",
     about_values=False,
     operators_only=True,
+    traces=True,
 )
 def fake(trial: Trial) -> str:
     runs = {run.call: run for run in trial.inputs.forms}
@@ -35,13 +36,15 @@ def fake(trial: Trial) -> str:
 
     def probe(call: Call) -> None:
         real = pytree.tree_leaves((runs.get(call) or trial.subject.record(call)).result)
-        if mismatch := _difference(real, trial.fake.trace(call), strides):
+        if mismatch := difference(real, trial.fake.trace(call), strides):
             raise Failed("the fake kernel's output is not like the real one's", call, mismatch)
 
-    return f"describes the real output for {trial.search(runs, probe, shrink=True)} inputs"
+    count = trial.search(runs, probe, shrink=True)
+    count += trial.search(trial.inputs.others, probe, optional=True)
+    return f"describes the real output for {count} inputs"
 
 
-def _difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch | None:
+def difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch | None:
     if len(real) != len(traced):
         return Mismatch(f"{len(real)} outputs, as from the real kernel", f"{len(traced)} outputs")
     for position, (a, b) in enumerate(zip(real, traced, strict=True)):
@@ -75,8 +78,10 @@ def _difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch |
     "dynamic_shapes",
     "Keep sizes symbolic: x.shape[0] rather than len(x) or int(...), SymInt rather than int "
     "in the schema, and sym_sizes() rather than sizes() in a C++ Meta kernel.",
+    follows=(fake,),
     about_values=False,
     operators_only=True,
+    traces=True,
 )
 def dynamic_shapes(trial: Trial) -> str:
     surveys = {survey.sample: survey for survey in trial.inputs.surveys}
@@ -194,10 +199,14 @@ def _is_tied(trial: Trial, call: Call, i: int) -> bool:
     value = call.values[i]
     if value not in extents(call.swap(dict.fromkeys(integers(call), 0))):
         return False
+
+    def takes(other: Call) -> bool:
+        return trial.inputs.is_valid(other) and trial.subject.accepts(other)
+
     for size in {n for t in call.operands.values() for n in t.shape if n > 1}:
         grown = list(resized(call, {size: 2 * size}, trial.subject.seed))
         if len(grown) > 1 and grown[0].values[i] != value:
-            following, staying = grown[0], grown[0].swap({i: value})
-            if trial.inputs.is_valid(following) and trial.subject.accepts(following):
-                return not trial.subject.accepts(staying)
+            staying = resized_but_for(call, {size: 2 * size}, trial.subject.seed, i)
+            if staying and takes(grown[0]):
+                return not takes(staying)
     return False

@@ -20,7 +20,7 @@ from opwright.auditing.oracles.gradients import (
 from opwright.auditing.oracles.slopes import SlopeTest, random_direction, weigh, weights_for
 from opwright.auditing.subject import Subject
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, NotRun, Refused, Unsupported, Verdict
+from opwright.auditing.verdicts import Failed, Inapplicable, NotRun, Refused, Unsupported, Verdict
 
 Push = Callable[[Function, Call, int, Tensor], Outputs]
 """Returns the tangent of each output, given the tangent of the argument at an index."""
@@ -69,11 +69,11 @@ def forward_ad(trial: Trial) -> str:
 
     def probe(base: Call) -> None:
         if not base.differentiable:
-            raise NotRun("no argument is a floating-point tensor that may have a gradient")
+            raise Inapplicable("no argument is a floating-point tensor that may have a gradient")
         call = generic_point(subject, base)
         weights = weights_for(_differentiable_outputs(subject, call), subject.seed)
         if not weights:
-            raise NotRun("no output is differentiable")
+            raise Inapplicable("no output is differentiable")
 
         refusals: list[Verdict] = []
         working = []
@@ -83,18 +83,25 @@ def forward_ad(trial: Trial) -> str:
         for index in indices:
             try:
                 for mode, push in _MODES.items():
-                    _test(subject, function, call, index, weights, mode, push)
+                    with trial.rules():
+                        _test(subject, function, call, index, weights, mode, push)
                 working.append(index)
             except (Unsupported, NotRun) as verdict:
                 refusals.append(verdict)
+                trial.leave(f"a tangent of {call.slots[index].name}: {verdict.message}")
         if not working:
             raise refusals[0]
         # Several built-in operators have no right second derivative in forward mode.
-        if not builtin:
-            _second_order(subject, function, call, working, weights)
+        try:
+            with trial.rules():
+                if not builtin:
+                    _second_order(subject, function, call, working, weights)
+        except Unsupported as refusal:
+            trial.leave(refusal.message)
 
     trial.search(trial.samples, probe, shrink=True)
-    return "right with dual tensors, jvp and jacfwd" + ", also nested" * (not builtin)
+    nested = not (builtin or trial.unchecked)
+    return "right with dual tensors, jvp and jacfwd" + ", also nested" * nested
 
 
 def _differentiable_outputs(subject: Subject, call: Call) -> Outputs:

@@ -1,6 +1,7 @@
 """Is the result right, and the same in every layout and grad mode?"""
 
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from opwright.auditing.inputs.values import generator, vary
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.gradients import functional, with_grad
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, NotRun, Refused
 from opwright.internals import poisoned_memory
 
 
@@ -31,7 +32,7 @@ def usual_mode(first: Outputs) -> AbstractContextManager[None]:
 
 def against_reference(trial: Trial, call: Call, got: Outputs | None = None) -> None:
     """Compare a result with the reference's. `got` may be that of the first call at this size."""
-    subject, compare = trial.subject, trial.compare
+    subject, compare = trial.subject, replace(trial.compare, by_step=True)
     got = subject.run(call) if got is None else got
     expected = subject.run_reference(call)
     if not got and not expected:
@@ -96,6 +97,19 @@ def reference(trial: Trial) -> str:
     return "equals the reference on the samples"
 
 
+def wrong_in_this_layout(trial: Trial, call: Call, got: Outputs, usual: Outputs) -> Mismatch | None:
+    """For a result that differs from that of contiguous inputs, say whether nothing excuses it."""
+    subject = trial.subject
+    # A random kernel may draw in memory order, so only agreement proves anything.
+    trial.need_deterministic()
+    mismatch = trial.compare(got, subject.run, contiguous(call))
+    # The reference may depend on the layout in the same way.
+    excused = subject.expected(call) and not trial.compare(got, subject.run_reference, call)
+    return (
+        None if not mismatch or excused or trial.signs_may_be_free(got, usual, call) else mismatch
+    )
+
+
 @check(
     "layouts",
     "Index with the strides and start from data_ptr(), or call .contiguous() on each input. "
@@ -114,21 +128,14 @@ def layouts(trial: Trial) -> str:
         except Refused:
             raise NotRun("the operator refuses the derived values") from None
         got = subject.run(call, what="another layout")
-        if trial.compare.plainly(got, expected, dense):
-            # A random kernel may draw in memory order, so only agreement proves anything.
-            trial.need_deterministic()
-            mismatch = trial.compare(got, subject.run, dense)
-            # The reference may depend on the layout in the same way.
-            excused = subject.expected(call) and not trial.compare(got, subject.run_reference, call)
-            if mismatch and not excused and not trial.signs_may_be_free(got, expected, call):
-                raise Failed(
-                    "the result changes with the memory layout of the input", call, mismatch
-                )
+        differs = trial.compare.plainly(got, expected, dense)
+        if differs and (mismatch := wrong_in_this_layout(trial, call, got, expected)):
+            raise Failed("the result changes with the memory layout of the input", call, mismatch)
         tried += bool(got)
 
     def probe(base: Call) -> None:
         if not any(t.numel() for t in base.operands.values()):
-            raise NotRun("no argument is a tensor with elements")
+            raise Inapplicable("no argument is a tensor with elements")
         trial.search(relayouts(base), same_as_contiguous)
 
     if trial.random:
@@ -141,7 +148,7 @@ def layouts(trial: Trial) -> str:
         bases = trial.inputs.bases
         trial.search(bases if len(bases) > len(varied) else bases + varied, probe, shrink=True)
     if not tried:
-        raise NotRun("it takes no tensor with elements, or gives none")
+        raise Inapplicable("it takes no tensor with elements, or gives none")
     return f"the same result{' from the same seed' * trial.random} in {tried} layouts"
 
 

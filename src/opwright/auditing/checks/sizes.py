@@ -17,7 +17,7 @@ from opwright.auditing.oracles.shuffling import Shuffler
 from opwright.auditing.state import several_threads
 from opwright.auditing.subject import Run
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Uncompared
+from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, NotRun, Uncompared
 from opwright.internals import poisoned_memory
 
 
@@ -40,7 +40,7 @@ def sizes(trial: Trial) -> str:
         nonlocal compared
         variant = variants.get(call) or Variant({}, subject.record(call))
         with several_threads() if variant.largest > GRAIN else nullcontext():
-            _all_written(trial, variant.first)
+            all_written(trial, variant.first)
             if subject.reference is not None:
                 against_reference(trial, call, variant.first.outputs)
                 if variant.is_cheap:
@@ -51,7 +51,7 @@ def sizes(trial: Trial) -> str:
                 compared += call in shufflers and shufflers[call].test(variant)
 
     for run in trial.inputs.first_runs:
-        _all_written(trial, run)
+        all_written(trial, run)
     raise_fault_at_some_size(trial)
     try:
         trial.search(variants, probe, optional=True)
@@ -60,8 +60,10 @@ def sizes(trial: Trial) -> str:
         raise
 
     refusals = [refusal for survey in surveys for refusal in survey.refusals]
-    if refusals and (subject.reference is not None or not variants):
+    if refusals and not variants:
         raise refusals[0]
+    if subject.reference is not None:  # Without one, a size that is refused may well be invalid.
+        trial.leave_refused(refusals)
     if not variants:
         raise NotRun(
             "no other valid size follows from the samples: give a function that makes them"
@@ -95,7 +97,7 @@ def raise_fault_at_some_size(trial: Trial) -> None:
             raise fault
 
 
-def _all_written(trial: Trial, run: Run) -> None:
+def all_written(trial: Trial, run: Run) -> None:
     """Find elements that are NaN only because new memory was filled with NaN."""
     if trial.target.builtin:  # Some leave an output unwritten by design, as `empty` does.
         return
@@ -152,7 +154,7 @@ def _repeatable(trial: Trial, run: Run) -> None:
 def empty(trial: Trial) -> str:
     subject = trial.subject
     if not trial.inputs.empty:
-        raise NotRun("no valid empty input follows from the samples")
+        raise Inapplicable("no valid empty input follows from the samples")
 
     def probe(call: Call) -> None:
         got = subject.run(call, what="an empty input")

@@ -13,14 +13,14 @@ from opwright.auditing.inputs.layouts import contiguous
 from opwright.auditing.inputs.values import edited, generator, vary, widen
 from opwright.auditing.oracles.gradients import BrokenBackward, Pullback, pullback, with_grad
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, Unsupported
+from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, Refused, Unsupported
 
 
 def _gradients(trial: Trial, call: Call) -> Pullback:
     try:
         return pullback(trial.subject, contiguous(call))
     except (Unsupported, BrokenBackward) as verdict:
-        raise NotRun("the operator has no backward that runs") from verdict
+        raise Inapplicable("the operator has no backward that runs") from verdict
 
 
 def _changed(now: Tensor, before: Tensor) -> bool:

@@ -3,16 +3,18 @@
 import argparse
 import json
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
-from opwright.auditing.command.supervisor import SLOW_STEPS, BadUse, audit_in_workers
+from opwright.auditing.command.supervisor import SLOW_STEPS, USUAL_LIMIT, BadUse, audit_in_workers
+from opwright.auditing.report import Report
 
 
 def add_parser(subcommands: Any) -> None:
     parser = subcommands.add_parser(
         "audit",
-        help="find the faults in an operator that opcheck passes",
+        help="find bugs in an operator that opcheck does not report",
         description="Audit operators. Exit status: 0 if ok, 1 for failures, 2 for bad use.",
     )
     parser.add_argument(
@@ -23,7 +25,7 @@ def add_parser(subcommands: Any) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the reports as JSON")
     for option, text in (
-        ("require", "fail if CHECK is unsupported or not run"),
+        ("require", "fail if CHECK is unsupported, not run or passed in part"),
         ("ignore", "show a failure of CHECK, but accept it"),
         ("only", "run just CHECK"),
     ):
@@ -44,12 +46,18 @@ def add_parser(subcommands: Any) -> None:
         help="leave out every derivative, or all but the first one in reverse mode",
     )
     parser.add_argument(
+        "--eager-only",
+        action="store_true",
+        default=None,
+        help="the operators need not work under torch.compile or torch.export",
+    )
+    parser.add_argument(
         "--timeout",
         metavar="SECONDS",
         type=_seconds,
-        default=60.0,
+        default=USUAL_LIMIT,
         help=f"the limit for one call (default: 60). One that may compile gets {SLOW_STEPS} times "
-        "as long",
+        "as long, and at least five minutes",
     )
     parser.add_argument(
         "--emulate",
@@ -65,20 +73,30 @@ def add_parser(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = ("require", "ignore", "only", "inductor", "seed", "purpose")
+    names = ("require", "ignore", "only", "inductor", "seed", "purpose", "eager_only")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    reports: list[Report] = []
+    ok = False
+
+    def show(report: Report) -> None:
+        """Print at once, so that a run that is stopped keeps what it has found."""
+        if arguments.json:
+            start = ",\n" if reports else '{\n  "reports": [\n'
+            print(start + textwrap.indent(report.to_json(), "    "), end="", flush=True)
+        else:
+            print("\n" * bool(reports) + str(report), flush=True)
+        reports.append(report)
+
     try:
         job = {"target": arguments.target, "options": options, "emulator": _emulator(arguments)}
-        reports = audit_in_workers(job, arguments.timeout)
+        audit_in_workers(job, arguments.timeout, show)
+        ok = all(report.ok for report in reports)
     except BadUse as error:
         print(f"opwright audit: error: {error}", file=sys.stderr)
         return 2
-    ok = all(report.ok for report in reports)
-    if arguments.json:
-        bodies = [json.loads(report.to_json()) for report in reports]
-        print(json.dumps({"ok": ok, "reports": bodies}, indent=2))
-    else:
-        print("\n\n".join(map(str, reports)))
+    finally:
+        if arguments.json and reports:
+            print(f'\n  ],\n  "ok": {json.dumps(ok)}\n}}', flush=True)
     return 0 if ok else 1
 
 

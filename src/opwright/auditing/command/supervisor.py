@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,8 +16,10 @@ from typing import Any, NoReturn
 from opwright import processes
 from opwright.auditing.report import Finding, Report
 
+USUAL_LIMIT = 60.0
 SLOW_STEPS = 5
-"""A step that may compile has this many times the limit, and importing the cases twice that."""
+"""A step that may compile has this many times the limit, and importing the cases twice that. A
+limit below the usual one is meant for kernels, and does not shorten these."""
 
 
 class BadUse(Exception):
@@ -26,6 +28,7 @@ class BadUse(Exception):
 
 @dataclass
 class Progress:
+    show: Callable[[Report], object]
     reports: list[Report] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
     """What the checks of the unfinished case have found."""
@@ -39,28 +42,35 @@ class Progress:
             raise BadUse(event["error"])
         if "report" in event:
             body = event["report"]
-            findings = [Finding(**f | {"notes": tuple(f["notes"])}) for f in body["findings"]]
+            findings = list(map(Finding.from_json, body["findings"]))
             self.reports.append(Report(**body | {"findings": findings}))
             self.results, self.step = [], None
+            _show("")
+            self.show(self.reports[-1])
         elif "result" in event:
             self.results.append(event["result"])
         elif "check" in event:
             self.step = event
-        else:
+        elif "importing" not in event:  # which only shows that the time is not the kernel's
             vars(self).update(event)
 
 
-def audit_in_workers(job: dict[str, Any], timeout: float) -> list[Report]:
-    progress, crash = Progress(), None
+def audit_in_workers(job: dict[str, Any], timeout: float, show: Callable[[Report], object]) -> None:
+    """Audit each case, and hand its report to `show` as soon as there is one."""
+    progress, crash = Progress(show), None
     while True:
-        progress = Progress(progress.reports, progress.results)
+        progress = Progress(show, progress.reports, progress.results)
         known = {"done": len(progress.reports), "results": progress.results, "crash": crash}
-        status = _work(job | known, progress, timeout)
+        try:
+            status = _work(job | known, progress, timeout)
+        except (KeyboardInterrupt, SystemExit):
+            _show_unfinished(progress)
+            raise
         ending = _ending(status, _limit(progress, timeout))
         if progress.done:
             if status != 0:
                 print(f"opwright audit: afterwards the process {ending}", file=sys.stderr)
-            return progress.reports
+            return
         if not progress.cases:
             raise BadUse(f"the process {ending} while importing {job['target']}")
         if progress.restart:
@@ -72,10 +82,18 @@ def audit_in_workers(job: dict[str, Any], timeout: float) -> list[Report]:
             raise BadUse(f"the process {ending} outside any check")
 
 
+def _show_unfinished(progress: Progress) -> None:
+    findings = (Finding.from_json(result["finding"]) for result in progress.results)
+    if failures := [str(finding) for finding in findings if finding.outcome == "failed"]:
+        heading = f"opwright audit: stopped in case {len(progress.reports)}. It had failed so far:"
+        print(heading, *failures, sep="\n", file=sys.stderr)
+
+
 def _limit(progress: Progress, timeout: float) -> float:
+    slow = SLOW_STEPS * max(timeout, USUAL_LIMIT)
     if progress.step is None:
-        return 2 * SLOW_STEPS * timeout
-    return timeout * (SLOW_STEPS if progress.step["slow"] else 1)
+        return 2 * slow
+    return slow if progress.step["slow"] else timeout
 
 
 def _work(job: dict[str, Any], progress: Progress, timeout: float) -> int | None:

@@ -105,8 +105,14 @@ def main() -> None:
     with open(sys.argv[1], "a", buffering=1, encoding="utf-8") as log:
 
         def emit(**event: Any) -> None:
-            print(json.dumps(event), file=log)
+            log.write(json.dumps(event) + "\n")
 
+        def watch(name: str, arguments: object) -> None:
+            if name == "import" and not log.closed:
+                emit(importing=True)
+
+        # PyTorch imports much of itself in the middle of a first call, which can take seconds.
+        sys.addaudithook(watch)
         try:
             with contextlib.ExitStack() as stack:
                 work(job, emit, stack)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,9 +80,35 @@ def _bind(target: Target, sample: Any, origin: str) -> Call:
     args, kwargs = pytree.tree_map_only(
         torch.Size, tuple, _split(target, sample, origin), lambda v: isinstance(v, torch.Size)
     )
-    describe = _by_schema if target.op else _by_signature
+    return _flatten(target, args, kwargs, origin)
+
+
+def by_name(target: Target, call: Call) -> dict[str, Any]:
+    """Return the arguments that the call gives, in their order."""
+    args, kwargs = call.arguments()
+    kwargs.pop(STATE, None)
+    names = (slot.name for slot in _describe(target, (args, kwargs), call.origin))
+    return dict(zip(names, (*args, *kwargs.values()), strict=True))
+
+
+def with_arguments(target: Target, call: Call, new: dict[str, Any]) -> Call:
+    """Return the call with whole arguments replaced, or added if it left them to their defaults."""
+    given, positional = by_name(target, call) | new, len(call.arguments()[0])
+    if target.is_autograd_function and target.signature and given.keys() - by_name(target, call):
+        bound = target.signature.bind(**given)  # `apply` takes no keywords.
+        bound.apply_defaults()
+        given, positional = bound.arguments, len(bound.arguments)
+    items = list(given.items())
+    args = tuple(value for _, value in items[:positional])
+    result = _flatten(target, args, dict(items[positional:]), call.origin)
+    known = {slot.name: slot for slot in call.slots}
+    slots = tuple(known.get(slot.name, slot) for slot in result.slots)
+    return replace(result, slots=slots, changes=call.changes, guess=call.guess)
+
+
+def _flatten(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], origin: str) -> Call:
     values, slots = [], []
-    arguments = describe(target, (args, kwargs), origin)
+    arguments = _describe(target, (args, kwargs), origin)
     for slot, value in zip(arguments, (*args, *kwargs.values()), strict=True):
         for position, leaf in enumerate(pytree.tree_leaves(value)):
             listed = isinstance(value, list | tuple | Mapping)
@@ -104,16 +130,20 @@ def _bind(target: Target, sample: Any, origin: str) -> Call:
     return with_roles(call.swap({i: _trimmed(t) for i, t in call.tensors.items()}).copy())
 
 
+def _describe(target: Target, arguments: Arguments, origin: str) -> list[Slot]:
+    return (_by_schema if target.op else _by_signature)(target, arguments, origin)
+
+
 def _by_schema(target: Target, arguments: Arguments, origin: str) -> list[Slot]:
     (args, kwargs), schema = arguments, target.schema
     positional = [a for a in schema.arguments if not a.kwarg_only]
-    by_name = {a.name: a for a in schema.arguments}
+    declared = {a.name: a for a in schema.arguments}
     given = [a.name for a in positional[: len(args)]] + list(kwargs)
 
-    problems = [f"unknown keyword {name!r}" for name in kwargs if name not in by_name]
+    problems = [f"unknown keyword {name!r}" for name in kwargs if name not in declared]
     if len(args) > len(positional):
         problems.append(f"{len(args)} positional arguments, but it takes {len(positional)}")
-    for name, argument in by_name.items():
+    for name, argument in declared.items():
         if given.count(name) > 1:
             problems.append(f"{name!r} is given twice")
         elif name not in given and not argument.has_default_value():
@@ -122,7 +152,7 @@ def _by_schema(target: Target, arguments: Arguments, origin: str) -> list[Slot]:
         raise ValueError(f"{origin} does not fit the schema {schema}: {'; '.join(problems)}")
     return [
         Slot(a.name, str(a.real_type), bool(a.alias_info and a.is_write), bool(a.alias_info))
-        for a in map(by_name.__getitem__, given)
+        for a in map(declared.__getitem__, given)
     ]
 
 

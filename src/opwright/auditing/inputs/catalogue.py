@@ -6,12 +6,16 @@ from functools import cached_property
 
 import torch
 
+from opwright.auditing import errors, messages
 from opwright.auditing.calls import FLOATS, Call
+from opwright.auditing.inputs.arguments import Other, others
 from opwright.auditing.inputs.binding import Maker
 from opwright.auditing.inputs.casts import main_dtype, run_in
 from opwright.auditing.inputs.edges import Edge, edges
 from opwright.auditing.inputs.layouts import relayouts
 from opwright.auditing.inputs.survey import Survey, Variant
+from opwright.auditing.inputs.values import widen
+from opwright.auditing.oracles.fake import Fake
 from opwright.auditing.subject import Run, Subject
 from opwright.auditing.verdicts import Avoided, Fault, Refused
 
@@ -23,7 +27,9 @@ class Catalogue:
         first_runs: list[Run],
         makers: list[Maker | None],
         is_valid: Callable[[Call], bool],
+        fake: Fake,
     ) -> None:
+        self._fake = fake
         self.subject, self.makers, self.is_valid = subject, makers, is_valid
         self.samples = subject.samples
         self.first_runs = first_runs
@@ -72,6 +78,34 @@ class Catalogue:
     def edges(self) -> list[Edge]:
         """Unusual values, for which the reference, or else the operator, has a finite answer."""
         return [edge for s in self.surveys for edge in edges(self.subject, s.sample, s.medium)]
+
+    @cached_property
+    def others(self) -> dict[Call, Other]:
+        """Each base with other flags, optional arguments and scalars, where those are valid."""
+        derived = (other for base in self.bases for other in others(self.subject.target, base))
+        return {other.call: other for other in derived if other.is_default or self._may_take(other)}
+
+    def _may_take(self, other: Other) -> bool:
+        """Ask the reference, or the fake if the reference lacks the argument."""
+        if self.subject.reference is not None:
+            try:
+                now, before = map(self.subject.run_reference, (other.call, other.base))
+            except Avoided:
+                return False
+            except Refused as refusal:
+                if not messages.WRONG_ARGUMENTS.search(str(refusal.error)):
+                    return False
+            else:
+                nans = [any(widen(t).isnan().any() for t in r.values()) for r in (now, before)]
+                return nans != [True, False]
+        try:
+            if self._fake.exists:
+                self._fake.trace(other.call)
+        except Avoided:
+            return False
+        except Refused as refusal:
+            return errors.is_typo(refusal.error)
+        return True
 
     @cached_property
     def forms(self) -> list[Run]:

@@ -5,7 +5,9 @@ never be copied, filled or read whole.
 """
 
 import math
+import mmap
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +22,10 @@ from opwright.auditing.verdicts import NotRun
 from opwright.internals import Spy, poisoned_memory, pytree
 
 FAR = 2**31 + 2**16
+FARTHER = 9 * 2**30
+"""So many elements that an unsigned 32-bit offset cannot reach the second half of them."""
 _HUGE = 2**27
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13 on.
 _A_POSITION = re.compile(r"pos|slot|index|idx|(^|_)row$", re.I)
 
 
@@ -39,21 +44,29 @@ def untouched() -> Iterator[None]:
             if max(sizes, default=0) > _HUGE:
                 raise MemoryError(f"{op.name()} would touch all of a huge tensor")
             return op(*args, **kwargs)
+        if op.is_view:
+            return op(*args, **kwargs)
+        if "out" not in kwargs:
+            plan = op(*args, **kwargs | {"device": torch.device("meta")})
+            if plan.numel() > _HUGE:
+                length = plan.untyped_storage().nbytes() // plan.itemsize
+                return _mapped(plan.dtype, length).as_strided(plan.shape, plan.stride()).detach()
         result = op(*args, **kwargs)
-        if not op.is_view and result.numel() <= _HUGE:
-            result.untyped_storage().fill_(0)
+        result.untyped_storage().fill_(0)
         return result
 
     with poisoned_memory(False), Spy(see):
         yield
 
 
-def _empty(like: Tensor, shape: list[int]) -> Tensor:
+def _mapped(dtype: torch.dtype, length: int) -> Tensor:
+    """Return zeros that take no memory until they are touched. Linux would refuse an ordinary
+    allocation that is larger than all of its memory."""
     try:
-        with poisoned_memory(False):
-            return like.new_empty(shape)
-    except RuntimeError as error:
+        memory = mmap.mmap(-1, length * dtype.itemsize, mmap.MAP_PRIVATE | _NO_RESERVE)
+    except OSError as error:
         raise NotRun("this machine does not lend the address space for such a tensor") from error
+    return torch.frombuffer(memory, dtype=dtype)
 
 
 def far_apart(call: Call, reach: int = FAR) -> Iterator[Call]:
@@ -63,7 +76,7 @@ def far_apart(call: Call, reach: int = FAR) -> Iterator[Call]:
             row = t[0].contiguous()
             # With three rows or more, the stride itself fits into 32 bits.
             stride = (max(reach // (t.shape[0] - 1), row.numel()) // 64 + 1) * 64
-            memory = _empty(t, [stride * (t.shape[0] - 1) + row.numel()])
+            memory = zeros(t, [stride * (t.shape[0] - 1) + row.numel()])
             spread = memory.as_strided(t.shape, (stride, *row.stride())).copy_(t)
             note = f"{call.slots[i].name} with its rows far apart"
             yield call.copy().swap({i: spread}, note, Change.FAR)
@@ -76,10 +89,10 @@ def rows_for(call: Call, size: int, elements: int) -> int:
 
 
 def leading_sizes(call: Call) -> list[int]:
-    """Return the sizes that are only ever a tensor's first, where no segment depends on them."""
-    if any(slot.role in ("offsets", "lengths", "coordinates") for slot in call.slots):
+    """Return the sizes that are only ever a tensor's first, where no length depends on them."""
+    if any(slot.role in ("lengths", "coordinates") for slot in call.slots):
         return []
-    tensors = [t for t in call.operands.values() if t.numel()]
+    tensors = [t for i, t in call.operands.items() if t.numel() and call.slots[i].role != "offsets"]
     later = {size for t in tensors for size in t.shape[1:]}
     later |= {size for i, t in call.tensors.items() if call.slots[i].state for size in t.shape}
     return sorted({t.shape[0] for t in tensors if t.ndim and t.shape[0] > 1} - later)
@@ -101,10 +114,9 @@ def _positions(call: Call, size: int) -> dict[int, int]:
 
 def zeros(like: Tensor, shape: list[int]) -> Tensor:
     """Return zeros, without touching them if they are many."""
-    t = _empty(like, shape)
-    if t.numel() <= _HUGE:  # Only memory that is new from the system is all zeros already.
-        t.view(-1).view(torch.uint8).zero_()
-    return t
+    if (count := math.prod(shape)) > _HUGE:
+        return _mapped(like.dtype, count).view(shape).detach()
+    return like.new_zeros(count * like.itemsize, dtype=torch.uint8).view(like.dtype).view(shape)
 
 
 def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call:
@@ -120,6 +132,10 @@ def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call
             values[i][-size:] = t
         elif call.slots[i].role == "index":
             values[i] = torch.where(t < 0, t, t + shift * (rows - size))
+        elif call.slots[i].role == "offsets" and t[-1] == size:
+            # The first segment takes the new rows, and the last one at least a row of the sample's.
+            values[i] = t.clamp(max=size - 1) + rows - size
+            values[i][0], values[i][-1] = t[0], rows
     counts = {t.numel(): values[i].numel() for i, t in call.tensors.items() if i in values}
     counts[size] = rows
     for i, value in integers(call).items():

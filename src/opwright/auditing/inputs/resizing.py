@@ -75,6 +75,11 @@ def resized(call: Call, sizes: Sizes, seed: int, by_chance: bool = False) -> Ite
     yield from dict.fromkeys(filter(None, (*likeliest, staying)))
 
 
+def resized_but_for(call: Call, sizes: Sizes, seed: int, staying: int) -> Call | None:
+    """Return the call at other sizes, with one integer as it was and the indices still below it."""
+    return _resize(call, sizes, generator(seed), set(integers(call)) - {staying})
+
+
 def _resize(call: Call, sizes: Sizes, rng: torch.Generator, following: set[int]) -> Call | None:
     shapes = shapes_at(call, sizes)
     extents = {}

@@ -65,6 +65,8 @@ def not_finite(got: Outputs, expected: Outputs) -> Mismatch | None:
 class Comparer:
     rtol: float | None = None
     atol: float | None = None
+    by_step: bool = False
+    """Whether an update in place is judged against the size of its step, if that is stricter."""
 
     def __call__(
         self,
@@ -123,7 +125,7 @@ class Comparer:
             allowed = torch.zeros_like(wanted)
             if inexact:
                 dtype = coarsest([a, b, *call.inexact.values()], precision)
-                allowed = self._allowance(wanted, dtype, call)
+                allowed = self._allowance(name, wanted, dtype, call)
             wrong = ~((actual - wanted).abs() <= allowed)
             if a.dtype == b.dtype and not inexact:  # float64 cannot hold every int64.
                 wrong = bits(a) != bits(b)
@@ -162,16 +164,34 @@ class Comparer:
             flipped = True
         return flipped
 
-    def _allowance(self, wanted: Tensor, dtype: torch.dtype, call: Call) -> Tensor:
+    def _allowance(self, name: str, wanted: Tensor, dtype: torch.dtype, call: Call) -> Tensor:
         rtol, atol = _TOLERANCES.get(dtype, _EIGHT_BITS)
         if dtype == torch.float32:  # Rounding errors add up in a long sum.
             rtol *= max(1.0, math.sqrt(call.numel) / 64)
         scale = max((magnitude(t) for t in call.inexact.values()), default=1.0)
         size = wanted.abs().nan_to_num(0.0, 0.0)
-        # A few huge elements must not excuse errors in all the others.
-        typical = min(magnitude(wanted), 4 * size[size > 0].median().nan_to_num().item())
-        atol = atol * min(1.0, scale) + rtol * typical
-        return max(atol, self.atol or 0.0) + max(rtol, self.rtol or 0.0) * size
+        atol = atol * min(1.0, scale) + rtol * _typical(size)
+        allowed = max(atol, self.atol or 0.0) + max(rtol, self.rtol or 0.0) * size
+        before = _before_the_write(name, wanted, call) if self.by_step else None
+        if before is None or not (step := (wanted - before).abs().nan_to_num(0.0, 0.0)).any():
+            return allowed
+        rounding = 4 * torch.finfo(dtype).eps * (size + _typical(size))
+        strict = rounding + rtol * (step + _typical(step)) + (self.atol or 0.0)
+        return allowed.minimum(strict + (self.rtol or 0.0) * size)
+
+
+def _typical(sizes: Tensor) -> float:
+    """A few huge elements must not excuse errors in all the others."""
+    return min(magnitude(sizes), 4 * sizes[sizes > 0].median().nan_to_num().item())
+
+
+def _before_the_write(name: str, wanted: Tensor, call: Call) -> Tensor | None:
+    """Return the old values of the argument that this output is, if it is one."""
+    written = {call.slots[i].name: widen(t) for i, t in call.written.items()}
+    alike = [t for key, t in written.items() if key == name or name not in written]
+    alike = [t.to(wanted.device) for t in alike if t.shape == wanted.shape]
+    # A function may return what it updates. The result then lies closest to that argument.
+    return min(alike, key=lambda t: magnitude(wanted - t), default=None)
 
 
 def _sensitivity(

@@ -32,27 +32,22 @@ def wrong_gradient(
             disagreement = compare(grads, theirs, call, dtypes=False)
             if disagreement is None:
                 return None
-    try:
-        return _refute(ours, list(grads.values()), closely and _gradcheck_objects(ours))
-    except NotRun:
-        if disagreement is None or random:
-            raise
-        return disagreement
-
-
-def _refute(gradients: Pullback, grads: list[Tensor], each_element: bool) -> Mismatch | None:
-    call = gradients.call
+    each_element = closely and _gradcheck_objects(ours)
     inconclusive = []
-    for i, grad in zip(gradients.inputs, grads, strict=True):
+    for i, (name, grad) in zip(ours.inputs, grads.items(), strict=True):
 
         def claim(direction: Tensor, grad: Tensor = grad) -> float:
             return (widen(grad) * direction)[direction != 0].sum().item()
 
-        test = SlopeTest(lambda c: gradients.function(c.copy()), call, i, gradients.weights(call))
+        test = SlopeTest(lambda c: ours.function(c.copy()), call, i, ours.weights(call))
         try:
-            if mismatch := test.refute(claim, gradients.subject.seed, each_element):
+            if mismatch := test.refute(claim, ours.subject.seed, each_element):
                 return mismatch
-        except NotRun as verdict:
+        except NotRun as verdict:  # Then nothing speaks against the reference.
+            if theirs and disagreement and not random:
+                own = compare({name: grad}, theirs.only(name), call, dtypes=False)
+                if own:
+                    return own
             inconclusive.append(verdict)
     if len(inconclusive) == len(grads):
         raise inconclusive[0]

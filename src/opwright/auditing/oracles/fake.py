@@ -3,10 +3,12 @@
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from opwright.auditing.calls import Call
 from opwright.auditing.subject import Subject
 from opwright.auditing.verdicts import Avoided, Refused
-from opwright.internals import FakeTensorMode, fake_mode, pytree
+from opwright.internals import FakeTensorMode, OpOverload, fake_mode, pytree
 
 
 class Fake:
@@ -20,6 +22,15 @@ class Fake:
         args, kwargs = self.subject.prepare(call).swap(fakes).arguments()
         with self.subject.trying("the fake kernel", call), mode:
             return pytree.tree_leaves(self.subject.target.function(*args, **kwargs))
+
+    def trace_other(self, op: OpOverload, args: Any, kwargs: Any, call: Call) -> list[Any]:
+        """The same for another operator, which got these arguments in the course of `call`."""
+        mode = self._mode
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda t: mode.from_tensor(t.detach(), static_shapes=True), (args, kwargs)
+        )
+        with self.subject.trying(f"the fake kernel of {op.name()}", call), mode:
+            return pytree.tree_leaves(op(*args, **kwargs))
 
     def takes(self, call: Call) -> bool:
         try:

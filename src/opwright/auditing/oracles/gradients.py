@@ -7,14 +7,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from opwright.auditing.calls import COMPLEX, FLOATS, Call, Function, Outputs, cloned
+from opwright.auditing import errors
+from opwright.auditing.calls import COMPLEX, FLOATS, Call, Change, Function, Outputs, cloned
 from opwright.auditing.inputs.casts import casts, in_float64
 from opwright.auditing.inputs.layouts import contiguous
 from opwright.auditing.inputs.values import generator, vary
-from opwright.auditing.messages import BROKEN_BACKWARD
 from opwright.auditing.oracles.slopes import weights_for
 from opwright.auditing.subject import Subject
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused, Unsupported, brief
+from opwright.auditing.verdicts import (
+    Failed,
+    Inapplicable,
+    Mismatch,
+    NotRun,
+    Refused,
+    Unsupported,
+    brief,
+)
 
 
 class Detached(Unsupported):
@@ -23,6 +31,14 @@ class Detached(Unsupported):
 
 class BrokenBackward(Failed):
     """The backward raises an error that no input explains."""
+
+    def __init__(self, call: Call, error: Exception, when: str = "") -> None:
+        mismatch = Mismatch("one gradient for each input, in its shape", brief(error, 500))
+        hint = (
+            "Return one gradient, or None, for each input. To refuse a gradient on purpose, raise "
+            "NotImplementedError."
+        )
+        super().__init__(f"the backward is broken{when}", call, mismatch, hint)
 
 
 def inexact(outputs: Outputs) -> Outputs:
@@ -97,6 +113,10 @@ class Pullback:
         pairs = zip(grads, inputs, strict=True)
         return self.name([torch.zeros_like(t) if g is None else g.to_dense() for g, t in pairs])
 
+    def only(self, name: str) -> Function:
+        """Return the function that gives just this one of the gradients."""
+        return lambda call: {name: self(call)[name]}
+
     def __call__(self, call: Call) -> Outputs:
         """Return the gradients. They are differentiable if `call` already needs gradients."""
         tracked = any(t.requires_grad for t in call.tensors.values())
@@ -111,7 +131,7 @@ def pullback(subject: Subject, call: Call, through_writes: bool = False) -> Pull
     """
     candidates = call.differentiable
     if not candidates:
-        raise NotRun("no argument is a floating-point tensor that may have a gradient")
+        raise Inapplicable("no argument is a floating-point tensor that may have a gradient")
     function = functional(subject.invoke)
     written = {call.slots[i].name for i in call.written}
     constant = {slot.name for slot in call.slots if slot.no_grad}
@@ -124,7 +144,8 @@ def pullback(subject: Subject, call: Call, through_writes: bool = False) -> Pull
             if (name in written) == through_writes and name not in constant
         }
         if not outputs:
-            raise NotRun(f"it {'writes' if through_writes else 'returns'} no floating-point tensor")
+            verb = "writes" if through_writes else "returns"
+            raise Inapplicable(f"it {verb} no floating-point tensor")
         weights = weights_for({k: t for k, t in outputs.items() if t.requires_grad}, subject.seed)
         if not weights:
             raise Detached("no output is differentiable", call)
@@ -140,17 +161,22 @@ def pullback(subject: Subject, call: Call, through_writes: bool = False) -> Pull
         return attempt(candidates)
     except Refused as refusal:
         error = refusal.error
-        if isinstance(error, NameError | AttributeError) or BROKEN_BACKWARD.search(str(error)):
-            mismatch = Mismatch("one gradient for each input, in its shape", brief(error))
-            raise BrokenBackward("the backward is broken", call, mismatch) from error
+        # Any error may refuse another dtype, size or layout, but not the sample itself.
+        is_sample = set(call.changes) <= {Change.VALUES} and not subject.target.builtin
+        must_run = is_sample and refusal.what == "the backward" and not through_writes
+        in_own_dtype = not any(isinstance(change, torch.dtype) for change in call.changes)
+        if (in_own_dtype and errors.is_typo(error)) or (must_run and errors.is_accident(error)):
+            raise BrokenBackward(call, error) from error
 
     # Some arguments, such as a loss's class weights, refuse a gradient while the others have one.
     accepted = None
     for i in candidates if len(candidates) > 1 else []:
         with suppress(Unsupported, NotRun):
             accepted = attempt([*(accepted.inputs if accepted else []), i])
+    if accepted is None and must_run and not errors.is_deliberate(error):
+        raise BrokenBackward(call, error)
     if accepted is None:
-        raise Refused("asking for a gradient", call, error)
+        raise Refused("asking for a gradient", call, error, by_rule=False)
     return accepted
 
 

@@ -14,7 +14,7 @@ from opwright import events, internals
 from opwright.emulator.counting import Launch, Traffic
 from opwright.emulator.cuda import build, reports
 from opwright.emulator.faults import KernelFault, StreamWarning
-from opwright.emulator.news import Effort
+from opwright.emulator.news import Effort, Reached, Warned
 from opwright.emulator.state import STATE
 
 
@@ -36,6 +36,7 @@ class _Link(ctypes.Structure):
         ("reverse", ctypes.c_bool),
         ("far_end", ctypes.c_bool),
         ("count", ctypes.c_bool),
+        ("most_accesses", ctypes.c_uint64),
         ("launches", ctypes.c_uint64),
         ("accesses", ctypes.c_uint64),
         ("report", _Report),
@@ -69,10 +70,15 @@ _WARNINGS = {
 @_Report
 def _report(*texts: bytes) -> int:
     kind, kernel, detail = (text.decode(errors="replace") for text in texts)
+    if kind == "reached":
+        events.send(Reached(tuple(map(int, detail.split()))))
+        return 0
     detail = reports.with_source(detail)
     if kind in _WARNINGS:
         category, text = _WARNINGS[kind]
-        _PENDING.warnings[f"kernel {kernel} {text}{detail}", category] = None
+        message = f"kernel {kernel} {text}{detail}"
+        _PENDING.warnings[message, category] = None
+        events.send(Warned(kernel, message))
         return 0
     if kind == "trap":
         _PENDING.error = RuntimeError(f"kernel {kernel} stopped: {detail}")
@@ -110,6 +116,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime, link = library()
     link.reverse, link.far_end, link.count = STATE.reverse, STATE.far_end, events.is_heard(Launch)
+    link.most_accesses = STATE.most_accesses
     if not _PENDING.depth:
         runtime.opwright_begin_call()
     for tensor in _behind_pointers([*args, *kwargs.values()]):

@@ -46,6 +46,7 @@ class Bounds:
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
         self.accesses = 0
+        self.reached: dict[tuple[Span, ...], int] = {}  # the highest address in each tensor
 
     def check(self, access: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
         addresses = pointers.data.view(np.int64)
@@ -57,6 +58,7 @@ class Bounds:
         width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         low, high = int(addresses.min()), int(addresses.max()) + width
         spans = spans_of(pointers)
+        self.reached[spans] = max(self.reached.get(spans, 0), high - width)
         ranges = [(span.start, span.end) for span in spans] or self._mapped
         if any(start <= low and high <= end for start, end in ranges):
             return

@@ -16,6 +16,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpr
 from opwright.emulator.triton import libdevice
 from opwright.emulator.triton.bounds import Bounds, Pointer, spans_of
 from opwright.emulator.triton.floats import decode, encode, is_narrow
+from opwright.emulator.triton.language import source_lines
 
 _ONE = np.ones(1, bool)  # the mask of a single lane
 
@@ -167,6 +168,13 @@ class Builder(InterpreterBuilder):
         self, library: str, path: str, symbol: str, args: Any, dtype: Any, is_pure: bool
     ) -> Any:
         return encode(libdevice.compute(symbol, [decode(x) for x in args]), dtype.scalar)
+
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not condition:
+            raise AssertionError(
+                f"kernel {self.bounds.kernel} stopped: program {self.grid_idx}: device-side assert "
+                f"triggered at {source_lines()}: {message}"
+            )
 
     def create_print(self, prefix: str, as_hex: bool, values: Any, is_signed: Any) -> None:
         if not as_hex:

@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from opwright import events
 from opwright.emulator.faults import KernelFault
-from opwright.emulator.news import Effort
+from opwright.emulator.news import Effort, Reached
 from opwright.emulator.state import STATE
 from opwright.emulator.triton import arguments, builder, language
 from opwright.emulator.triton.bounds import Bounds
@@ -63,6 +63,8 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             error = wrapped.__cause__ or wrapped
         finally:
             events.send(Effort("Triton", 1, bounds.accesses, programs))
+            if STATE.far_end:
+                events.send(Reached(tuple(bounds.reached.values())))
     raise error
 
 

@@ -43,7 +43,7 @@ namespace opwright {
 // runtime.py has the same struct.
 struct Link {
   bool reverse, far_end, count;
-  uint64_t launches, accesses;
+  uint64_t most_accesses, launches, accesses;
   // Tells Python of a fault or warning, and returns its message. It takes the GIL.
   const char* (*report)(const char* kind, const char* kernel, const char* detail);
   void (*counted)(const char* kernel, const Counts* counts);  // it takes the GIL too
@@ -108,6 +108,7 @@ void run_grid(const Launch& launch) {
 
   const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
   reversed = python.reverse;
+  last_access = python.most_accesses ? checked_accesses + python.most_accesses : UINT64_MAX;
   first_block = reversed || python.far_end ? blocks - 1 : 0;
   const Signals signals;
   for (block_number = 1;; ++block_number) {
@@ -122,6 +123,18 @@ void run_grid(const Launch& launch) {
   }
 }
 
+// For each tensor that the launch used, an address in the last page that it touched.
+std::string reach() {
+  std::map<uintptr_t, uintptr_t> highest;
+  for (const auto& [number, page] : pages) {
+    uintptr_t& address = highest[page.region.begin];
+    address = std::max({address, number * kPageBytes, page.region.begin});
+  }
+  std::string addresses;
+  for (const auto [begin, address] : highest) addresses += text(address, " ");
+  return addresses;
+}
+
 }  // namespace
 
 void launch(const Launch& launch) {
@@ -131,6 +144,7 @@ void launch(const Launch& launch) {
   std::unique_lock lock(mutex);
   running = &launch, kernel_name = launch.name, counting = python.count;
   run_grid(launch);
+  const std::string reached = python.far_end ? reach() : "";
   forget_accesses();
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
@@ -148,6 +162,7 @@ void launch(const Launch& launch) {
     python.report("stream", name, where(launch.site).c_str());
   }
   for (const auto& [code, warning] : warnings) python.report("differs", name, warning.c_str());
+  if (!reached.empty()) python.report("reached", name, reached.c_str());
   if (counted) python.counted(name, &counts);
   std::string message;
   if (found) message = python.report(found->kind.c_str(), name, found->detail.c_str());

@@ -1,0 +1,76 @@
+"""Is the result right with the flags, optional arguments and scalars that the samples lack?"""
+
+from dataclasses import replace
+
+from opwright.auditing import errors
+from opwright.auditing.calls import Call, Change, Outputs
+from opwright.auditing.checks.contracts import stale_state
+from opwright.auditing.checks.declaring import check
+from opwright.auditing.checks.results import against_reference, reference
+from opwright.auditing.checks.sizes import all_written, sizes
+from opwright.auditing.inputs.arguments import Other, never_tried
+from opwright.auditing.subject import Run
+from opwright.auditing.trial import Trial
+from opwright.auditing.verdicts import Broken, Failed, Fault, Inapplicable, NotRun, Refused
+
+
+@check(
+    "other_arguments",
+    "The kernel is right for the sample's flags and scalars, but not for these. If the operator "
+    "is not meant to take them, have it and the reference raise an error.",
+    owns=Change.ARGUMENT,
+    follows=(reference, sizes, stale_state),
+)
+def other_arguments(trial: Trial) -> str:
+    subject, others = trial.subject, trial.inputs.others
+    left = never_tried(trial.target, trial.samples)
+    never = f"no sample gives {' or '.join(left)}, so add one that does"
+    if not others:
+        raise NotRun(never) if left else Inapplicable("no other flag or scalar is valid for it")
+    right: dict[str, None] = {}
+    uncompared: dict[str, str] = {}
+
+    def probe(call: Call) -> None:
+        other = others[call]
+        try:
+            run = _record(trial, other)
+            all_written(trial, run)
+            if subject.reference is None:
+                raise NotRun("no reference was given")
+            subject.run_reference(call)
+            if call not in trial.steady_others:
+                raise NotRun("the operator is then random")
+            _against_reference(trial, other, run.outputs)
+            right[other.names] = None
+        except (Refused, NotRun) as verdict:
+            uncompared.setdefault(other.names, verdict.message)
+
+    trial.search(others, probe, optional=True)
+    gaps = [f"{names}: {reason}" for names, reason in uncompared.items()] + [never] * bool(left)
+    if not right:
+        raise NotRun("; ".join(gaps) or "what it saw rests on a guess: see the note")
+    if gaps:
+        trial.leave("; ".join(gaps))
+    return f"equals the reference with other values of {'; '.join(right)}"
+
+
+def _record(trial: Trial, other: Other) -> Run:
+    try:
+        return trial.subject.record(other.call)
+    except Refused as refusal:
+        if other.is_default and not trial.target.builtin and errors.is_typo(refusal.error):
+            hint = f"The operator declares this value of {other.names}, so it has to handle it."
+            raise Broken(refusal, hint) from None
+        raise
+
+
+def _against_reference(trial: Trial, other: Other, got: Outputs) -> None:
+    """A reference may have been written for the sample's own value, and ignore the argument."""
+    subject, call = trial.subject, other.call
+    try:
+        against_reference(trial, call, got)
+    except Failed as failure:
+        now, before = map(subject.run_reference, (call, other.base))
+        if not isinstance(failure, Fault) and not trial.compare.plainly(now, before, call):
+            failure.call = replace(call, guess=f"the reference is right to ignore {other.names}")
+        raise
