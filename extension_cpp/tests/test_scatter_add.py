@@ -9,7 +9,7 @@ op = torch.ops.extension_cpp.scatter_add.default
 device = each_device(op)
 
 
-def reference(src, index, size):
+def reference(src, index, size, deterministic=False):
     # It adds in float64, so that the reference's own rounding is not in the comparison.
     sums = src.new_zeros(size, *src.shape[1:], dtype=torch.float64)
     return sums.index_add(0, index, src.double()).to(src.dtype)

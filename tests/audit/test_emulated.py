@@ -57,7 +57,7 @@ FLAWS = {
     "assertion": ("kernel_fault", "`width <= 1024` failed"),
     "unsigned read": ("large_offsets", "near the end of arg0"),
     "unsigned write": ("large_offsets", "near the end of output"),
-    "unsigned loop": ("large_offsets", "a loop that does not end"),
+    "unsigned loop": ("large_offsets", "a loop that ends"),
 }
 
 

@@ -29,7 +29,6 @@ GRID_LIMIT = re.compile(r"y and z stop at|a GPU takes 0 to")
 GRID_TOO_LONG = re.compile(r"number of blocks negative")
 OVERFLOWING_CAST = re.compile(r"casts a float to an integer type")
 EMULATOR_TRAP = re.compile(r"\bkernel (.+?) stopped: (?!interrupted|.*is not emulated)(.*)", re.S)
-ENDLESS_LOOP = re.compile(r"a loop that does not end")
 EMULATOR_FAULT = re.compile(
     r"\b(race|out_of_bounds|misaligned|uninitialized|barrier|launch) in kernel (.+?): (.*)", re.S
 )

@@ -27,6 +27,7 @@ class Reached:
     """For each tensor of a launch under `far_end`, about the highest address that it used."""
 
     addresses: tuple[int, ...]
+    is_cut: bool  # short, by `stopping_after`
 
 
 @dataclass

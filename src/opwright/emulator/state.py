@@ -30,7 +30,7 @@ def tuning(tuned: dict[Any, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stopping_after(accesses: int) -> Iterator[None]:
-    """Inside the block, a CUDA launch stops with an error after that many loads and stores."""
+    """Inside the block, a launch ends quietly after that many loads and stores."""
     with mock.patch.object(STATE, "most_accesses", accesses):
         yield
 

@@ -1,6 +1,6 @@
 """Does an offset wrap at 32 bits? Only the emulator makes such large inputs cheap."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -16,17 +16,28 @@ from opwright.auditing.checks.emulated import need_the_emulator
 from opwright.auditing.checks.results import against_reference, reference
 from opwright.auditing.inputs import far
 from opwright.auditing.inputs.layouts import contiguous
-from opwright.auditing.inputs.values import widen
 from opwright.auditing.subject import named
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Fault, Mismatch, NotRun, Unsupported, Verdict
+from opwright.auditing.verdicts import (
+    Failed,
+    Fault,
+    Inapplicable,
+    Mismatch,
+    NotRun,
+    Unsupported,
+    Verdict,
+)
 from opwright.emulator.news import Effort, Reached
 from opwright.emulator.state import far_end, stopping_after
 
-_MAX_ACCESSES = 2**15
-"""The most that the last block may load and store at a trial size, if it is to get a huge one."""
-_MAX_FAR_ACCESSES = 2**20
-"""The same at 2**31 elements, if it is to get a still larger one."""
+Growth = Callable[[int, bool], Call]
+"""Grows a sample until a tensor has so many elements, or for a second try a few more."""
+
+_NEAR_THE_END = 0.85
+_LITTLE = 2**15
+"""A last block that loads and stores more at a trial size is never run to its end."""
+_MUCH = 2**20
+"""One that does more with 2**31 elements is cut short there."""
 
 
 @check(
@@ -44,38 +55,18 @@ def large_offsets(trial: Trial) -> str:
     for sample in samples:
         controls |= zip(far.far_apart(sample), far.far_apart(sample, 2**12), strict=True)
     tried = trial.search(controls, lambda c: _strided(trial, c, controls[c]), optional=True)
-    grown = 0
+    sizes = 0
     for sample, survey in zip(samples, trial.inputs.surveys, strict=True):
         for size in far.leading_sizes(sample):
-            with suppress(NotRun, Unsupported):
-                grown += _contiguous(trial, sample, size, survey.by_chance)
-    if not (tried := tried + grown):
-        raise NotRun("it refuses such inputs, or they would not be cheap for this kernel")
-    if not grown:
-        trial.leave("a contiguous tensor of 2**31 elements, which it refuses or would read much of")
+            if grow := _growth(trial, sample, size, survey.by_chance):
+                sizes += 1
+                for backward in (False, True) if trial.trains and not sample.written else (False,):
+                    tried += _contiguous(trial, grow, backward)
+    if not tried:
+        raise NotRun(next(iter(trial.unchecked), "no valid input of such a size follows"))
+    if not sizes:
+        trial.leave("a contiguous tensor of 2**31 elements, as none follows from the samples")
     return f"no fault in {tried} call{'s' * (tried > 1)} with offsets past 2**31"
-
-
-def _launch(trial: Trial, call: Call, backward: bool = False) -> tuple[object, Outputs]:
-    """Return the result, and by name each tensor that went into or came out of the kernels."""
-    subject = trial.subject
-    if backward:
-        call = call.swap({i: call.values[i].detach().requires_grad_() for i in call.differentiable})
-    with far.untouched():
-        result = subject.result(call, what="a huge input")
-        tensors = {call.slots[i].name: t for i, t in call.tensors.items()} | named(result)
-        if backward:
-            outputs = [t for t in named(result).values() if t.requires_grad]
-            if not outputs:
-                raise NotRun("no output is differentiable")
-            weights = [far.zeros(t, list(t.shape)) for t in outputs]
-            inputs = [call.values[i] for i in call.differentiable]
-            with subject.trying("the backward", call):
-                grads = torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
-            tensors |= {f"the gradient of {name}": t for name, t in named(weights).items()}
-            pairs = zip(call.differentiable, grads, strict=True)
-            tensors |= {f"{call.slots[i].name}.grad": t for i, t in pairs if t is not None}
-    return result, tensors
 
 
 @contextmanager
@@ -86,8 +77,7 @@ def _past_the_limit(call: Call, bits: int = 31) -> Iterator[None]:
         detail = fault.mismatch.actual
         if _is_grid_limit(fault) or (bits == 32 and messages.GRID_TOO_LONG.search(detail)):
             raise Unsupported("a GPU refuses its grid at this size", call) from None
-        what = "a loop never ends" if messages.ENDLESS_LOOP.search(detail) else fault.message
-        raise Failed(f"past 2**{bits} elements, {what}", call, fault.mismatch) from None
+        raise Failed(f"past 2**{bits} elements, {fault.message}", call, fault.mismatch) from None
 
 
 def _is_grid_limit(fault: Fault) -> bool:
@@ -102,106 +92,131 @@ def _strided(trial: Trial, call: Call, control: Call) -> None:
         raise NotRun("it goes wrong at small strides too") from None
     if trial.random or trial.compare.plainly(expected, subject.run(contiguous(control)), control):
         raise NotRun("it goes wrong at small strides too")
-    with _past_the_limit(call):
-        got = subject.keep(_launch(trial, call)[0], call)
+    with _past_the_limit(call), far.untouched():
+        result = subject.result(call, what="a huge input")
+    got = subject.keep(result, call)
     if mismatch := trial.compare.plainly(got, expected, control):
         raise Failed("the result changes when a row lies past 2**31 elements", call, mismatch)
 
 
-def _contiguous(trial: Trial, sample: Call, size: int, by_chance: bool) -> int:
-    """Grow one size until a tensor has 2**31 elements, and run only the last block."""
+def _growth(trial: Trial, sample: Call, size: int, by_chance: bool) -> Growth | None:
     doubled = partial(far.grown, sample, size, 2 * size, by_chance=by_chance)
     shifts = (n for n in far.index_shifts(sample, size) if _is_right(trial, doubled(n)))
     if (shift := next(shifts, None)) is None:
-        return 0
+        return None
     guess = f"its indices point into the size {size}" * bool(shift and not trial.subject.reference)
 
-    def at(elements: int, more: int = 0) -> Call:
-        rows = far.rows_for(sample, size, elements) + more
+    def grow(elements: int, again: bool) -> Call:
+        rows = far.rows_for(sample, size, elements) + size * again
         return far.grown(sample, size, rows, shift, by_chance).swap({}, guess=guess)
 
-    def probe(call: Call) -> None:
-        with _past_the_limit(call):
-            block = _last_block(trial, call, backward)
-            far_blocks.append(block)
-            ends = all(usual.reaches_the_end for usual in trials)
-            loops = not backward and trials[1].accesses > 4 * trials[0].accesses
-            if block.reaches_the_end or not (ends or loops):
-                return
-            # Once may be a grid that has a block to spare.
-            blocks = [block, _last_block(trial, at(far.FAR, size), backward)]
-        least = min(usual.accesses for usual in trials)
-        if all(b.accesses < least and not b.reaches_the_end for b in blocks):
-            seen = Mismatch("work for the last block, as at smaller sizes", "none")
-            raise Failed("past 2**31 elements, the kernel's last block does nothing", call, seen)
-        if ends and all(b.accesses < 8 * least and not b.reaches_the_end for b in blocks):
-            trial.note(f"If the grid is capped and no block loops, the end is left out on {call}")
+    return grow
 
-    def unsigned(call: Call) -> None:
-        """An unsigned offset wraps to a place inside the tensor, so no access is out of bounds."""
-        with _past_the_limit(call, 32), stopping_after(16 * far_blocks[-1].accesses + 2**20):
-            names = _stops_short(trials[-1], _last_block(trial, call, backward))
-            if names:  # Once may be a grid that has a block to spare.
-                names &= _stops_short(
-                    trials[-1], _last_block(trial, at(far.FARTHER, size), backward)
-                )
+
+def _contiguous(trial: Trial, grow: Growth, backward: bool) -> int:
+    """Run only the last block, first at trial sizes and then at huge ones, and compare its work."""
+    what = f"the {'backward' if backward else 'forward'} on a contiguous tensor of"
+    try:
+        trials = [_last_block(trial, grow(n, False), backward, _LITTLE) for n in (2**16, 2**22)]
+        if is_long := trials[-1].cuts > 0:  # At this size, a loop that is cut short gets nowhere.
+            trials.append(_last_block(trial, grow(2**28, False), backward, _LITTLE))
+    except Inapplicable:
+        return 0
+    except (Fault, NotRun, Unsupported) as verdict:  # It may need the blocks that were left out.
+        if isinstance(verdict, Fault) and _is_grid_limit(verdict):
+            trial.note("If the number of rows can exceed 65,535, put it on the grid's x axis")
+        trial.leave(f"{what} 2**31 elements, since at a smaller size {verdict.message}")
+        return 0
+    usual, limit, tried = trials[-1], _LITTLE if is_long else _MUCH, 0
+    if not any(block.accesses for block in trials):  # This pass is made of built-in operators.
+        return 0
+    if not any(share > _NEAR_THE_END for shares in usual.reach.values() for share in shares):
+        trial.leave(f"{what} 2**31 elements, since its last block does not soon get that far")
+
+    def probe(call: Call, bits: int, n: int) -> None:
+        nonlocal limit
+        with _past_the_limit(call, bits):
+            block = _last_block(trial, call, backward, limit)
+            if block.cuts > usual.cuts:
+                if (
+                    bits == 32 and not is_long
+                ):  # It ended at 2**31 elements, with a sixteenth of this work.
+                    seen = Mismatch("a loop that ends", "one whose index wraps round")
+                    raise Failed("past 2**32 elements, a loop never ends", call, seen)
+                raise NotRun("its last block does too much work")
+            limit = limit if is_long else 16 * block.accesses + _MUCH
+            # Once may be a grid that has a block to spare.
+            if names := _stops_short(usual, block):
+                names &= _stops_short(usual, _last_block(trial, grow(n, True), backward, limit))
         if names:
-            seen = Mismatch(f"accesses near the end of {min(names)}", "only in its first half")
-            message = "past 2**32 elements, an offset wraps round to the start of its tensor"
+            seen = Mismatch(f"accesses near the end of {min(names)}", "none in its second half")
+            message = f"past 2**{bits} elements, the kernel does not reach the end of a tensor"
             raise Failed(message, call, seen)
 
-    tried = 0
-    far_blocks: list[_Block] = []
-    for backward in (False, True) if trial.trains and not sample.written else (False,):
-        trials: list[_Block] = []
+    for bits, n in ((31, far.FAR), (32, far.FARTHER)):
         try:
-            for elements in (2**16, 2**22):
-                trials.append(_last_block(trial, at(elements), backward))
-                if not 0 < trials[-1].accesses <= _MAX_ACCESSES:
-                    return tried
-        except Fault as fault:  # Otherwise it may need the blocks that were left out.
-            if _is_grid_limit(fault):
-                trial.note(f"If the size {size} can exceed 65,535, put it on the grid's x axis")
+            tried += trial.search([grow(n, False)], partial(probe, bits=bits, n=n))
+        except (NotRun, Unsupported) as verdict:
+            trial.leave(f"{what} 2**{bits} elements, since {verdict.message}")
             break
-        except (NotRun, Unsupported):
-            break
-        if not trial.search([at(far.FAR)], probe, optional=True):
-            continue
-        tried += 1
-        if far_blocks[-1].accesses > _MAX_FAR_ACCESSES:
-            trial.leave("offsets past 2**32, since the kernel's last block would do too much work")
-        else:
-            tried += trial.search([at(far.FARTHER)], unsigned, optional=True)
     return tried
 
 
 class _Block(NamedTuple):
     accesses: int
-    reaches_the_end: bool
+    cuts: int
+    """How many launches were cut short."""
     reach: dict[str, list[float]]
     """For each launch that used a large tensor, how far into it the launch came, from 0 to 1."""
 
 
 def _stops_short(usual: _Block, huge: _Block) -> set[str]:
-    """Whatever the grid's size, the last block of a loop over a tensor gets past its middle."""
+    """Whatever the grid's size, the last block of a loop over a tensor gets past its middle.
+
+    An unsigned offset wraps to a place inside the tensor, so this is all that shows it.
+    """
     return {
         name
-        for name, reach in huge.reach.items()
-        if sum(r > 0.48 for r in reach) < sum(r > 0.85 for r in usual.reach.get(name, ()))
+        for name, shares in huge.reach.items()
+        if sum(s > 0.48 for s in shares) < sum(s > _NEAR_THE_END for s in usual.reach.get(name, ()))
     }
 
 
-def _last_block(trial: Trial, call: Call, backward: bool) -> _Block:
-    with far_end(), events.collected(Effort) as efforts, events.collected(Reached) as launches:
-        result, used = _launch(trial, call, backward)
+def _last_block(trial: Trial, call: Call, backward: bool, limit: int) -> _Block:
+    """Run the last block of each launch, and observe those of one pass."""
+    subject, wanted = trial.subject, call.differentiable if backward else []
+    call = call.swap({i: call.values[i].detach().requires_grad_() for i in wanted})
+    with (
+        far.untouched(),
+        far_end(),
+        stopping_after(limit),
+        events.collected(Effort) as efforts,
+        events.collected(Reached) as launches,
+    ):
+        outputs = named(subject.result(call, what="a huge input"))
+        used = {call.slots[i].name: t for i, t in call.tensors.items()} | outputs
+        if backward:
+            efforts.clear()
+            launches.clear()
+            used |= _backward(trial, call, outputs)
     addresses = [address for launch in launches for address in launch.addresses]
     reach = {name: _reach(t, addresses) for name, t in used.items() if t.numel() > 2**14}
-    rows = max(len(t) for t in call.operands.values() if t.ndim)
-    # New memory of a huge size holds zeros. The inputs' last rows are the sample's, and do not.
-    tensors = [*named(result).values(), *call.written.values()]
-    ends = [t[-8:] for t in tensors if t.shape[:1] == (rows,) and not backward]
-    accesses = sum(effort.accesses for effort in efforts)
-    return _Block(accesses, any(widen(end).any() for end in ends), reach)
+    cuts = sum(launch.is_cut for launch in launches)
+    return _Block(sum(effort.accesses for effort in efforts), cuts, reach)
+
+
+def _backward(trial: Trial, call: Call, outputs: Outputs) -> Outputs:
+    """Return the gradients that go in, and those that come out."""
+    if not (tracked := {name: t for name, t in outputs.items() if t.requires_grad}):
+        raise Inapplicable("no output is differentiable")
+    weights = {f"grad of {name}": far.zeros(t, list(t.shape)) for name, t in tracked.items()}
+    inputs = [call.values[i] for i in call.differentiable]
+    with trial.subject.trying("the backward", call):
+        grads = torch.autograd.grad(
+            [*tracked.values()], inputs, [*weights.values()], allow_unused=True
+        )
+    pairs = zip(call.differentiable, grads, strict=True)
+    return weights | {f"{call.slots[i].name}.grad": t for i, t in pairs if t is not None}
 
 
 def _reach(t: Tensor, addresses: list[int]) -> list[float]:

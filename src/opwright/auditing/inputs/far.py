@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from opwright.auditing.calls import Call, Change
-from opwright.auditing.inputs.resizing import shapes_at
 from opwright.auditing.inputs.roles import integers, named_as_a_size
 from opwright.auditing.verdicts import NotRun
 from opwright.internals import Spy, poisoned_memory, pytree
@@ -26,6 +25,7 @@ FARTHER = 9 * 2**30
 """So many elements that an unsigned 32-bit offset cannot reach the second half of them."""
 _HUGE = 2**27
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13 on.
+_ALLOCATES = re.compile(r"aten::(new_)?(empty|zeros)\w*(\.\w+)?")
 _A_POSITION = re.compile(r"pos|slot|index|idx|(^|_)row$", re.I)
 
 
@@ -34,7 +34,7 @@ def untouched() -> Iterator[None]:
     """Let no built-in operator touch a huge tensor. All new memory holds zeros, as theirs does."""
 
     def see(op: Any, args: Any, kwargs: Any) -> Any:
-        if not op.is_view and "empty" not in op.name():
+        if not op.is_view and not _ALLOCATES.fullmatch(op.name()):
             leaves = pytree.tree_leaves((args, kwargs))
             sizes = [t.numel() for t in leaves if isinstance(t, Tensor)]
             lists = [a for a in args if isinstance(a, list | tuple)]
@@ -95,7 +95,8 @@ def leading_sizes(call: Call) -> list[int]:
     tensors = [t for i, t in call.operands.items() if t.numel() and call.slots[i].role != "offsets"]
     later = {size for t in tensors for size in t.shape[1:]}
     later |= {size for i, t in call.tensors.items() if call.slots[i].state for size in t.shape}
-    return sorted({t.shape[0] for t in tensors if t.ndim and t.shape[0] > 1} - later)
+    firsts = {t.shape[0] for t in tensors if t.ndim and t.numel() > 1}
+    return [1] if firsts == {1} else sorted(firsts - later - {1})  # A batch of one can grow too.
 
 
 def index_shifts(call: Call, size: int) -> list[int]:
@@ -125,8 +126,8 @@ def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call
     Each index moves by `shift` for every new row, so that it still points at them.
     """
     values: dict[int, Any] = {}
-    for i, shape in shapes_at(call, {size: rows}).items():
-        t = call.values[i]
+    for i, t in call.operands.items():
+        shape = [rows, *t.shape[1:]] if t.shape[:1] == (size,) and t.numel() > 1 else list(t.shape)
         if shape != list(t.shape):
             values[i] = zeros(t, shape)
             values[i][-size:] = t
@@ -139,7 +140,7 @@ def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call
     counts = {t.numel(): values[i].numel() for i, t in call.tensors.items() if i in values}
     counts[size] = rows
     for i, value in integers(call).items():
-        if value in counts and (named_as_a_size(call, i) or not by_chance):
+        if value > 1 and value in counts and (named_as_a_size(call, i) or not by_chance):
             values[i] = counts[value]
     values |= {i: value + shift * (rows - size) for i, value in _positions(call, size).items()}
     return call.copy().swap(values, f"size {size} grown to {rows}", Change.SIZE, Change.FAR)

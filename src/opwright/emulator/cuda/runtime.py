@@ -70,8 +70,8 @@ _WARNINGS = {
 @_Report
 def _report(*texts: bytes) -> int:
     kind, kernel, detail = (text.decode(errors="replace") for text in texts)
-    if kind == "reached":
-        events.send(Reached(tuple(map(int, detail.split()))))
+    if kind in ("reached", "cut"):
+        events.send(Reached(tuple(map(int, detail.split())), kind == "cut"))
         return 0
     detail = reports.with_source(detail)
     if kind in _WARNINGS:

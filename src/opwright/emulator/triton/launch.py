@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 from unittest import mock
 
@@ -21,7 +21,7 @@ from opwright.emulator.faults import KernelFault
 from opwright.emulator.news import Effort, Reached
 from opwright.emulator.state import STATE
 from opwright.emulator.triton import arguments, builder, language
-from opwright.emulator.triton.bounds import Bounds
+from opwright.emulator.triton.bounds import Bounds, CutShort
 
 GRID_LIMITS = {"x": 2**31 - 1, "y": 65_535, "z": 65_535}
 
@@ -41,7 +41,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
     def body() -> None:
         nonlocal programs
-        with ExitStack() as stack:
+        with ExitStack() as stack, suppress(CutShort):
             language.install(stack)
             builder.install(stack, bounds)
             stack.enter_context(mock.patch.object(interpreter_builder, "options", options))
@@ -64,7 +64,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         finally:
             events.send(Effort("Triton", 1, bounds.accesses, programs))
             if STATE.far_end:
-                events.send(Reached(tuple(bounds.reached.values())))
+                events.send(Reached(tuple(bounds.reached.values()), bounds.is_cut))
     raise error
 
 

@@ -8,12 +8,7 @@ namespace opwright {
 namespace {
 
 uint64_t checked_accesses;  // so far, as a measure of work that no clock affects
-uint64_t last_access;       // the count at which the running launch is stopped
-
-[[noreturn, gnu::cold]] void fail_endless(const Trace& trace) {
-  busy = 1;
-  fail({"trap", text(who(), " is in a loop that does not end", where(trace))});
-}
+uint64_t last_access;       // the count at which the running launch is cut short
 
 [[gnu::always_inline]] inline bool is_checked(const volatile void* address) {
   return in_kernel() && uintptr_t(address) - watched_stack >= kStackBytes;  // not its own variable
@@ -21,7 +16,7 @@ uint64_t last_access;       // the count at which the running launch is stopped
 
 [[gnu::always_inline]] inline void plain(const volatile void* address, size_t bytes, Kind kind) {
   if (!is_checked(address)) return;
-  if (++checked_accesses > last_access) fail_endless(caller());
+  if (++checked_accesses > last_access) fail({"cut", ""});
   check(uintptr_t(address), bytes, kind, caller());
 }
 

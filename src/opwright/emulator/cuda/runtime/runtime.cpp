@@ -145,6 +145,8 @@ void launch(const Launch& launch) {
   running = &launch, kernel_name = launch.name, counting = python.count;
   run_grid(launch);
   const std::string reached = python.far_end ? reach() : "";
+  const bool is_cut = fault && fault->kind == "cut";
+  if (is_cut) fault.reset();
   forget_accesses();
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
@@ -162,7 +164,7 @@ void launch(const Launch& launch) {
     python.report("stream", name, where(launch.site).c_str());
   }
   for (const auto& [code, warning] : warnings) python.report("differs", name, warning.c_str());
-  if (!reached.empty()) python.report("reached", name, reached.c_str());
+  if (!reached.empty()) python.report(is_cut ? "cut" : "reached", name, reached.c_str());
   if (counted) python.counted(name, &counts);
   std::string message;
   if (found) message = python.report(found->kind.c_str(), name, found->detail.c_str());
