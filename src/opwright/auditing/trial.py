@@ -114,7 +114,8 @@ class Trial:
                 raise
             must_trace = (tracing or self._traces) and self.target.op
             # A fake kernel may narrow what it takes on purpose, but not so as to refuse the sample.
-            if must_trace and not (changes and errors.is_deliberate(refusal.error)):
+            may_narrow = changes and refusal.what.startswith("the fake kernel")
+            if must_trace and not (may_narrow and errors.is_deliberate(refusal.error)):
                 raise Broken(refusal, _TRACING_HINT) from None
             if errors.is_typo(refusal.error):
                 raise Broken(refusal, _TYPO_HINT) from None

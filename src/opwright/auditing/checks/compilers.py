@@ -278,7 +278,8 @@ def _compiled(trial: Trial, backend: str) -> str:
     # A second size makes the compiler trace both passes again, with symbols for sizes. For the
     # forward alone, the check of dynamic shapes has seen that, but not Inductor's code for it.
     second, again = trial.inputs.surveys[0].medium, 0
-    if second and (differentiated or backend == "inductor"):
+    is_traceable = second and (not trial.target.op or trial.fake.takes(second))
+    if second and is_traceable and (differentiated or backend == "inductor"):
         again = trial.search([second], partial(probe, like=calls[0]), optional=True)
     if trial.random:
         return "one graph; values not compared, as the operator is random"

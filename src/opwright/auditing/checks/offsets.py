@@ -138,9 +138,7 @@ def _contiguous(trial: Trial, grow: Growth, backward: bool) -> int:
         with _past_the_limit(call, bits):
             block = _last_block(trial, call, backward, limit)
             if block.cuts > usual.cuts:
-                if (
-                    bits == 32 and not is_long
-                ):  # It ended at 2**31 elements, with a sixteenth of this work.
+                if bits == 32 and not is_long:  # It took a sixteenth of this at 2**31.
                     seen = Mismatch("a loop that ends", "one whose index wraps round")
                     raise Failed("past 2**32 elements, a loop never ends", call, seen)
                 raise NotRun("its last block does too much work")
