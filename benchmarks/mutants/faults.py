@@ -219,9 +219,13 @@ FAULTS = {
     ),
     "the second derivative is zero": around("backward", lambda b, a, g: b(_detached(a), g)),
     "the tangent is zero": gives("jvp", torch.zeros_like),
+    "the jvp ignores the scalar": ignores("jvp", "scale"),
     "the jvp has a typo": around("jvp", _typo),
     "vmap takes the batch to be first": around(
         "vmap", lambda v, op, size, dims, args: v(op, size, _at_the_front(dims), args)
+    ),
+    "vmap drops the flag": around(
+        "vmap", lambda v, op, size, dims, args: v(op, size, dims, (*args[:-1], False))
     ),
     "the vmap rule has a typo": around("vmap", _typo),
 }

@@ -1,6 +1,8 @@
 """What a plain sample does not show: other arguments, the seed, small steps, a backward's parts."""
 
+import functools
 import itertools
+import random
 
 import pytest
 import torch
@@ -67,6 +69,49 @@ def test_an_autograd_function_gets_its_defaults_by_position():
     assert "negate=True" in finding("other_arguments", Scale, [(X,)], reference).input
 
 
+def annotated(x, scale: float | None = None, alpha: float = 1, betas=(0.9, 0.99)):
+    return x * (scale or 1) + alpha * betas[0]
+
+
+@pytest.mark.parametrize("fixed", [{"scale": None}, {"alpha": 1}, {"betas": (0.9, 0.99)}], ids=str)
+def test_each_way_to_spell_a_float_is_varied(fixed):
+    ignoring = functools.wraps(annotated)(lambda x, **given: annotated(x, **given | fixed))
+    assert f"with {min(fixed)}=" in finding("other_arguments", ignoring, [(X,)], annotated).input
+
+
+def test_a_half_precision_step_without_its_decay():
+    sample = [(X.bfloat16(), Y.bfloat16())]
+    assert finding("other_arguments", adamw(decays=False), sample, adamw()).outcome == "failed"
+    assert finding("other_arguments", adamw(), sample, adamw()).outcome == "passed"
+
+
+def test_each_rule_gets_the_other_arguments():
+    class Shift(torch.autograd.Function):
+        forward = staticmethod(
+            lambda ctx, x, bias=None, s=1.0: s * x + (0 if bias is None else bias)
+        )
+        backward = staticmethod(lambda ctx, grad: (grad, grad.sum(0), None))
+        jvp = staticmethod(lambda ctx, dx, dbias, _=None: dx if dbias is None else dx + dbias)
+
+    assert "bias=None" in finding("backward", Shift, [(X, X[0], 1.0)]).input
+    assert "with s=" in finding("forward_ad", Shift, [(X, X[0], 1.0)]).input
+    op = operator(
+        lambda x, negate=False: -sin(x) if negate else sin(x),
+        "(Tensor x, bool negate=False) -> Tensor",
+        vmap=lambda op, info, dims, x, negate=False: (op(x), dims[0]),
+    )
+    assert "with negate=True" in finding("vmap", op, [(X,)]).input
+
+
+def test_a_function_answers_for_the_fakes_of_the_operators_that_it_calls():
+    for fake, outcome in [(torch.empty_like, "failed"), (None, "unsupported")]:
+        op = operator(sin, fake=fake)
+        assert (
+            finding("fake", lambda x, op=op: op(x) + 1, [(X,)], purpose="inference").outcome
+            == outcome
+        )
+
+
 def noisy(seed):
     return lambda x: torch.rand(x.shape, generator=torch.Generator().manual_seed(seed())) + sin(x)
 
@@ -77,6 +122,7 @@ def noisy(seed):
         (lambda: int(torch.randint(2**31, ())), "the same seed gives the same result"),
         (itertools.count().__next__, "even from the same seed"),
         (torch.initial_seed, "does not advance it"),
+        (lambda: random.getrandbits(31), "Python's or NumPy's generator"),
     ],
 )
 def test_a_random_operator_must_follow_the_generator(seed, message):

@@ -108,6 +108,7 @@ def test_a_gradient_that_is_dropped_in_one_dtype():
     [
         ("backward", {"backward": lambda ctx, grad: grad @ ctx.saved_tensors[0]}, "failed"),
         ("backward", {"backward": lambda ctx, grad: grad * ctx.saved_tensors[1]}, "failed"),
+        ("backward", {"backward": lambda c, g: sin_backward(c, g).reshape(4, 8)}, "failed"),
         ("backward", {"backward": refuse}, "unsupported"),
         ("vmap", {"vmap": lambda op, info, dims, x: (op(x.view(3, 4, 8)), 0)}, "failed"),
         ("vmap", {"vmap": lambda op, info, dims, x: (op(x), dims[1])}, "failed"),

@@ -182,11 +182,11 @@ print(f"{'passed':12}{list(report.outcomes.values()).count('passed')} other chec
 assert [failure.check for failure in report.failures] == ["forward_ad"]
 
 # %%
-# There are four outcomes. *Unsupported* is a deliberate refusal, or a slow path: NumPy has no bfloat16,
-# and we wrote no :term:`vmap` rule. *Not run* comes with its reason, and never counts as passed.
-# *Failed* is for what goes wrong in silence, and for a rule that cannot be used, such as a missing
-# fake kernel. A failure shows the smallest input that the audit tried which fails, and the usual
-# fix:
+# There are four outcomes. *Unsupported* is a deliberate refusal, or a slow path: NumPy has no
+# bfloat16, and we wrote no :term:`vmap` rule. *Not run* comes with its reason, and never counts as
+# passed. *Failed* is for what goes wrong in silence, and for a rule that cannot be used, such as a
+# missing fake kernel. A failure shows the smallest input that the audit tried which fails, and the
+# usual fix:
 
 print(report["forward_ad"])
 

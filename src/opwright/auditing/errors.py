@@ -28,12 +28,12 @@ def is_accident(error: BaseException) -> bool:
 
 def is_typo(error: BaseException) -> bool:
     """Whether it is an accident of a kind that PyTorch's own limits never cause, such as a wrong
-    name, a wrong number of arguments, or a rule's result of the wrong shape."""
+    name, a wrong number of arguments, or shapes that do not fit."""
     if messages.WRONG_ARGUMENTS.search(str(error)) or messages.WRONG_RESULTS.search(str(error)):
         return True
     place = _origin(error)
-    is_callers = bool(place and _is_callers(place))
-    return isinstance(error, _OF_THE_LANGUAGE) and is_callers and not is_deliberate(error)
+    is_slip = isinstance(error, _OF_THE_LANGUAGE) or messages.WRONG_SHAPE.search(str(error))
+    return bool(is_slip and place and _is_callers(place) and not is_deliberate(error))
 
 
 def _origin(error: BaseException) -> TracebackType | None:

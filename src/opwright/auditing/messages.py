@@ -9,6 +9,11 @@ WRONG_ARGUMENTS = re.compile(
 WRONG_RESULTS = re.compile(
     r"invalid gradient|(incorrect|invalid) number of (forward )?gradients|same structure"
     r"|forward gradient that has a different size|incompatible out_dims"
+    r"|returned a gradient different than None"
+)
+WRONG_SHAPE = re.compile(
+    r"is invalid for input of size|must match the (existing )?size|shapes cannot be multiplied"
+    r"|must be a matrix|number of sizes provided"
 )
 NOT_SUPPORTED = re.compile(
     r"(not|n't) (yet |currently |been )?(support|implement|differentiable)|unsupported(?! operand)"

@@ -10,7 +10,7 @@ from torch import Tensor
 from opwright import events, internals
 from opwright.auditing import messages
 from opwright.auditing.calls import Call, Change, Changed, Outputs, cloned
-from opwright.auditing.state import seed_everything
+from opwright.auditing.state import seed_all_but_torch, seed_everything
 from opwright.auditing.target import Target
 from opwright.auditing.verdicts import Avoided, Crashed, Fault, Refused, Verdict, brief
 from opwright.emulator.faults import BuildError, KernelFault
@@ -155,8 +155,9 @@ class Subject:
         return self.record(call, seed, what).outputs
 
     def run_on(self, call: Call, times: int) -> Iterator[Outputs]:
-        """Seed the generators only once, and then call the operator again and again."""
+        """Seed only torch's generators as usual, and only once. Then call again and again."""
         seeded = self.prepare(call)
+        seed_all_but_torch(self.seed + 1)
         for _ in range(times):
             args, kwargs = (live := seeded.copy()).arguments()
             with self._step(live, "kernel"), self.trying("the operator", live):

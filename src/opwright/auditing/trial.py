@@ -86,6 +86,14 @@ class Trial:
                 steady += [] if self.varies(call, (0, 1)) else [call]
         return steady
 
+    @cached_property
+    def others_for_derivatives(self) -> list[Call]:
+        """The same, without a flag by which the caller says what gradient there is to be."""
+        return [call for call in self.steady_others if not self.inputs.others[call].sets_gradients]
+
+    def small_others(self, calls: list[Call]) -> list[Call]:
+        return [call for call in calls if self.inputs.others[call].base in self.samples]
+
     def need_repeatable(self) -> None:
         if not self.repeatable:
             raise NotRun("the result changes from call to call, whatever the seed")
@@ -147,7 +155,7 @@ class Trial:
         """
         passed = 0
         worst: Verdict | None = None
-        at_other_sizes: list[Unsupported] = []
+        gaps: list[Unsupported] = []
         probe = self.rules()(probe)
         for call in calls:
             self.subject.announce(call)
@@ -159,14 +167,14 @@ class Trial:
                     raise self._smallest(failure, call, probe) if shrink else failure from None
                 worst = worst or NotRun("what it saw rests on a guess: see the note")
             except (Unsupported, NotRun) as verdict:
-                if isinstance(verdict, Unsupported) and call.changes[-1:] == (Change.SIZE,):
-                    at_other_sizes.append(verdict)
+                if isinstance(verdict, Unsupported) and _leaves_a_gap(call, verdict):
+                    gaps.append(verdict)
                 elif not worst or (isinstance(verdict, Unsupported) and isinstance(worst, NotRun)):
                     worst = verdict
             self.subject.confirm_alive()
         if not optional and (isinstance(worst, Unsupported) or not passed):
-            raise worst or next(iter(at_other_sizes), NotRun("the samples give it nothing to try"))
-        self.leave_refused(at_other_sizes)
+            raise worst or next(iter(gaps), NotRun("the samples give it nothing to try"))
+        self.leave_refused(gaps)
         return passed
 
     def leave_refused(self, refusals: Sequence[Unsupported]) -> None:
@@ -218,6 +226,13 @@ class Trial:
                 except Verdict:
                     continue
         return failure
+
+
+def _leaves_a_gap(call: Call, verdict: Unsupported) -> bool:
+    """What the kernel itself says to other arguments is reported once, by their own check."""
+    if call.changes[-1:] == (Change.ARGUMENT,):
+        return not (isinstance(verdict, Refused) and verdict.what == "the operator")
+    return call.changes[-1:] == (Change.SIZE,)
 
 
 def _passes(probe: Callable[[Call], object], call: Call) -> bool:

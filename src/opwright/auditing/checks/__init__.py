@@ -3,6 +3,7 @@
 from opwright.auditing.checks import (
     arguments,
     backward,
+    backward_fakes,
     batching,
     beyond_backward,
     compilers,
@@ -12,7 +13,6 @@ from opwright.auditing.checks import (
     emulated,
     fakes,
     forward_mode,
-    inner_fakes,
     offsets,
     results,
     sizes,
@@ -23,7 +23,7 @@ from opwright.auditing.checks.declaring import PURPOSES, Check
 __all__ = ["CHECKS", "PURPOSES", "Check"]
 
 _RESULTS = (results, sizes, dtypes, contracts, edge_cases, arguments, fakes)
-_TRANSFORMS = (backward, tape, inner_fakes, beyond_backward, forward_mode, batching, compilers)
+_TRANSFORMS = (backward, tape, backward_fakes, beyond_backward, forward_mode, batching, compilers)
 
 CHECKS: dict[str, Check] = {
     value.name: value

@@ -25,10 +25,10 @@ def other_arguments(trial: Trial) -> str:
     subject, others = trial.subject, trial.inputs.others
     left = never_tried(trial.target, trial.samples)
     never = f"no sample gives {' or '.join(left)}, so add one that does"
-    if not others:
-        raise NotRun(never) if left else Inapplicable("no other flag or scalar is valid for it")
     right: dict[str, None] = {}
-    uncompared: dict[str, str] = {}
+    uncompared = dict(trial.inputs.refused_by_the_fake)
+    if not (others or left or uncompared):
+        raise Inapplicable("no other flag or scalar is valid for it")
 
     def probe(call: Call) -> None:
         other = others[call]
@@ -58,8 +58,12 @@ def _record(trial: Trial, other: Other) -> Run:
     try:
         return trial.subject.record(other.call)
     except Refused as refusal:
-        if other.is_default and not trial.target.builtin and errors.is_typo(refusal.error):
-            hint = f"The operator declares this value of {other.names}, so it has to handle it."
+        subject, error = trial.subject, refusal.error
+        # Two optional arguments may be valid only together, and the reference then refuses too.
+        is_valid = subject.expected(other.call) if subject.reference else other.is_default
+        is_broken = errors.is_typo(error) and (is_valid or isinstance(error, NameError))
+        if is_broken and not trial.target.builtin:
+            hint = f"Handle this value of {other.names}, or refuse it with a `raise` of your own."
             raise Broken(refusal, hint) from None
         raise
 

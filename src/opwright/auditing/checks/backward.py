@@ -1,6 +1,5 @@
 """Are the reverse-mode derivatives right?"""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,7 +26,6 @@ from opwright.auditing.oracles.gradients import (
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Inapplicable, NotRun, Refused
 
-_ABOUT_TRAINING = re.compile(r"train|infer|grad|save|detach", re.I)
 _NO_BACKWARD = (
     "Register a backward (register_autograd), or wrap the kernel in an autograd.Function. If it is "
     'never trained through, pass purpose="inference".'
@@ -91,17 +89,13 @@ def backward(trial: Trial) -> str:
         larger = [v.call for v in cheap if max(v.sizes.values()) < 2048 or v is cheap[-1]]
     ones = [v.call for v in inputs.small if 1 in v.sizes.values()]
     trial.search(inputs.bases + ones + larger, as_it_is, shrink=True, optional=True)
-    trial.search(others_with_gradients(trial), as_it_is, optional=True)
+    trial.search(trial.others_for_derivatives, as_it_is, optional=True)
+    if flags := {other.names for other in inputs.others.values() if other.sets_gradients}:
+        trial.leave(f"the other value of {', '.join(sorted(flags))}, until a sample has it")
     if not trial.random:
         edges = {edge.call: edge for edge in inputs.edges if edge.kind not in ("huge", "small")}
         trial.search(edges, lambda call: _at_an_edge(trial, edges[call]), optional=True)
     return f"right gradients for {', '.join(checked)}"
-
-
-def others_with_gradients(trial: Trial) -> list[Call]:
-    """Leave out a flag by which the caller says whether there will be a backward at all."""
-    others = trial.inputs.others
-    return [call for call in trial.steady_others if not _ABOUT_TRAINING.search(others[call].names)]
 
 
 def _explain(

@@ -48,7 +48,13 @@ def vmap(trial: Trial) -> str:
                 raise Unsupported("no batching rule: vmap falls back to a slow loop", base)
         tried += trial.search(batches, lambda call: _against_loop(trial, call, *batches[call]))
 
+    def once(base: Call) -> None:
+        leading = dict.fromkeys(base.operands, 0)
+        _against_loop(trial, _batch(trial, contiguous(base), leading, (3,)), leading, 1)
+
     trial.search(trial.samples, probe, shrink=True)
+    if not trial.random:  # A rule has to pass every argument on.
+        tried += trial.search(trial.small_others(trial.steady_others), once, optional=True)
     if trial.random:
         return f"the right shapes for {tried} batchings; values not compared, as it is random"
     return f"equals a loop for {tried} batchings"

@@ -16,10 +16,10 @@ from opwright import internals
 from opwright.auditing import messages
 from opwright.auditing.calls import Call, Function, Outputs, cloned
 from opwright.auditing.checks.backward import backward
+from opwright.auditing.checks.backward_fakes import backward_fake
 from opwright.auditing.checks.contracts import aliasing, mutation, randomness, stale_state
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.checks.fakes import fake
-from opwright.auditing.checks.inner_fakes import backward_fake
 from opwright.auditing.checks.results import reference
 from opwright.auditing.checks.tape import backward_writes
 from opwright.auditing.inputs.layouts import contiguous, relayouts

@@ -18,6 +18,11 @@ from opwright.auditing.subject import Run, named
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, Refused, brief
 
+_DRAW_FROM_TORCH = (
+    "A random operator must draw its seed from torch's generator, so that torch.manual_seed and "
+    "activation checkpointing repeat it. If the seed is in a tensor, the kernel must load it."
+)
+
 
 def _in_every_run(trial: Trial, inspect: Callable[[Run], None]) -> None:
     """Inspect a run in each form, and the first run at each size."""
@@ -28,8 +33,10 @@ def _in_every_run(trial: Trial, inspect: Callable[[Run], None]) -> None:
         inspect(runs.get(call) or trial.subject.record(call))
 
     trial.search(runs, probe)
-    if trial.target.op:  # What a function means to write is known for its samples only.
-        trial.search(trial.inputs.others, probe, optional=True)
+    # What a function means to write is known for its samples only.
+    guess = "" if trial.target.op else "these arguments are not meant to change what it writes"
+    others = [call.swap({}, guess=guess) for call in trial.inputs.others]
+    trial.search(others, probe, optional=True)
 
 
 @check(
@@ -226,6 +233,9 @@ def randomness(trial: Trial) -> str:
     # A flag such as `training` may be what makes it random.
     trial.search(trial.inputs.others, probe, optional=True)
     if not trial.random:
+        never = len(trial.steady_others) == len(trial.inputs.others)
+        if target.tagged_random and never and not target.builtin:
+            trial.note("If it is meant to be random, as its tag says, it ignores the seed")
         return "the same result from every call"
     return "random, and the same seed gives the same result"
 
@@ -238,20 +248,23 @@ def _follows_the_generator(trial: Trial, call: Call) -> None:
         # Take the memory that has just been freed, in case an address serves as the seed.
         held += [t.new_empty(2**n) for t in first.values() for n in range(5) for _ in range(8)]
         if mismatch := trial.compare.plainly(subject.run(call), first, call):
-            hint = (
-                "Look for a race, uninitialised memory, or state kept between calls. If it is "
-                "random, draw its seed from torch's generator, so that torch.manual_seed and "
-                "activation checkpointing repeat it. Load a seed that is in a tensor."
-            )
+            hint = "Look for a race, uninitialised memory, or state kept between calls. "
+            hint += _DRAW_FROM_TORCH
             message = "two calls on one input give different results, even from the same seed"
             raise Failed(message, call, mismatch, hint)
     seeds = range(subject.seed + 1, subject.seed + 7)
-    if all(trial.compare.plainly(subject.run(call, seed), first, call) for seed in seeds):
-        later = subject.run_on(call, times=6)
-        if not any(trial.compare.plainly(result, first, call) for result in later):
-            seen = Mismatch("other numbers from each call", "the same ones, until the next seed")
-            hint = "Advance the generator: draw the kernel's seed from it, or add to its offset."
-            raise Failed("it reads the generator's seed, but does not advance it", call, seen, hint)
+    if not all(trial.compare.plainly(subject.run(call, seed), first, call) for seed in seeds):
+        return  # It is not random, or so little that two results may be equal by chance.
+    again, *later = subject.run_on(call, times=6)
+    if mismatch := trial.compare.plainly(again, first, call):
+        message = (
+            "it draws from Python's or NumPy's generator, which torch.manual_seed leaves alone"
+        )
+        raise Failed(message, call, mismatch, _DRAW_FROM_TORCH)
+    if not any(trial.compare.plainly(result, first, call) for result in later):
+        seen = Mismatch("other numbers from each call", "the same ones, until the next seed")
+        hint = "Advance the generator: draw the kernel's seed from it, or add to its offset."
+        raise Failed("it reads the generator's seed, but does not advance it", call, seen, hint)
 
 
 @check(

@@ -1,6 +1,7 @@
 """Does the fake kernel describe the real one, and keep sizes symbolic?"""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from opwright.auditing.inputs.resizing import resized, resized_but_for
 from opwright.auditing.inputs.roles import extents, integers, named_as_a_size
 from opwright.auditing.inputs.survey import Survey
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Failed, Mismatch, NotRun, Refused
+from opwright.auditing.verdicts import Failed, Inapplicable, Mismatch, NotRun, Refused, Unsupported
 from opwright.internals import pytree
 
 
@@ -24,10 +25,15 @@ from opwright.internals import pytree
     "a transposed input's strides, and new_empty is contiguous. For a size that depends on "
     "the data use torch.library.get_ctx().new_dynamic_size().",
     about_values=False,
-    operators_only=True,
     traces=True,
 )
 def fake(trial: Trial) -> str:
+    if not trial.target.op:
+
+        def forms() -> list[Call]:
+            return [run.call for run in trial.inputs.forms[1:]] + [*trial.inputs.others]
+
+        return of_inner_operators(trial, "it", trial.subject.run, forms)
     runs = {run.call: run for run in trial.inputs.forms}
     if trial.fake.exists:
         runs |= {variant.call: variant.first for variant in trial.inputs.variants}
@@ -36,7 +42,7 @@ def fake(trial: Trial) -> str:
 
     def probe(call: Call) -> None:
         real = pytree.tree_leaves((runs.get(call) or trial.subject.record(call)).result)
-        if mismatch := difference(real, trial.fake.trace(call), strides):
+        if mismatch := _difference(real, trial.fake.trace(call), strides):
             raise Failed("the fake kernel's output is not like the real one's", call, mismatch)
 
     count = trial.search(runs, probe, shrink=True)
@@ -44,7 +50,36 @@ def fake(trial: Trial) -> str:
     return f"describes the real output for {count} inputs"
 
 
-def difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch | None:
+def of_inner_operators(
+    trial: Trial, who: str, run: Callable[[Call], object], forms: Callable[[], list[Call]]
+) -> str:
+    """Check the fake of each custom operator that `run` calls, in these forms and other sizes."""
+    names: dict[str, None] = {}
+
+    def probe(call: Call) -> None:
+        seen: list[tuple[Any, ...]] = []
+        try:
+            with internals.Onlooker(lambda *called: seen.append(called)):
+                run(call)
+        except Unsupported as refusal:  # Other checks report that.
+            raise NotRun(refusal.message) from None
+        for op, args, kwargs, result in seen:
+            if op is not trial.target.op:
+                names[op.name()] = None
+                traced = trial.fake.trace_other(op, args, kwargs, call)
+                if mismatch := _difference(pytree.tree_leaves(result), traced, strides=True):
+                    message = f"the fake kernel of {op.name()} does not describe its real output"
+                    raise Failed(message, call, mismatch)
+
+    count = trial.search(trial.samples, probe)
+    if not names:
+        raise Inapplicable(f"{who} calls no custom operator")
+    sizes = trial.inputs.small + [variant for variant in trial.inputs.large if variant.is_cheap]
+    count += trial.search(forms() + [variant.call for variant in sizes], probe, optional=True)
+    return f"the fakes of {', '.join(names)} describe the real outputs for {count} inputs"
+
+
+def _difference(real: list[Any], traced: list[Any], strides: bool) -> Mismatch | None:
     if len(real) != len(traced):
         return Mismatch(f"{len(real)} outputs, as from the real kernel", f"{len(traced)} outputs")
     for position, (a, b) in enumerate(zip(real, traced, strict=True)):

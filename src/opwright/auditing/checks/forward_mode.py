@@ -1,7 +1,8 @@
 """Are the forward-mode derivatives right, or at least refused?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ def forward_ad(trial: Trial) -> str:
     subject, builtin = trial.subject, trial.target.builtin
     function = functional(subject.invoke)
 
-    def probe(base: Call) -> None:
+    def probe(base: Call, modes: Iterable[str] = _MODES) -> None:
         if not base.differentiable:
             raise Inapplicable("no argument is a floating-point tensor that may have a gradient")
         call = generic_point(subject, base)
@@ -76,32 +77,36 @@ def forward_ad(trial: Trial) -> str:
             raise Inapplicable("no output is differentiable")
 
         refusals: list[Verdict] = []
-        working = []
+        working, any_works = [], False
         indices = call.differentiable
         with suppress(Verdict):  # An argument that refuses a gradient is a constant.
             indices = pullback(subject, call).inputs
         for index in indices:
             try:
-                for mode, push in _MODES.items():
+                for mode in modes:
                     with trial.rules():
-                        _test(subject, function, call, index, weights, mode, push)
+                        _test(subject, function, call, index, weights, mode, _MODES[mode])
+                    any_works = True
                 working.append(index)
             except (Unsupported, NotRun) as verdict:
                 refusals.append(verdict)
                 trial.leave(f"a tangent of {call.slots[index].name}: {verdict.message}")
-        if not working:
+        if not any_works:
             raise refusals[0]
         # Several built-in operators have no right second derivative in forward mode.
         try:
             with trial.rules():
-                if not builtin:
+                if working and not builtin and modes is _MODES:
                     _second_order(subject, function, call, working, weights)
         except Unsupported as refusal:
             trial.leave(refusal.message)
 
     trial.search(trial.samples, probe, shrink=True)
-    nested = not (builtin or trial.unchecked)
-    return "right with dual tensors, jvp and jacfwd" + ", also nested" * nested
+    others = trial.small_others(trial.others_for_derivatives)
+    trial.search(others, partial(probe, modes=["a dual tensor"]), optional=True)
+    if trial.unchecked:
+        return "right with dual tensors, and wherever else it gives a derivative"
+    return "right with dual tensors, jvp and jacfwd" + ", also nested" * (not builtin)
 
 
 def _differentiable_outputs(subject: Subject, call: Call) -> Outputs:

@@ -34,6 +34,8 @@ class Catalogue:
         self.samples = subject.samples
         self.first_runs = first_runs
         """The very first call of each sample."""
+        self.refused_by_the_fake: dict[str, str] = {}
+        """Why some arguments are missing from `others`."""
         self.refusals: list[Refused] = []
         """What the operator said to the forms that it does not take."""
 
@@ -104,7 +106,9 @@ class Catalogue:
         except Avoided:
             return False
         except Refused as refusal:
-            return errors.is_typo(refusal.error)
+            if not errors.is_typo(refusal.error):
+                self.refused_by_the_fake[other.names] = refusal.message
+                return False
         return True
 
     @cached_property

@@ -162,7 +162,8 @@ def pullback(subject: Subject, call: Call, through_writes: bool = False) -> Pull
     except Refused as refusal:
         error = refusal.error
         # Any error may refuse another dtype, size or layout, but not the sample itself.
-        is_sample = set(call.changes) <= {Change.VALUES} and not subject.target.builtin
+        is_sample = set(call.changes) <= {Change.VALUES, Change.ARGUMENT}
+        is_sample &= not subject.target.builtin
         must_run = is_sample and refusal.what == "the backward" and not through_writes
         in_own_dtype = not any(isinstance(change, torch.dtype) for change in call.changes)
         if (in_own_dtype and errors.is_typo(error)) or (must_run and errors.is_accident(error)):
