@@ -64,7 +64,7 @@ class Kind:
             result = self.formula(-scale if negate else scale, *tensors)
         return result if isinstance(result, tuple) else (result,)
 
-    def returned(self, results: Tensors) -> Any:
+    def returned(self, results: tuple[Any, ...]) -> Any:
         return results if self.outputs > 1 else results[0]
 
 

@@ -111,7 +111,7 @@ def everything() -> Iterator[Mutant]:
     for template in ("cpp", "triton"):
         for stem, example in Template(template).examples.items():
             shared = _SHARED.get(stem, []) if template == "cpp" else []
-            for file in map(Path, [*example.files, *shared]):
+            for file in [*example.files, *map(Path, shared)]:
                 if file.parts[0] == "tests":
                     continue
                 text = (ROOT / f"extension_{template}" / file).read_text()

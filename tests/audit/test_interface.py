@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from audit_operators import operator, randn, sin, sin_backward
+from sampling import sampled
 
 from opwright import audit, audit_tests
 from opwright.auditing.checks import CHECKS
@@ -202,17 +203,38 @@ def test_pytest_helper_gives_a_test_for_each_check():
 test_helper_in_use = audit_tests(aten.sin.default, [(X,)], torch.sin, only=SOME)
 
 
+PAGE = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
+
+
+def section(heading):
+    return PAGE.split(f"\n{heading}\n")[1].split("\n##")[0]
+
+
 def test_the_reference_page_lists_every_check():
-    page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
-    rows = "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
+    rows = "".join(re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE))
     assert CHECKS.keys() <= set(re.findall(r"`(\w+)`", rows))
 
 
 @pytest.mark.slow
-def test_the_whole_examples_of_the_reference_page_run():
-    page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(import torch\n.*?)```", page, re.DOTALL)
-    for example in [example for example in examples if "assert report.ok" in example][:1]:
-        names = {}
-        exec(example, names)
-        assert names["report"].outcomes["sizes"] == "passed"
+@pytest.mark.parametrize(
+    "heading", sampled(["A faulty function", "A faulty CUDA kernel"], "A faulty function")
+)
+def test_the_reports_on_the_reference_page_are_real(heading, capsys):
+    blocks = re.findall(r"```\w+\n(.*?)```", section(f"## {heading}"), re.DOTALL)
+    assert len(blocks) == 4
+    names = {}
+    for code, shown in zip(blocks[::2], blocks[1::2], strict=True):
+        exec(code, names)
+        # Random values differ between CPUs.
+        printed, shown = (
+            re.sub(r"-?\d\.\d+", "", text) for text in (capsys.readouterr().out, shown)
+        )
+        assert printed.startswith(shown)
+
+
+def test_the_reference_pages_function_for_samples():
+    (code,) = re.findall(
+        r"```python\n(.*?)```", section("### Arguments that depend on each other"), re.DOTALL
+    )
+    exec(code, names := {})
+    assert names["report"].outcomes["sizes"] == "passed"

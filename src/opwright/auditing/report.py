@@ -50,7 +50,8 @@ class Finding:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Finding":
         """Return the finding that `Report.to_json` wrote as these fields."""
-        return cls(**fields | {name: tuple(fields[name]) for name in ("notes", "unchecked")})
+        texts: dict[str, Any] = {name: tuple(fields[name]) for name in ("notes", "unchecked")}
+        return cls(**fields | texts)
 
     def __post_init__(self) -> None:
         if self.outcome in ("unsupported", "not run"):

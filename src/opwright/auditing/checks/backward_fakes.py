@@ -1,6 +1,5 @@
 """Do the fake kernels of the operators that a backward calls describe their real kernels?"""
 
-
 from opwright.auditing.calls import Call, Change
 from opwright.auditing.checks.backward import backward
 from opwright.auditing.checks.declaring import TRAINING, check
