@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.mutants.sources import Mutant
+from opwright import events
+from opwright.auditing.command.supervisor import USUAL_LIMIT
 from opwright.new.manifest import Template
 from scripts.sources import ROOT
 
 DOES_NOT_BUILD = "does not build"
-_SECONDS = 900
 
 
 def judge(mutant: Mutant) -> dict[str, str | None]:
@@ -59,13 +61,15 @@ def _in_a_fork(work: Callable[[], str]) -> str:
     ours, theirs = context.Pipe()
     process = context.Process(target=lambda: theirs.send(work()))
     process.start()
-    process.join(_SECONDS)
-    if (status := process.exitcode) is None:
-        process.kill()
-        return "a hang"
-    if status > 0:
+    process.join()
+    if (status := process.exitcode or 0) > 0:
         sys.exit("the judge itself failed")
-    return "a crash" if status else str(ours.recv())
+    return "a hang" if status == -signal.SIGPROF else "a crash" if status else str(ours.recv())
+
+
+def _start_the_clock(step: object = None) -> None:
+    """As in `opwright audit`, each step has a minute, after which the process is ended."""
+    signal.setitimer(signal.ITIMER_PROF, USUAL_LIMIT)
 
 
 def _main(package: str, example: str, language: str) -> None:
@@ -73,6 +77,7 @@ def _main(package: str, example: str, language: str) -> None:
     import torch
 
     from benchmarks.mutants.judges import audit_objects, opcheck_objects
+    from opwright.auditing.subject import Stepping
     from opwright.emulator import BuildError
 
     tests = importlib.import_module(f"test_{example}")
@@ -86,12 +91,14 @@ def _main(package: str, example: str, language: str) -> None:
     def audit() -> str:
         # Long sequences take too long in Triton's interpreter, so attention's function limits them.
         given = tests.sample if example == "attention" else sample
+        events.listen(Stepping, _start_the_clock)
         try:
             return audit_objects(tests.op, given, tests.reference, emulate)
         except ValueError as error:
             return DOES_NOT_BUILD if isinstance(error.__cause__, BuildError) else "the sample"
 
     def opcheck() -> str:
+        _start_the_clock()
         return opcheck_objects(tests.op, sample)
 
     verdicts = {

@@ -289,6 +289,13 @@ PAIRS = {
     "strides of a mask": Pair(
         "layouts", ignoring_strides(torch.logical_not), torch.logical_not, (X > 0,), None
     ),
+    "an empty input is not cast back": Pair(
+        "dtype_float16",
+        lambda x: x.sin() if x.numel() else x.float(),
+        torch.sin,
+        (X,),
+        None,
+    ),
     "float16 beside a float32 scale": Pair(
         "dtype_float16", scaled(True), scaled(False), (X, Y[0]), None
     ),

@@ -28,9 +28,16 @@ def tuning(tuned: dict[Any, Any]) -> Iterator[None]:
         yield
 
 
+class CutShort(Exception):
+    """Ends a Triton launch that has done as much as `stopping_after` allows."""
+
+
 @contextlib.contextmanager
 def stopping_after(accesses: int) -> Iterator[None]:
-    """Inside the block, a launch ends quietly after that many loads and stores."""
+    """Inside the block, a launch ends quietly after that many loads and stores.
+
+    A Triton loop that is too long for that runs its last turn, whose offsets are the largest.
+    """
     with mock.patch.object(STATE, "most_accesses", accesses):
         yield
 

@@ -52,7 +52,18 @@ def _one_dtype(trial: Trial, dtype: torch.dtype) -> str:
         if subject.expected(call):
             _check_values(trial, call, got, call, f"in {name}")
 
+    def when_empty(base: Call, sample: Call) -> None:
+        """An early return may come before the cast to the result's dtype."""
+        usual, run = (run_in(subject, call, dtype) for call in (sample, base))
+        wanted, got = ([dtype_name(t.dtype) for t in r.outputs.values()] for r in (usual, run))
+        alike = all(t.dtype == usual.call.values[i].dtype for i, t in run.call.tensors.items())
+        if alike and got != wanted:
+            seen = Mismatch(f"{', '.join(wanted)}, as for other inputs", ", ".join(got))
+            raise Failed("the result of an empty input has another dtype", run.call, seen)
+
     trial.search(trial.inputs.bases, probe, shrink=True)
+    for survey in trial.inputs.surveys:
+        trial.search(survey.empty, partial(when_empty, sample=survey.sample), optional=True)
     if subject.reference is not None and dtype.itemsize == 2 and not trial.random:
         long = [v.call for v in trial.inputs.large if max(v.sizes.values()) >= 1024 and v.is_cheap]
         trial.search(filter(main_dtype, long), long_sum, optional=True)

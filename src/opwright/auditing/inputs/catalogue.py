@@ -71,10 +71,9 @@ class Catalogue:
         _ = self.large
         return [fault for survey in self.surveys for fault in survey.faults]
 
-    @cached_property
+    @property
     def empty(self) -> list[Call]:
-        derived = (survey.derive({axis: 0}) for survey in self.surveys for axis in survey.free)
-        return [call for calls in derived if (call := next(calls, None))]
+        return [call for survey in self.surveys for call in survey.empty]
 
     @cached_property
     def edges(self) -> list[Edge]:

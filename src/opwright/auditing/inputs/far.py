@@ -18,7 +18,7 @@ from torch import Tensor
 from opwright.auditing.calls import Call, Change
 from opwright.auditing.inputs.roles import integers, named_as_a_size
 from opwright.auditing.verdicts import NotRun
-from opwright.internals import Spy, poisoned_memory, pytree
+from opwright.internals import Spy, poisoned_memory, pytree, schema, tensors_in
 
 FAR = 2**31 + 2**16
 FARTHER = 9 * 2**30
@@ -31,32 +31,39 @@ _A_POSITION = re.compile(r"pos|slot|index|idx|(^|_)row$", re.I)
 
 @contextmanager
 def untouched() -> Iterator[None]:
-    """Let no built-in operator touch a huge tensor. All new memory holds zeros, as theirs does."""
+    """Let no built-in operator touch a huge tensor. All new memory holds zeros, and so does a
+    floating-point result that it would take a huge tensor to compute."""
 
     def see(op: Any, args: Any, kwargs: Any) -> Any:
-        if not op.is_view and not _ALLOCATES.fullmatch(op.name()):
-            leaves = pytree.tree_leaves((args, kwargs))
-            sizes = [t.numel() for t in leaves if isinstance(t, Tensor)]
-            lists = [a for a in args if isinstance(a, list | tuple)]
-            sizes += [math.prod(a) for a in lists if all(type(n) is int for n in a)]
-            if "arange" in op.name():
-                sizes += [int(n) for n in leaves if type(n) is int]
-            if max(sizes, default=0) > _HUGE:
-                raise MemoryError(f"{op.name()} would touch all of a huge tensor")
-            return op(*args, **kwargs)
         if op.is_view:
             return op(*args, **kwargs)
-        if "out" not in kwargs:
-            plan = op(*args, **kwargs | {"device": torch.device("meta")})
-            if plan.numel() > _HUGE:
-                length = plan.untyped_storage().nbytes() // plan.itemsize
-                return _mapped(plan.dtype, length).as_strided(plan.shape, plan.stride()).detach()
-        result = op(*args, **kwargs)
-        result.untyped_storage().fill_(0)
-        return result
+        sizes = [t.numel() for t in tensors_in((args, kwargs))]
+        lists = [a for a in args if isinstance(a, list | tuple)]
+        sizes += [math.prod(a) for a in lists if all(type(n) is int for n in a)]
+        if "arange" in op.name():
+            sizes += [n for n in args if type(n) is int]
+        allocates = _ALLOCATES.fullmatch(op.name())
+        if max(sizes, default=0) <= _HUGE:
+            result = op(*args, **kwargs)
+            if allocates:
+                result.untyped_storage().fill_(0)
+            return result
+        args_on_meta, options = pytree.tree_map_only(Tensor, _on_meta, (args, kwargs))
+        if any(argument.name == "device" for argument in schema(op).arguments):
+            options["device"] = torch.device("meta")
+        plan = op(*args_on_meta, **options)
+        is_data = isinstance(plan, Tensor) and (allocates or plan.is_floating_point())
+        if not is_data or schema(op).is_mutable:  # Zeros would not do for indices or conditions.
+            raise MemoryError(f"{op.name()} would touch all of a huge tensor")
+        length = plan.untyped_storage().nbytes() // plan.itemsize
+        return zeros(plan, [length]).as_strided(plan.shape, plan.stride()).detach()
 
     with poisoned_memory(False), Spy(see):
         yield
+
+
+def _on_meta(t: Tensor) -> Tensor:
+    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
 
 
 def _mapped(dtype: torch.dtype, length: int) -> Tensor:
@@ -117,7 +124,7 @@ def zeros(like: Tensor, shape: list[int]) -> Tensor:
     """Return zeros, without touching them if they are many."""
     if (count := math.prod(shape)) > _HUGE:
         return _mapped(like.dtype, count).view(shape).detach()
-    return like.new_zeros(count * like.itemsize, dtype=torch.uint8).view(like.dtype).view(shape)
+    return torch.zeros(count * like.itemsize, dtype=torch.uint8).view(like.dtype).view(shape)
 
 
 def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call:

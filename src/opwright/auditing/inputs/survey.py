@@ -93,6 +93,11 @@ class Survey:
             found += self._grow([axis], {}, multiple=self.axes[axis])
         return sorted(dict.fromkeys(found), key=lambda variant: variant.call.numel)
 
+    @cached_property
+    def empty(self) -> list[Call]:
+        """Each size alone at 0. The operator has not been given these."""
+        return [call for axis in self.free if (call := next(self.derive({axis: 0}), None))]
+
     def _along(self, axis: Axis) -> list[Variant]:
         # Many short rows take another path through a kernel than many long ones.
         others = [other for other in self.free if other != axis]

@@ -9,8 +9,8 @@ import torch
 import triton.language as tl
 
 from opwright.emulator.faults import KernelFault
-from opwright.emulator.state import STATE
-from opwright.emulator.triton.language import source_lines
+from opwright.emulator.state import STATE, CutShort
+from opwright.emulator.triton.language import LEAST_ACCESSES, source_lines
 
 
 class Span(NamedTuple):
@@ -41,10 +41,6 @@ def spans_of(handle: Any) -> tuple[Span, ...]:
     return getattr(handle.dtype, "spans", ())
 
 
-class CutShort(Exception):
-    """The launch has made as many accesses as `stopping_after` allows."""
-
-
 class Bounds:
     """The checks of one launch."""
 
@@ -53,14 +49,10 @@ class Bounds:
         self.accesses = 0
         self.reached: dict[tuple[Span, ...], int] = {}  # the highest address in each tensor
 
-    @property
-    def is_cut(self) -> bool:
-        return 0 < STATE.most_accesses < self.accesses
-
     def check(self, access: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
         addresses = pointers.data.view(np.int64)
-        self.accesses += max(addresses.size, 256)  # a small one takes as long
-        if self.is_cut:
+        self.accesses += max(addresses.size, LEAST_ACCESSES)
+        if 0 < STATE.most_accesses < self.accesses:
             raise CutShort
         if mask is not None:
             addresses = addresses[np.broadcast_to(np.asarray(mask.data, bool), addresses.shape)]

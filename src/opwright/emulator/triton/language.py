@@ -21,6 +21,9 @@ from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
+from opwright.emulator.state import STATE, CutShort
+
+LEAST_ACCESSES = 256  # what one load or store counts as, since a smaller one takes as long
 _THIS_MODULE = "_opwright_"  # its name in the rewritten source
 
 
@@ -164,4 +167,8 @@ def _range(
     bounds = (0, arg1) if arg2 is None else (arg1, arg2)
     tensors = [semantic.to_tensor(x) for x in (*bounds, 1 if step is None else step)]
     dtype = functools.reduce(semantic.integer_promote_impl, (t.dtype for t in tensors))
-    return (semantic.scalar_constant(i, dtype) for i in range(*tensors))
+    turns = range(*tensors)
+    is_too_long = 0 < STATE.most_accesses < LEAST_ACCESSES * len(turns)
+    yield from (semantic.scalar_constant(i, dtype) for i in (turns[-1:] if is_too_long else turns))
+    if is_too_long:
+        raise CutShort

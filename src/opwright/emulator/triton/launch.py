@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
@@ -19,9 +19,9 @@ from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 from opwright import events
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.news import Effort, Reached
-from opwright.emulator.state import STATE
+from opwright.emulator.state import STATE, CutShort
 from opwright.emulator.triton import arguments, builder, language
-from opwright.emulator.triton.bounds import Bounds, CutShort
+from opwright.emulator.triton.bounds import Bounds
 
 GRID_LIMITS = {"x": 2**31 - 1, "y": 65_535, "z": 65_535}
 
@@ -37,11 +37,11 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     # As on a GPU, `device_assert` and the checks for overflow run only in debug mode.
     debug = bool(kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     options = dataclasses.replace(interpreter_builder.options, debug=debug, sanitize_overflow=debug)
-    bounds, programs = Bounds(kernel.__name__), 0
+    bounds, programs, is_cut = Bounds(kernel.__name__), 0, False
 
     def body() -> None:
-        nonlocal programs
-        with ExitStack() as stack, suppress(CutShort):
+        nonlocal programs, is_cut
+        with ExitStack() as stack:
             language.install(stack)
             builder.install(stack, bounds)
             stack.enter_context(mock.patch.object(interpreter_builder, "options", options))
@@ -50,7 +50,11 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             for program in _programs(sizes):
                 programs += 1
                 interpreter_builder.set_grid_idx(*program)
-                kernel(*values)
+                try:
+                    kernel(*values)
+                except CutShort:
+                    is_cut = True
+                    break
 
     # Triton takes `body` for a kernel of one program. While that runs, it makes the functions of
     # `tl` and `core` compute, because it finds those two modules among the globals of this file.
@@ -64,7 +68,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         finally:
             events.send(Effort("Triton", 1, bounds.accesses, programs))
             if STATE.far_end:
-                events.send(Reached(tuple(bounds.reached.values()), bounds.is_cut))
+                events.send(Reached(tuple(bounds.reached.values()), is_cut))
     raise error
 
 
