@@ -16,18 +16,24 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "sympy", "pytest"])
-_PYTHONPATH = os.environ.get("PYTHONPATH")
 
 
 def run(command, cwd=None, env=None):
     """As `subprocess.run` with `capture_output` and `text`, for `python -m`, `-c` or a script."""
     python, *arguments = map(str, command)
     assert python == sys.executable
-    if (env or os.environ).get("PYTHONPATH") != _PYTHONPATH:  # It may lead to a sitecustomize.py.
+    folders = [*filter(None, (env or os.environ).get("PYTHONPATH", "").split(os.pathsep))]
+    if any(Path(folder, "sitecustomize.py").exists() for folder in folders):
         return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        job = arguments, cwd or os.getcwd(), dict(env or os.environ), _plain_path(), outputs
+        job = (
+            arguments,
+            cwd or os.getcwd(),
+            dict(env or os.environ),
+            folders + _plain_path(),
+            outputs,
+        )
         process = CONTEXT.Process(target=_main, args=job)
         process.start()
         process.join()
@@ -36,7 +42,7 @@ def run(command, cwd=None, env=None):
 
 @functools.cache
 def _plain_path():
-    command = [sys.executable, "-P", "-c", "import sys; print(*sys.path, sep='\\n')"]
+    command = [sys.executable, "-I", "-c", "import sys; print(*sys.path, sep='\\n')"]
     return subprocess.check_output(command, text=True).splitlines()
 
 

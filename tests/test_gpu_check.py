@@ -107,7 +107,11 @@ def machine(tmp_path, monkeypatch):
         state.commands[name] = " ".join(command)
         if name == "extension_cpp tests":
             kernel = {"name": "ours::add", "kind": "CUDA", "states": ["ran on a GPU (T4)"]}
-            folder.with_suffix(".json").write_text(json.dumps({"kernels": [kernel]}))
+            # As the plugin does, since another step's thread may be reading the records.
+            (partial := folder.with_suffix(".partial")).write_text(
+                json.dumps({"kernels": [kernel]})
+            )
+            partial.replace(folder.with_suffix(".json"))
         return {"outcome": state.outcomes.get(name, "passed"), "detail": ""}
 
     def check(phases=gpu_check.PHASES, seconds=600, gpu="T4"):

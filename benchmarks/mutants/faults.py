@@ -126,6 +126,11 @@ def _calls_a_wrong_fake(sound: Any, args: Args, grads: Tensors) -> list[Any]:
     return [_finish(first, floats(args)[0]), *rest]
 
 
+def _first_tangent_only(sound: Any, args: Args, tangents: Tensors) -> Tensors:
+    first, second = tangents
+    return sound(args, (first, second * ~first.any()))
+
+
 def _detached(args: Any) -> Any:
     return pytree.tree_map_only(Tensor, Tensor.detach, args)
 
@@ -220,6 +225,7 @@ FAULTS = {
     "the second derivative is zero": around("backward", lambda b, a, g: b(_detached(a), g)),
     "the tangent is zero": gives("jvp", torch.zeros_like),
     "the jvp ignores the scalar": ignores("jvp", "scale"),
+    "the jvp takes one tangent only": around("jvp", _first_tangent_only, _TWO_FLOATS),
     "the jvp has a typo": around("jvp", _typo),
     "vmap takes the batch to be first": around(
         "vmap", lambda v, op, size, dims, args: v(op, size, _at_the_front(dims), args)

@@ -93,6 +93,8 @@ def forward_ad(trial: Trial) -> str:
                 trial.leave(f"a tangent of {call.slots[index].name}: {verdict.message}")
         if not any_works:
             raise refusals[0]
+        if len(working) > 1:
+            _all_at_once(trial, function, call, working)
         # Several built-in operators have no right second derivative in forward mode.
         try:
             with trial.rules():
@@ -152,6 +154,32 @@ def _test(
     raise Failed(f"{mode} silently gives a {what} derivative", call, mismatch)
 
 
+def _all_at_once(trial: Trial, function: Function, call: Call, indices: list[int]) -> None:
+    """A rule has other branches for several tangents. Its result must be the sum of each one's."""
+    subject = trial.subject
+    tangents = {
+        i: narrow(random_direction(call.values[i], subject.seed + i), call.values[i])
+        for i in indices
+    }
+
+    def pushed(live: Call, given: Iterable[int]) -> Outputs:
+        with subject.trying("dual tensors", call), dual.dual_level():
+            duals = {i: dual.make_dual(live.values[i], tangents[i].clone()) for i in given}
+            outputs = inexact(function(live.swap(duals)))
+            found = {name: dual.unpack_dual(t).tangent for name, t in outputs.items()}
+        return {k: torch.zeros_like(outputs[k]) if t is None else t for k, t in found.items()}
+
+    def summed(point: Call) -> Outputs:
+        parts = [pushed(point.copy(), [i]) for i in indices]
+        return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
+
+    if mismatch := trial.compare(
+        pushed(call.copy(), indices), summed, call, precision=torch.float32
+    ):
+        message = f"the derivative is wrong when {call.names(indices)} all have tangents"
+        raise Failed(message, call, mismatch)
+
+
 def _second_order(
     subject: Subject, function: Function, call: Call, indices: list[int], weights: Outputs
 ) -> None:
@@ -164,12 +192,15 @@ def _second_order(
             return _with_jvp(function, live, inner, tangent)
 
     def gradient(live: Call) -> Outputs:
-        def outputs_of(x: Tensor) -> Outputs:
-            outputs = function(live.swap({inner: x}))
+        def outputs_of(*inputs: Tensor) -> Outputs:
+            outputs = function(live.swap(dict(zip(indices, inputs, strict=True))))
             return {name: outputs[name] for name in weights}
 
         with subject.trying("vjp", call):
-            return {"gradient": torch.func.vjp(outputs_of, live.values[inner])[1](weights)[0]}
+            outputs, pull = torch.func.vjp(outputs_of, *(live.values[i] for i in indices))[:2]
+            # As from a real loss, the incoming gradients depend on the outputs.
+            grads = pull({k: w * (1 + 0.5 * outputs[k].tanh()) for k, w in weights.items()})
+        return {f"gradient {i}": grad for i, grad in zip(indices, grads, strict=True)}
 
     nested: dict[str, Function] = {"jvp nested in jvp, as in jacfwd(jacfwd),": slope}
     with suppress(Verdict):
@@ -178,7 +209,7 @@ def _second_order(
     for mode, derivative in nested.items():
         with subject.trying(mode, call):
             first = derivative(call.copy())
-        first = {name: t for name, t in first.items() if name in (*weights, "gradient")}
+        first = {name: t for name, t in first.items() if derivative is gradient or name in weights}
         for index in indices:
             with suppress(NotRun):
                 outer = weights_for(first, subject.seed + 1)

@@ -78,7 +78,7 @@ class Catalogue:
     @cached_property
     def edges(self) -> list[Edge]:
         """Unusual values, for which the reference, or else the operator, has a finite answer."""
-        return [edge for s in self.surveys for edge in edges(self.subject, s.sample, s.medium)]
+        return [edge for s in self.surveys for edge in edges(self.subject, s)]
 
     @cached_property
     def others(self) -> dict[Call, Other]:

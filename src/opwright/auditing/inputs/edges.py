@@ -14,6 +14,7 @@ from opwright.auditing.inputs.casts import main_dtype, run_in
 from opwright.auditing.inputs.layouts import contiguous, with_room
 from opwright.auditing.inputs.resizing import with_longest
 from opwright.auditing.inputs.roles import extents, integers
+from opwright.auditing.inputs.survey import Survey
 from opwright.auditing.inputs.values import (
     bits,
     free_values,
@@ -41,15 +42,19 @@ class Edge(NamedTuple):
     call: Call
 
 
-def edges(subject: Subject, sample: Call, medium: Call | None) -> Iterator[Edge]:
+def edges(subject: Subject, survey: Survey) -> Iterator[Edge]:
     """Yield those for which the reference has a finite answer. Without one, each is a guess."""
-    sample = contiguous(sample)
+    sample, medium = contiguous(survey.sample), survey.medium
     candidates = [*_indices(subject, sample), *_masks(sample)]
     if subject.reference is not None:
         candidates += [*_magnitudes(sample), *_in_float16(subject, sample), *_zeros(sample)]
         candidates += [*_negative_indices(subject, sample), *_segments(sample)]
         candidates += [*_sizes_of_one(subject, sample), *_empty_members(sample)]
-        candidates += [*_skipped_indices(sample), *_integer_limits(sample)]
+        candidates += [
+            *_skipped_indices(sample),
+            *_integer_limits(sample),
+            *_one_long_segment(survey),
+        ]
         # A vectorised loop and its tail are separate code, and a small sample reaches only one.
         if medium is not None:
             candidates += [*_indices(subject, medium), *_zeros(medium)]
@@ -270,6 +275,17 @@ def _segments(call: Call) -> Iterator[Edge]:
         else:
             continue
         edge = _edge("index", call, {i: moved}, "with an empty segment")
+        yield edge._replace(call=with_longest(call, edge.call))
+
+
+def _one_long_segment(survey: Survey) -> Iterator[Edge]:
+    """A kernel may split a long segment between threads, and an uneven split hardly makes one."""
+    for i in (i for i, slot in enumerate(survey.sample.slots) if slot.role == "offsets"):
+        calls = [survey.sample, *(variant.call for variant in survey.large if variant.is_cheap)]
+        call = max(calls, key=lambda call: int(call.values[i][-1]))
+        moved = call.values[i].clone(memory_format=torch.contiguous_format)
+        moved[1:] = moved[-1].item()
+        edge = _edge("index", call, {i: moved}, "with all rows in the first segment")
         yield edge._replace(call=with_longest(call, edge.call))
 
 
