@@ -342,10 +342,14 @@ def test_a_bad_index_is_refused(bad):
         weighted_gather(torch.randn(7, 3), torch.tensor([bad]), torch.ones(1))
 """,
 )
-output = terminal.run("pytest -v tests/test_weighted_gather.py", keep=r".*::.* PASSED|\d+ passed")
-assert " 3 passed" in output
+shown = r".*::.* PASSED|\w+ is unchecked|\d+ passed, \d+ warnings?"
+output = terminal.run("pytest -v tests/test_weighted_gather.py", keep=shown)
+assert " 3 passed" in output and "vmap is unchecked" in output
 
 # %%
+# The audit found no fault. Its warning lists what it could not check, each with the reason. For
+# example, we wrote no :term:`vmap` rule, and the kernel refuses half precision.
+#
 # Now write yours
 # ---------------
 # Follow the same steps with your own schema. Its types become these in C++:

@@ -56,12 +56,15 @@ def large_offsets(trial: Trial) -> str:
         controls |= zip(far.far_apart(sample), far.far_apart(sample, 2**12), strict=True)
     tried = trial.search(controls, lambda c: _strided(trial, c, controls[c]), optional=True)
     sizes = 0
-    for sample, survey in zip(samples, trial.inputs.surveys, strict=True):
-        for size in far.leading_sizes(sample):
-            if grow := _growth(trial, sample, size, survey.by_chance):
-                sizes += 1
-                for backward in (False, True) if trial.trains and not sample.written else (False,):
-                    tried += _contiguous(trial, grow, backward)
+    for survey in trial.inputs.surveys:
+        others = [trial.inputs.others[call] for call in trial.others_for_derivatives]
+        flagged = [other.call for other in others if other.is_flag and other.base is survey.sample]
+        for call in map(contiguous, [survey.sample, *flagged]):
+            passes = (False, True) if trial.trains and not call.written else (False,)
+            for size in far.leading_sizes(call):
+                if grow := _growth(trial, call, size, survey.by_chance):
+                    sizes += 1
+                    tried += sum(_contiguous(trial, grow, backward) for backward in passes)
     if not tried:
         raise NotRun(next(iter(trial.unchecked), "no valid input of such a size follows"))
     if not sizes:

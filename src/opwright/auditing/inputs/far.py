@@ -89,21 +89,28 @@ def far_apart(call: Call, reach: int = FAR) -> Iterator[Call]:
             yield call.copy().swap({i: spread}, note, Change.FAR)
 
 
+def _axis(t: Tensor, size: int) -> int | None:
+    """Return the dimension of this size, if only dimensions of size 1 come before it."""
+    dim = t.shape.index(size) if size in t.shape and t.numel() > 1 else None
+    return dim if dim is not None and t.shape[:dim].numel() == 1 else None
+
+
 def rows_for(call: Call, size: int, elements: int) -> int:
     """Return the size at which a tensor that has this size first has that many elements."""
-    row = max(t.numel() // size for t in call.operands.values() if t.shape[:1] == (size,))
+    row = max(t.numel() // size for t in call.operands.values() if _axis(t, size) is not None)
     return (elements // row // size + 2) * size
 
 
 def leading_sizes(call: Call) -> list[int]:
-    """Return the sizes that are only ever a tensor's first, where no length depends on them."""
+    """Return the sizes that only ever come first after any 1s, where no length depends on them."""
     if any(slot.role in ("lengths", "coordinates") for slot in call.slots):
         return []
     tensors = [t for i, t in call.operands.items() if t.numel() and call.slots[i].role != "offsets"]
-    later = {size for t in tensors for size in t.shape[1:]}
+    shapes = [[size for size in t.shape if size > 1] for t in tensors]
+    later = {size for shape in shapes for size in shape[1:]}
     later |= {size for i, t in call.tensors.items() if call.slots[i].state for size in t.shape}
-    firsts = {t.shape[0] for t in tensors if t.ndim and t.numel() > 1}
-    return [1] if firsts == {1} else sorted(firsts - later - {1})  # A batch of one can grow too.
+    batch_of_one = {t.shape[0] for t in tensors if t.numel() > 1} == {1}
+    return [1] * batch_of_one + sorted({shape[0] for shape in shapes if shape} - later)
 
 
 def index_shifts(call: Call, size: int) -> list[int]:
@@ -134,10 +141,9 @@ def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call
     """
     values: dict[int, Any] = {}
     for i, t in call.operands.items():
-        shape = [rows, *t.shape[1:]] if t.shape[:1] == (size,) and t.numel() > 1 else list(t.shape)
-        if shape != list(t.shape):
-            values[i] = zeros(t, shape)
-            values[i][-size:] = t
+        if call.slots[i].role != "offsets" and (dim := _axis(t, size)) is not None:
+            values[i] = zeros(t, [*t.shape[:dim], rows, *t.shape[dim + 1 :]])
+            values[i].narrow(dim, rows - size, size).copy_(t)
         elif call.slots[i].role == "index":
             values[i] = torch.where(t < 0, t, t + shift * (rows - size))
         elif call.slots[i].role == "offsets" and t[-1] == size:
