@@ -296,6 +296,13 @@ PAIRS = {
         (X,),
         None,
     ),
+    "a long softmax leaves out a part of its sum": Pair(
+        "sizes",
+        lambda x: x.exp() / x[:, :60_000].exp().sum(1, True),
+        lambda x: x.exp() / x.exp().sum(1, True),
+        (X / 100 + 1,),
+        lambda x: x.softmax(1),
+    ),
     "float16 beside a float32 scale": Pair(
         "dtype_float16", scaled(True), scaled(False), (X, Y[0]), None
     ),

@@ -68,7 +68,8 @@ def edge_cases(trial: Trial) -> str:
 
 
 def wrong_result(trial: Trial, edge: Edge) -> Mismatch | None:
-    subject, compare, call = trial.subject, trial.compare, edge.call
+    subject, call = trial.subject, edge.call
+    compare = replace(trial.compare, strict=edge.kind == "index")
     got, expected = subject.run(call, what="an unusual input"), subject.run_reference(call)
     if mismatch := metadata_mismatch(got, expected, dtypes=False):
         # A size that depends on the values may hang on a tie, or on rounding.

@@ -32,7 +32,7 @@ def usual_mode(first: Outputs) -> AbstractContextManager[None]:
 
 def against_reference(trial: Trial, call: Call, got: Outputs | None = None) -> None:
     """Compare a result with the reference's. `got` may be that of the first call at this size."""
-    subject, compare = trial.subject, replace(trial.compare, by_step=True)
+    subject, compare = trial.subject, replace(trial.compare, strict=True)
     got = subject.run(call) if got is None else got
     expected = subject.run_reference(call)
     if not got and not expected:

@@ -65,8 +65,8 @@ def not_finite(got: Outputs, expected: Outputs) -> Mismatch | None:
 class Comparer:
     rtol: float | None = None
     atol: float | None = None
-    by_step: bool = False
-    """Whether an update in place is judged against the size of its step, if that is stricter."""
+    strict: bool = False
+    """Whether the tolerance shrinks with a small result, and with a small update in place."""
 
     def __call__(
         self,
@@ -170,12 +170,15 @@ class Comparer:
             rtol *= max(1.0, math.sqrt(call.numel) / 64)
         scale = max((magnitude(t) for t in call.inexact.values()), default=1.0)
         size = wanted.abs().nan_to_num(0.0, 0.0)
-        atol = atol * min(1.0, scale) + rtol * _typical(size)
+        atol, typical = atol * min(1.0, scale), _typical(size)
+        if self.strict and typical:  # Or it would swamp every weight of a long softmax.
+            atol = min(atol, 0.01 * typical + torch.finfo(dtype).tiny)
+        atol += rtol * typical
         allowed = max(atol, self.atol or 0.0) + max(rtol, self.rtol or 0.0) * size
-        before = _before_the_write(name, wanted, call) if self.by_step else None
+        before = _before_the_write(name, wanted, call) if self.strict else None
         if before is None or not (step := (wanted - before).abs().nan_to_num(0.0, 0.0)).any():
             return allowed
-        rounding = 4 * torch.finfo(dtype).eps * (size + _typical(size))
+        rounding = 4 * torch.finfo(dtype).eps * (size + typical)
         strict = rounding + rtol * (step + _typical(step)) + (self.atol or 0.0)
         return allowed.minimum(strict + (self.rtol or 0.0) * size)
 
