@@ -22,7 +22,7 @@ def test_a_function_gets_every_check_that_applies():
     assert report.ok and report.operator == "sin"
     ran = {"layouts", "sizes", "edge_cases", "double_backward", "vmap", "compile", "export"}
     assert {report.outcomes[name] for name in ran} == {"passed"}
-    assert report["fake"].message == "it applies only to a registered operator"
+    assert report["opcheck"].message == "it applies only to a registered operator"
 
 
 def test_a_raw_kernel_drops_the_gradient_unless_it_is_for_inference():

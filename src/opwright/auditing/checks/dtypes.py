@@ -57,7 +57,8 @@ def _one_dtype(trial: Trial, dtype: torch.dtype) -> str:
         usual, run = (run_in(subject, call, dtype) for call in (sample, base))
         wanted, got = ([dtype_name(t.dtype) for t in r.outputs.values()] for r in (usual, run))
         alike = all(t.dtype == usual.call.values[i].dtype for i, t in run.call.tensors.items())
-        if alike and got != wanted:
+        theirs = [dtype_name(t.dtype) for t in (subject.expected(run.call) or {}).values()]
+        if alike and got not in (wanted, theirs) and not trial.target.builtin:
             seen = Mismatch(f"{', '.join(wanted)}, as for other inputs", ", ".join(got))
             raise Failed("the result of an empty input has another dtype", run.call, seen)
 
