@@ -342,8 +342,10 @@ def test_a_bad_index_is_refused(bad):
         weighted_gather(torch.randn(7, 3), torch.tensor([bad]), torch.ones(1))
 """,
 )
-shown = r".*::.* PASSED|\w+ is unchecked|\d+ passed, \d+ warnings?"
-output = terminal.run("pytest -v tests/test_weighted_gather.py", keep=shown)
+output = terminal.run(
+    "pytest -v tests/test_weighted_gather.py",
+    keep=r".*::.* PASSED|\w+ is unchecked|\d+ passed, \d+ warnings?",
+)
 assert " 3 passed" in output and "vmap is unchecked" in output
 
 # %%

@@ -145,9 +145,11 @@ def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call
             values[i] = zeros(t, [*t.shape[:dim], rows, *t.shape[dim + 1 :]])
             values[i].narrow(dim, rows - size, size).copy_(t)
         elif call.slots[i].role == "index":
+            _must_fit(t, int(t.max()) + shift * (rows - size))
             values[i] = torch.where(t < 0, t, t + shift * (rows - size))
         elif call.slots[i].role == "offsets" and t[-1] == size:
             # The first segment takes the new rows, and the last one at least a row of the sample's.
+            _must_fit(t, rows)
             values[i] = t.clamp(max=size - 1) + rows - size
             values[i][0], values[i][-1] = t[0], rows
     counts = {t.numel(): values[i].numel() for i, t in call.tensors.items() if i in values}
@@ -157,3 +159,8 @@ def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call
             values[i] = counts[value]
     values |= {i: value + shift * (rows - size) for i, value in _positions(call, size).items()}
     return call.copy().swap(values, f"size {size} grown to {rows}", Change.SIZE, Change.FAR)
+
+
+def _must_fit(t: Tensor, largest: int) -> None:
+    if largest > torch.iinfo(t.dtype).max:
+        raise NotRun(f"indices of {t.dtype} cannot point that far")
