@@ -107,6 +107,11 @@ def _overwrites_the_gradient(sound: Any, args: Args, grads: Tensors) -> list[Any
     return found
 
 
+def _reads_flat(sound: Any, args: Args, grads: Tensors) -> list[Any]:
+    saved = with_floats(args, map(_as_if_contiguous, floats(args)))
+    return sound(saved, tuple(map(_as_if_contiguous, grads)))
+
+
 def _needs_every_gradient(sound: Any, args: Args, grads: Tensors) -> list[Any]:
     wanted = {i: grad for i, grad in enumerate(sound(args, grads)) if floats(args)[i].requires_grad}
     return [wanted[i] for i in range(len(floats(args)))]
@@ -210,9 +215,7 @@ FAULTS = {
     "the backward has a typo": around("backward", _typo),
     "the backward ignores the flag": ignores("backward", "negate"),
     "the backward ignores the scalar": ignores("backward", "scale"),
-    "the backward ignores strides": around(
-        "backward", lambda b, args, grads: b(args, tuple(map(_as_if_contiguous, grads)))
-    ),
+    "the backward ignores strides": around("backward", _reads_flat),
     # In the module, that gradient is a temporary which nothing else reads.
     "the backward overwrites its gradient": replace(
         around("backward", _overwrites_the_gradient), forms=("operator", "function")

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 CASES = list(planted.everything())
 RNG = random.Random(0)
 PLANTED = [RNG.choice([case for case in CASES if case.fault == fault]) for fault in FAULTS]
+PLANTED.append(planted.Planted("index", "function", "a gradient drops a tail"))
 ORIGINALS = [RNG.choice([c for c in CASES if not c.fault and c.form == form]) for form in FORMS]
 EDITS = list(sources.everything())
 

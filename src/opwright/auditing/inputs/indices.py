@@ -100,6 +100,8 @@ def _indices(
             ranks = torch.rand(shape, generator=rng, device="cpu").argsort(dim)
             return (ranks.sort(dim).values if is_sorted(t) else ranks).to(t)
 
+    if limits.at(top + 1) is not None:  # They named the last row, so let them reach the new ones.
+        tiled = torch.where(tiled == top, bound - 1, tiled)
     wrapped = _with_markers(tiled.fmod(bound), tiled, limits)
     if t.min() > 0:  # Zero may be invalid, as it is for a divisor or a length.
         wrapped = wrapped.clamp(min=1)
