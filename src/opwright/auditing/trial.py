@@ -6,11 +6,11 @@ from functools import cached_property
 
 from opwright.auditing import errors
 from opwright.auditing.calls import Call, Change, Outputs
+from opwright.auditing.fake import Fake
 from opwright.auditing.inputs.binding import Maker
 from opwright.auditing.inputs.catalogue import Catalogue
 from opwright.auditing.inputs.values import draw, free_values, generator
 from opwright.auditing.oracles.compare import Comparer
-from opwright.auditing.oracles.fake import Fake
 from opwright.auditing.subject import Run, Subject
 from opwright.auditing.verdicts import Broken, Failed, NotRun, Refused, Unsupported, Verdict
 

@@ -53,10 +53,10 @@ def vmap(trial: Trial) -> str:
         _against_loop(trial, _batch(trial, contiguous(base), leading, (3,)), leading, 1)
 
     trial.search(trial.samples, probe, shrink=True)
-    if not trial.random:  # A rule has to pass every argument on.
-        tried += trial.search(trial.small_others(trial.steady_others), once, optional=True)
     if trial.random:
         return f"the right shapes for {tried} batchings; values not compared, as it is random"
+    # A rule has to pass every argument on.
+    tried += trial.search(trial.small_others(trial.steady_others), once, optional=True)
     return f"equals a loop for {tried} batchings"
 
 

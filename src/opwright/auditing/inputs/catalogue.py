@@ -8,6 +8,7 @@ import torch
 
 from opwright.auditing import errors, messages
 from opwright.auditing.calls import FLOATS, Call
+from opwright.auditing.fake import Fake
 from opwright.auditing.inputs.arguments import Other, others
 from opwright.auditing.inputs.binding import Maker
 from opwright.auditing.inputs.casts import main_dtype, run_in
@@ -15,7 +16,6 @@ from opwright.auditing.inputs.edges import Edge, edges
 from opwright.auditing.inputs.layouts import relayouts
 from opwright.auditing.inputs.survey import Survey, Variant
 from opwright.auditing.inputs.values import widen
-from opwright.auditing.oracles.fake import Fake
 from opwright.auditing.subject import Run, Subject
 from opwright.auditing.verdicts import Avoided, Fault, Refused
 
