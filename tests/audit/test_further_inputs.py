@@ -85,6 +85,14 @@ def test_a_half_precision_step_without_its_decay():
     assert finding("other_arguments", adamw(), sample, adamw()).outcome == "passed"
 
 
+def test_a_decay_that_only_the_half_precision_path_leaves_out():
+    def step(param, grad, lr=1e-3, decay=1e-2):
+        adamw(decays=param.itemsize > 2)(param, grad, lr, decay)
+
+    found = finding("other_arguments", step, [(X, Y)], adamw())
+    assert found.outcome == "failed" and "float16" in found.input
+
+
 def test_each_rule_gets_the_other_arguments():
     class Shift(torch.autograd.Function):
         forward = staticmethod(

@@ -1,6 +1,9 @@
 """Is the result right with the flags, optional arguments and scalars that the samples lack?"""
 
+from contextlib import suppress
 from dataclasses import replace
+
+import torch
 
 from opwright.auditing import errors
 from opwright.auditing.calls import Call, Change, Outputs
@@ -9,6 +12,7 @@ from opwright.auditing.checks.declaring import check
 from opwright.auditing.checks.results import against_reference, reference
 from opwright.auditing.checks.sizes import all_written, sizes
 from opwright.auditing.inputs.arguments import Other, never_tried
+from opwright.auditing.inputs.casts import run_in
 from opwright.auditing.subject import Run
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Broken, Failed, Fault, Inapplicable, NotRun, Refused
@@ -41,6 +45,8 @@ def other_arguments(trial: Trial) -> str:
             if call not in trial.steady_others:
                 raise NotRun("the operator is then random")
             _against_reference(trial, other, run.outputs)
+            if call.written and not (other.is_flag or other.is_default):
+                _in_half_precision(trial, call)
             right[other.names] = None
         except (Refused, NotRun) as verdict:
             uncompared.setdefault(other.names, verdict.message)
@@ -66,6 +72,14 @@ def _record(trial: Trial, other: Other) -> Run:
             hint = f"Handle this value of {other.names}, or refuse it with a `raise` of your own."
             raise Broken(refusal, hint) from None
         raise
+
+
+def _in_half_precision(trial: Trial, call: Call) -> None:
+    """With the usual small scalars, these dtypes round a whole update away, right or wrong."""
+    for dtype in (torch.float16, torch.bfloat16):
+        with suppress(Refused):  # The check of that dtype reports a refusal.
+            run = run_in(trial.subject, call, dtype)
+            against_reference(trial, run.call, run.outputs)
 
 
 def _against_reference(trial: Trial, other: Other, got: Outputs) -> None:
