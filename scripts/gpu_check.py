@@ -141,7 +141,7 @@ def prepare(work: Path) -> None:
         )
     folders = (*(work / name for name in TEMPLATES), ROOT)
     os.environ["PYTHONPATH"] = os.pathsep.join(str(folder / "src") for folder in folders)
-    os.environ |= {"USE_CUDA": "1", "MPLBACKEND": "Agg"}
+    os.environ |= {"USE_CUDA": "1", "MPLBACKEND": "Agg", "OMP_WAIT_POLICY": "PASSIVE"}
     os.environ.pop("TRITON_INTERPRET", None)
 
 
@@ -158,7 +158,7 @@ def check(
     prepare(work)
     processes = max(1, min(os.cpu_count() or 1, int(gigabytes // GB_FOR_EACH_PROCESS)))
     build, *steps = plan(work, gigabytes, processes)
-    record = Record(path, facts, [build, *steps])
+    record = Record(path, facts, [build, *steps], work / "logs")
     chosen = [step for step in steps if step.phase in phases]
     due = [step for step in chosen if record.outcome(step) != "passed"]
     if due:
@@ -227,6 +227,7 @@ def main() -> None:
         f"{failed} failed, {outcomes.count('not run')} could not run here, and {left} are left."
     )
     if left or failed:
+        print(f"The whole output of each step is in {work.relative_to(ROOT) / 'logs'}.")
         sys.exit("error: run `make gpu-check` again, to go on with the steps that have not passed.")
 
 

@@ -56,21 +56,23 @@ def run_step(name: str, command: list[str], folder: Path, deadline: float) -> Re
     elif not status and "skipped" in result["detail"] and "passed" not in result["detail"]:
         result = not_run("every test was skipped")
     if result["outcome"] in ("failed", "timed out"):
-        print(f"== {name}\n{output[-5000:]}", flush=True)
-    return {"name": name} | result
+        print(f"== {name}\n{output[-2000:]}", flush=True)
+    return {"name": name, "output": output} | result
 
 
 class Record:
     """The JSON file. It lists every step from the first write on, so it is whole at any moment.
 
     It takes over the results that the file has for the same `facts`: GPU, versions and sources.
+    All that a step prints goes to a file in `logs`.
     """
 
-    def __init__(self, path: Path, facts: dict[str, Any], steps: list[Step]) -> None:
+    def __init__(self, path: Path, facts: dict[str, Any], steps: list[Step], logs: Path) -> None:
         earlier = json.loads(path.read_text()) if path.exists() else {}
         if any(earlier.get(name) != value for name, value in facts.items()):
             earlier = {}
-        self.path = path
+        self.path, self.logs = path, logs
+        logs.mkdir(exist_ok=True)
         self.runs = 1 + max((r.get("run", 0) for r in earlier.get("results", [])), default=0)
         self.facts: dict[str, Any] = facts | {
             "date": datetime.date.today().isoformat(),
@@ -103,7 +105,12 @@ class Record:
         """Run the steps that time allows. After each, `gather` renews the facts for the file."""
 
         def attempt(step: Step) -> Result | None:
-            return step.run(deadline) if time.monotonic() < deadline else None
+            if (began := time.monotonic()) >= deadline:
+                return None
+            result = step.run(deadline)
+            log = self.logs / (re.sub(r"\W+", "_", step.name) + ".log")
+            log.write_text(result.pop("output", ""))
+            return result | {"seconds": round(time.monotonic() - began)}
 
         pool = ThreadPoolExecutor(at_once)
         try:

@@ -42,7 +42,7 @@ def test_a_step_reports_what_happened(tmp_path, program, seconds, outcome, detai
     step = gpu_steps.run_step(
         "x", [sys.executable, "-c", program], tmp_path, time.monotonic() + seconds
     )
-    assert step == {"name": "x", "outcome": outcome, "detail": detail}
+    assert (step["outcome"], step["detail"]) == (outcome, detail)
 
 
 STOPPED = """
@@ -59,7 +59,8 @@ steps = [
     Step(name, "tests", partial(run_step, name, [sys.executable, "-c", program], folder))
     for name, program in programs.items()
 ]
-Record(folder / "record.json", {"gpu": "a GPU"}, steps).run(steps, time.monotonic() + 600, 1, dict)
+record = Record(folder / "record.json", {"gpu": "a GPU"}, steps, folder / "logs")
+record.run(steps, time.monotonic() + 600, 1, dict)
 """
 
 
@@ -72,6 +73,8 @@ def test_a_check_that_is_stopped_keeps_its_results_and_leaves_no_process(tmp_pat
     record = json.loads((tmp_path / "record.json").read_text())
     assert [step["outcome"] for step in record["results"]] == ["passed", "not run", "not run"]
     assert record["results"][0]["detail"] == "2 passed"
+    assert "output" not in record["results"][0]
+    assert (tmp_path / "logs/first.log").read_text() == "2 passed\n"
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid.read_text()), 0)
 
