@@ -5,13 +5,14 @@ import os
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from opwright import emulator
 from opwright.emulator import BuildError, KernelFault
-from opwright.emulator.cuda import build
+from opwright.emulator.cuda import build, unchanged
 
 pytestmark = [
     pytest.mark.slow,
@@ -140,3 +141,35 @@ def test_two_processes_compile_unchanged_source_once(tmp_path):
         1,
         1,
     )
+
+
+@pytest.mark.parametrize(
+    ("changed", "condition"),
+    [
+        ("late/sub/value.h", "1"),  # the header itself
+        ("early/sub/value.h", "1"),  # a new one, which the compiler finds first
+        ("own/sub/value.h", "1"),
+        ("own/other/value.h", '!__has_include("other/value.h")'),
+    ],
+)
+def test_no_compiler_starts_until_something_changes(tmp_path, monkeypatch, changed, condition):
+    for folder in ("own/sub", "own/other", "early/sub", "late/sub"):
+        (tmp_path / folder).mkdir(parents=True)
+    header, file = tmp_path / "late/sub/value.h", tmp_path / "own/a.cu"
+    header.write_text("int value = 1;")
+    file.write_text(f'#if {condition}\n#include "sub/value.h"\n#endif\n')
+    source = build.Source(file, (f"-I{tmp_path}/early", f"-I{tmp_path}/late"))
+
+    def compile_it():
+        with mock.patch.object(build, "_run", wraps=build._run) as run:
+            return build._compile(source, tmp_path), run.called
+
+    first, _ = compile_it()
+    assert compile_it() == (first, True)  # its files are too new for their dates to be trusted
+    monkeypatch.setattr(unchanged, "CLOCK_STEP", 0)
+    compile_it()
+    assert compile_it() == (first, "__has_include" in condition)
+    dates = header.stat()
+    (tmp_path / changed).write_text("int value = 2;")
+    os.utime(header, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert compile_it()[0].path != first.path

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from pathlib import Path
 import torch
 from filelock import FileLock  # which torch depends on
 
+from opwright.emulator.cuda import unchanged
 from opwright.emulator.cuda.headers import HEADERS
-from opwright.emulator.cuda.rewrite import REFUSAL, feature_of, rewrite, unsupported
+from opwright.emulator.cuda.rewrite import REFUSAL, feature_of, rewrite, stretches, unsupported
 from opwright.emulator.faults import BuildError
 
 HERE, TORCH = Path(__file__).resolve().parent, Path(torch.__file__).resolve().parent
@@ -74,12 +76,17 @@ def _version(command: tuple[str, ...]) -> str:
     return subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
 
 
-def _cached(name: str, ingredients: object, make: Callable[[Path], object]) -> Path:
+def _in_cache(name: str, ingredients: object) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_extensions")
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or default, "opwright_emulator").resolve()
     folder.mkdir(parents=True, exist_ok=True)
     key = ascii((_version(compiler()), COMMON, str(TORCH), torch.__version__, ingredients))
-    product = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}_{name}"
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}_{name}"
+
+
+def _cached(name: str, ingredients: object, make: Callable[[Path], object]) -> Path:
+    product = _in_cache(name, ingredients)
+    folder = product.parent
     if not product.exists():
         # The system frees the lock of a process that dies, and nobody sees half of a file.
         with FileLock(f"{product}.lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -154,7 +161,26 @@ def _compile(source: Source, root: Path) -> Object:
         raise FileNotFoundError(f"there is no source file {source.path}")
     first = "cuda_runtime.h" if is_cuda else "opwright/tensors.h"
     flags = [*COMMON, *_includes(), "-D__OPWRIGHT_EMULATOR__", *(AS_CUDA if is_cuda else [])]
-    text = _run(*flags, "-include", first, *source.flags, "-E", "-x", "c++", source.path)
+    flags += ["-include", first, *source.flags, "-E", "-x", "c++", str(source.path)]
+    emulator = unchanged.stamps(sorted(HERE.glob("*.py")))
+    from_environment = [os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH")]
+    note = _in_cache("note.json", (compiler(), flags, root, emulator, from_environment))
+    if (known := unchanged.recall(note)) and Path(known[0]).exists():
+        return Object(Path(known[0]), frozenset(known[1]), is_cuda, known[2])
+
+    began, text = time.time_ns(), _run(*flags)
+    result = _compile_text(text, source.path, root)
+    read = {part.file: part.is_users for part in stretches(text) if part.file[:1] != "<"}
+    searched = [flag[2:] for flag in source.flags if flag.startswith("-I")] + _includes()[1::2]
+    searched += filter(None, os.pathsep.join(from_environment).split(os.pathsep))
+    known = [str(result.path), sorted(result.files), result.module]
+    unchanged.remember(note, known, began, {*read}, {*filter(read.get, read)}, searched)
+    return result
+
+
+def _compile_text(text: str, source: Path, root: Path) -> Object:
+    """Compile what the preprocessor has made of `source`."""
+    is_cuda = source.suffix == ".cu"
     # Without the root's name in it, a copy of the project shares the cache.
     escaped = f"{root}/".replace("\\", "\\\\").replace('"', '\\"')
     text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda)
@@ -170,14 +196,14 @@ def _compile(source: Source, root: Path) -> Object:
         command = [*COMMON, *options, f"-fdebug-prefix-map={root}=."]
         command += [] if is_clang else COLLECT_RARELY
         if is_cuda and is_clang:
-            unchanged = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
-            code = _run(*command, *unchanged, unit, "-o", "-", folder=root)
+            as_written = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+            code = _run(*command, *as_written, unit, "-o", "-", folder=root)
             unit = product.with_suffix(".ll")
             unit.write_text(_check_copies(code))
         _run(*command, "-c", unit, "-o", product, folder=root)
 
     module = re.search(r"PyInit_(\w+)\s*\((void)?\)\s*\{", text)
-    path = _cached(f"{source.path.stem}.o", (options, text), make)
+    path = _cached(f"{source.stem}.o", (options, text), make)
     return Object(path, frozenset(files), is_cuda, module and module[1])
 
 

@@ -2,7 +2,8 @@
 
 routing.py takes a launch from Triton and launch.py runs it. language.py, builder.py, floats.py and
 libdevice.py mend where the interpreter differs from a GPU, and bounds.py checks each access.
-tracing.py and writes.py let PyTorch compile and export an operator that launches such a kernel.
+shortcuts.py makes it faster. tracing.py and writes.py let PyTorch compile and export an operator
+that launches such a kernel.
 """
 
 import contextlib

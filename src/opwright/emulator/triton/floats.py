@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import TensorHandle
+
+from opwright.emulator.triton.shortcuts import numpy_dtype
 
 # The bits of the largest finite number. The next code is infinity, where the format has one.
 _LARGEST = {"fp8e4nv": 0x7E, "fp8e5": 0x7B, "bf16": 0x7F7F, "fp16": 0x7BFF, "fp32": 0x7F7FFFFF}
@@ -39,7 +41,7 @@ def decode(handle: Any) -> Any:
 
 def encode(values: Any, dtype: Any, toward_zero: bool = False) -> Any:
     """A handle of `values`, rounded once: to the nearest, and to even on a tie."""
-    storage = _get_np_dtype(dtype)
+    storage = numpy_dtype(dtype)
     if not (is_narrow(dtype) or toward_zero):
         return TensorHandle(values.astype(storage), dtype)
     _require(dtype)

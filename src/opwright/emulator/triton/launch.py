@@ -20,7 +20,7 @@ from opwright import events
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.news import Effort, Reached
 from opwright.emulator.state import STATE, CutShort
-from opwright.emulator.triton import arguments, builder, language
+from opwright.emulator.triton import arguments, builder, language, shortcuts
 from opwright.emulator.triton.bounds import Bounds
 
 GRID_LIMITS = {"x": 2**31 - 1, "y": 65_535, "z": 65_535}
@@ -43,6 +43,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         nonlocal programs, is_cut
         with ExitStack() as stack:
             language.install(stack)
+            shortcuts.install(stack)
             builder.install(stack, bounds)
             stack.enter_context(mock.patch.object(interpreter_builder, "options", options))
             values = [arguments.convert(p, given[p.name]) for p in kernel.params]
