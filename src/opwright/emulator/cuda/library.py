@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from opwright import internals
 from opwright.emulator.cuda import build, reports, runtime
 from opwright.emulator.faults import BuildError
 
@@ -22,6 +23,11 @@ class Library:
     path: Path
     suffix: str  # of the private namespaces that it has registered its operators in
     module_name: str | None
+
+    @functools.cached_property
+    def operators(self) -> list[str]:
+        """Their names in the private namespaces."""
+        return [name for name in internals.operator_names() if f"{self.suffix}::" in name]
 
     @functools.cached_property
     def module(self) -> ModuleType:

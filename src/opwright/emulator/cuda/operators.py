@@ -49,9 +49,7 @@ class Overrides:
         self._libraries: list[torch.library.Library] = []
 
     def serve(self, library: Library, with_cpu_kernels: bool) -> None:
-        for private in internals.operator_names():
-            if library.suffix + "::" not in private:
-                continue
+        for private in library.operators:
             name = private.replace(library.suffix, "")
             op = _match_schemas(name, private)
             keys = [key for key in _KEYS if has_kernel(private, key)]
