@@ -27,6 +27,7 @@ from scripts.sources import ROOT, digest, is_leftover, kernel_digest
 
 RECORD = ROOT / "benchmarks" / "gpu_record.json"
 PHASES = ("tests", "large", "tutorials", "sanitizers", "benchmark")
+ALONE = ("large", "benchmark")  # a step of these needs the GPU's memory, or its time, to itself
 TEMPLATES = ("extension_cpp", "extension_triton")
 SPARE = 30  # seconds of a run's time that are kept for starting, and for stopping the last steps
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
@@ -84,7 +85,7 @@ def plan(work: Path, gigabytes: float, processes: int) -> list[Step]:
 
     add(BUILD, "build", build, None)
     if importlib.util.find_spec("xdist"):
-        spread = [f"--numprocesses={max(1, processes // 2)}", "--dist=worksteal"]
+        spread = [f"--numprocesses={max(1, processes // 4)}", "--dist=worksteal"]
     else:
         spread = []
         print("Without pytest-xdist, each template's tests run in one process, and may time out.")
@@ -111,14 +112,14 @@ def plan(work: Path, gigabytes: float, processes: int) -> list[Step]:
     name, command = "the emulator's test kernels", ["env", f"TORCH_EXTENSIONS_DIR={work / 'jit'}"]
     run = partial(run_step, name, [*command, *PYTEST, "-m", "gpu", "tests/emulator"], ROOT)
     add(name, "tests", run, None, "tests/emulator")
+    for tool in ("memcheck", "racecheck"):
+        run = partial(sanitize, tool, ROOT)
+        add(f"compute-sanitizer {tool}", "sanitizers", run, cpp, "tests/examples")
     for page in tutorials_with_a_gpu_branch():
         name = f"tutorial {page.stem}"
         needs = cpp if re.search("(import|from) extension_cpp", page.read_text()) else None
         run = partial(run_step, name, [sys.executable, str(page)], work)
         add(name, "tutorials", run, needs, str(page.relative_to(ROOT)))
-    for tool in ("memcheck", "racecheck"):
-        run = partial(sanitize, tool, ROOT)
-        add(f"compute-sanitizer {tool}", "sanitizers", run, cpp, "tests/examples")
     bench = [sys.executable, "-m", "benchmarks", "--device", "cuda", "--short", "--out", str(work)]
     sources = (f"benchmarks/{path.name}" for path in sorted(ROOT.glob("benchmarks/*.py")))
     add("benchmark", "benchmark", partial(run_step, "benchmark", bench, ROOT), cpp, *sources)
@@ -142,6 +143,7 @@ def prepare(work: Path) -> None:
     folders = (*(work / name for name in TEMPLATES), ROOT)
     os.environ["PYTHONPATH"] = os.pathsep.join(str(folder / "src") for folder in folders)
     os.environ |= {"USE_CUDA": "1", "MPLBACKEND": "Agg", "OMP_WAIT_POLICY": "PASSIVE"}
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or every step starts a pool of workers
     os.environ.pop("TRITON_INTERPRET", None)
 
 
@@ -164,11 +166,10 @@ def check(
     if due:
         record.run([build], deadline, 1, partial(gather, work))
     # Those that have waited longest go first, so that one that takes a whole run holds up no other.
-    turn = {step: (record.last_run(step), PHASES.index(step.phase)) for step in due}
-    at_once = {"tests": 2, "tutorials": processes, "sanitizers": min(2, processes)}
-    for _, group in itertools.groupby(sorted(due, key=turn.__getitem__), turn.get):
-        some = list(group)
-        record.run(some, deadline, at_once.get(some[0].phase, 1), partial(gather, work))
+    turn = {step: (record.last_run(step), step.phase in ALONE) for step in due}
+    for (_, alone), group in itertools.groupby(sorted(due, key=turn.__getitem__), turn.__getitem__):
+        at_once = 1 if alone else min(processes, 2 + processes // 2)
+        record.run(list(group), deadline, at_once, partial(gather, work))
     return {step.name: record.outcome(step) for step in (build, *chosen)}
 
 

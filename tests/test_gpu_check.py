@@ -182,7 +182,7 @@ def test_the_plan(machine, builds):
     machine.outcomes[gpu_check.BUILD] = "passed" if builds else "failed"
     assert None not in machine.check().values()
     commands = machine.commands
-    assert "--numprocesses=8" in commands["extension_triton tests"]
+    assert "--numprocesses=4" in commands["extension_triton tests"]
     assert "LARGE_TESTS=1" in commands["extension_triton beyond 2^31 elements"]
     for name in ("against the built-ins", "beyond 2^31 elements"):
         assert commands[f"extension_triton {name}"].endswith(" tests/examples/triton")
