@@ -14,6 +14,7 @@ _USES = {
     **{template: [template] for template in TEMPLATES},
     "import opwright": ["src/opwright"],
     "from opwright": ["src/opwright"],
+    "# %% finished": ["src/opwright/auditing", "src/opwright/emulator"],  # see audits.py
     "template_path": list(TEMPLATES),
     "opwright new": list(TEMPLATES),
     "from benchmarks": ["benchmarks", "src/opwright", *TEMPLATES],

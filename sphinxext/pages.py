@@ -29,7 +29,7 @@ from sphinx_gallery import gen_rst, scrapers
 from sphinx_gallery.sorting import ExplicitOrder
 
 from scripts.sources import ROOT
-from sphinxext import cells, computed, opening, rules
+from sphinxext import audits, cells, computed, opening, rules
 from sphinxext.builds import fresh_builds
 from sphinxext.freshness import fingerprint
 from sphinxext.provenance import describe_run, watch_gpu_kernels
@@ -180,7 +180,9 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
 
     arguments[-1]["plot_gallery"] = not skip
     script = Path(arguments[2], arguments[0])
-    gen_rst.rst_blocks = partial(_write_page, script, skip)
+    audited: list[str] = []
+    gen_rst.execute_script = partial(_execute_and_audit, gen_rst.execute_script, audited)
+    gen_rst.rst_blocks = partial(_write_page, script, skip, audited)
     gen_rst.identify_names = lambda *_: {}  # sphinxext/site/links.py links the names in code
     capture = gen_rst._LoggingTee.set_std_and_reset_position
     gen_rst._LoggingTee.set_std_and_reset_position = lambda tee: _capture_only_stdout(capture, tee)
@@ -199,7 +201,16 @@ def _run(sender: Connection, skip: str, arguments: tuple[Any, ...]) -> None:
         atexit._run_exitfuncs()  # a fork skips them, and they remove temporary files
 
 
-def _write_page(script: Path, skip: str, _: Any, outputs: list[str], *__: Any, **___: Any) -> str:
+def _execute_and_audit(execute: Any, audited: list[str], blocks: Any, run: Any, *rest: Any) -> Any:
+    result = execute(blocks, run, *rest)
+    if run.get("passing"):
+        audited += audits.audit_page(Path(run["src_file"]), run["example_globals"])
+    return result
+
+
+def _write_page(
+    script: Path, skip: str, audited: list[str], _: Any, outputs: list[str], *__: Any, **___: Any
+) -> str:
     """Return the page in rST. sphinxext/site/lesson.py has the directives that it uses."""
     parts = []
     for number, (cell, output) in enumerate(zip(cells.read(script), outputs, strict=False)):
@@ -210,6 +221,8 @@ def _write_page(script: Path, skip: str, _: Any, outputs: list[str], *__: Any, *
         notice = f".. warning:: This page was **not run**, because {skip}.\n"
         return re.sub(r"^=+\n", lambda rule: f"{rule[0]}\n{notice}", page, count=1, flags=re.M)
     footer = describe_run()
+    if audited:
+        footer += f" The :term:`audit` found no fault in ``{'`` or ``'.join(audited)}``."
     return f"{page}\n\n.. admonition:: How this page ran\n   :class: provenance\n\n   {footer}\n\n"
 
 

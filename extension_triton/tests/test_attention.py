@@ -22,11 +22,16 @@ def scores(q, k, causal):
 
 def reference(q, k, v, causal=False):
     s = scores(q, k, causal)
-    return (s.softmax(-1) @ wide(v)).to(q.dtype), s.logsumexp(-1)
+    # A mask may hide every key from a query. It gets zeros then, where softmax would give NaN.
+    blind = s.isneginf().all(-1)
+    s = s.masked_fill(blind[..., None], 0)
+    out = s.softmax(-1).masked_fill(blind[..., None], 0) @ wide(v)
+    return out.to(q.dtype), s.logsumexp(-1).masked_fill(blind, -torch.inf)
 
 
 def backward_reference(grad, q, k, v, logsumexp, mean, causal):
-    weights = (scores(q, k, causal) - logsumexp[..., None]).exp()
+    shift = logsumexp.masked_fill(logsumexp.isneginf(), 0)
+    weights = (scores(q, k, causal) - shift[..., None]).exp()
     scaled = weights * (wide(grad) @ wide(v).mT - mean[..., None]) / max(q.shape[-1], 1) ** 0.5
     grads = scaled @ wide(k), scaled.mT @ wide(q), weights.mT @ wide(grad)
     return tuple(t.to(q.dtype) for t in grads)
@@ -63,7 +68,7 @@ def test_results_and_gradients(device, dtype, causal):
     for ours, exact in zip(results, expected, strict=True):
         # The weights are rounded before they multiply, so the error follows the largest element.
         steps = 2 if ours.element_size() == 2 else 32
-        atol = steps * torch.finfo(ours.dtype).eps * exact.abs().max().item()
+        atol = steps * torch.finfo(ours.dtype).eps * exact.nan_to_num(neginf=0).abs().max().item()
         assert_close(ours.double(), exact.double(), rtol=0, atol=atol)
 
 

@@ -1,10 +1,11 @@
 """The Triton and ATen templates: copied plainly, and grown with `opwright add`."""
 
+import os
 import re
 
 import pytest
 from sampling import sampled
-from sandbox import QUICK, Environment, add, contents, git_url, new, plain_copy, remove, stems
+from sandbox import QUICK, ROOT, Environment, add, contents, git_url, new, plain_copy, remove, stems
 
 pytestmark = pytest.mark.slow
 
@@ -46,3 +47,27 @@ def test_copies_of_the_triton_examples_pass_their_tests(copied, env, tmp_path):
         add(project, name, stem)
     output = env.module("pytest", "-v", "-k", "not float16 and not float64", cwd=project)
     assert set(re.findall(r"^tests/test_(copy\w+)\.py.* PASSED", output, re.M)) == set(names)
+
+
+@pytest.mark.parametrize(
+    "tests", sampled(["results and float32", "not sm_ and not gfx"], "results and float32")
+)
+def test_the_attention_pages_sliding_window(tests, env, tmp_path):
+    pytest.importorskip("triton", reason="this torch comes without Triton")
+    page = (ROOT / "tutorials/triton/attention.py").read_text()
+    in_kernel, in_reference = re.findall(r"code-block:: python\n#\n# +(.*)", page)
+    project = new("my-window", tmp_path / "window", "triton", "none")
+    add(project, "my_attention", "attention")
+    for path, before, line in [
+        (
+            "src/my_window/kernels/my_attention.py",
+            "    return tl.where(seen",
+            f"        {in_kernel}",
+        ),
+        ("tests/test_my_attention.py", "    return all_pairs", f"    {in_reference}"),
+    ]:
+        text = (project / path).read_text()
+        assert text.count(before) == 1
+        (project / path).write_text(text.replace(before, f"{line}\n{before}"))
+    sources = os.pathsep.join(map(str, [project / "src", ROOT / "src"]))
+    assert env.pytest(project, "-k", tests, PYTHONPATH=sources) >= 2

@@ -10,9 +10,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from bs4 import BeautifulSoup
 from sampling import sampled
 
+from opwright import audit
 from scripts.sources import ROOT
 from sphinxext.builds import fresh_builds
 
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.slow
 PAGES = {f"course/{p.parent.name}/{p.stem}.html": p for p in sorted(ROOT.glob("tutorials/*/*.py"))}
 FINISHED = [page for page, script in PAGES.items() if "# %% finished" in script.read_text()]
 IN_PYTHON = [page for page in PAGES if re.search("/(start|python|beyond)/", page)]
+VARIES = "times as long|no figure"
 
 
 @pytest.fixture
@@ -28,7 +31,8 @@ def run(html, tmp_path):
     def run_blocks(page, selector):
         if "/triton/" in page:
             pytest.importorskip("triton")
-        blocks = BeautifulSoup((html / page).read_text(), "html.parser").select(selector)
+        markup = (html / page).read_text()
+        blocks = BeautifulSoup(markup, "html.parser").select(selector)
         code = "\n".join(block.text for block in blocks)
         # Named so that scripts/stand_in takes it for the tutorial that it comes from.
         (script := tmp_path / "tutorials" / "copied.py").parent.mkdir()
@@ -40,6 +44,13 @@ def run(html, tmp_path):
             [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stderr
+        # It prints what the page shows, random numbers included.
+        printed = " ".join(result.stdout.split())
+        for cell in re.findall(r"<!--cell \d+-->(.*?)<!--/cell-->", markup, re.S):
+            soup = BeautifulSoup(cell, "html.parser")
+            for output in soup.select(".sphx-glr-script-out") if soup.select(selector) else ():
+                for line in output.text.splitlines():
+                    assert " ".join(line.split()) in printed or re.search(VARIES, line), printed
         return code, result.stdout
 
     return run_blocks
@@ -55,13 +66,18 @@ def test_the_finished_block_runs_alone(run, page):
 
 @pytest.mark.parametrize("page", sampled(IN_PYTHON, "course/python/first_operator.html"))
 def test_the_blocks_with_a_copy_button_run_in_order(run, page):
-    _, output = run(page, ":not(.literal-block-wrapper) > .highlight-python:not(.no-copy) pre")
+    _, output = run(page, ".highlight-python:not(.no-copy, .literal-block-wrapper *) pre")
     assert output.strip()
 
 
 def test_the_landing_pages_operator_prints_what_it_says(run):
     code, output = run("index.html", "#opwright > .highlight-python pre")
     assert code.rstrip().endswith(f"  # {output.strip()}")
+    exec(code.partition("\nx = ")[0], defined := {})
+    report = audit(
+        defined["cube_root"], [(torch.randn(4, 3),)], lambda x: x.sign() * x.abs() ** (1 / 3)
+    )
+    assert report.ok, str(report)
 
 
 def test_no_output_holds_a_log_line_or_a_path_of_this_machine(html):

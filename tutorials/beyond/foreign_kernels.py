@@ -104,6 +104,8 @@ assert values.tolist() != [1, 3, 3]
 def cummax_kernel(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.dim() != 1 or x.dtype != torch.float32 or not x.is_cpu:
         raise ValueError("cummax: expected a float32 vector on the CPU")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("cummax has no forward-mode derivative")
     # Keep the copy in a variable. In x.contiguous().data_ptr(), it is freed before the call.
     x = x.contiguous()
     values, places = torch.empty_like(x), torch.empty_like(x, dtype=torch.int64)
@@ -136,7 +138,7 @@ cummax = torch.library.custom_op("my_ops::cummax", cummax_kernel, mutates_args=(
 cummax.register_fake(cummax_fake)
 cummax.register_autograd(cummax_backward, setup_context=save_places)
 
-report = opwright.audit(cummax, [(torch.randn(7),)], lambda x: (*x.cummax(0),), purpose="training")
+report = opwright.audit(cummax, [(torch.randn(7),)], lambda x: (*x.cummax(0),))
 assert report.ok, str(report)
 print(str(report).splitlines()[0])
 
@@ -217,6 +219,8 @@ def moving_average_grad(grad: jax.Array, x: jax.Array) -> jax.Array:
 def to_jax(t: Tensor) -> jax.Array:
     if t.dim() != 1 or t.dtype != torch.float32:
         raise ValueError("smooth: expected a float32 vector")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("smooth has no forward-mode derivative")
     return jnp.from_dlpack(t.detach().contiguous())
 
 

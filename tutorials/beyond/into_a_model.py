@@ -59,7 +59,7 @@ from extension_cpp import ops
 class TheirNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.randn(width)), 1e-6
+        self.weight, self.eps = nn.Parameter(torch.randn(width)), 1e-5
 
     def forward(self, x: Tensor) -> Tensor:
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps) * self.weight
@@ -76,6 +76,7 @@ class TheirModel(nn.Module):
         return x * torch.rsqrt((x**2).mean(-1, keepdim=True) + 1e-6) * self.gain
 
 
+torch.manual_seed(0)
 model, x = TheirModel(), 1e-3 * torch.randn(4, 16)  # small values, so that eps matters
 
 
@@ -176,27 +177,37 @@ assert reached["a backend"][0] == 1
 # kernel refuses.
 #
 # :term:`Inductor` has a matcher that works later, when both spellings have become the same
-# :term:`ATen` operators. It can also ask you about each match. **Its names are private**, and may
-# change in any release.
+# :term:`ATen` operators. You spell the pattern in those operators, and it asks you about each
+# match.
+# **Its names are private**, and may change in any release.
 
 from torch._inductor import pattern_matcher
+from torch._inductor.pattern_matcher import CallFunction, KeywordArg
+
+aten = torch.ops.aten
+squares = CallFunction(aten.pow.Tensor_Scalar, KeywordArg("x"), 2)
+mean = CallFunction(aten.mean.dim, squares, [-1], True)
+root = CallFunction(aten.rsqrt.default, CallFunction(aten.add.Tensor, mean, KeywordArg("eps")))
+scaled = CallFunction(aten.mul.Tensor, KeywordArg("x"), root)
+norm = CallFunction(aten.mul.Tensor, scaled, KeywordArg("weight"))
 
 
 def fits_our_kernel(match: pattern_matcher.Match) -> bool:
-    x, weight = (match.kwargs[name].meta["val"] for name in ("x", "weight"))
-    return weight.shape == x.shape[-1:] and weight.dtype == x.dtype
+    x, weight, eps = (match.kwargs[name] for name in ("x", "weight", "eps"))
+    if not isinstance(eps, float) or not isinstance(weight, torch.fx.Node):  # a node is a tensor
+        return False
+    x, weight = x.meta["val"], weight.meta["val"]
+    is_a_row = weight.dim() == 1 and weight.shape == x.shape[-1:]
+    return is_a_row and weight.dtype == x.dtype and x.is_floating_point()
 
 
 patterns = pattern_matcher.PatternMatcherPass()
-pattern_matcher.register_replacement(
-    pattern,
-    replacement,
-    [torch.empty(4, 16), torch.empty(16)],  # examples to trace the two functions with
-    pattern_matcher.fwd_only,
-    patterns,
-    extra_check=fits_our_kernel,
-    scalar_workaround={"eps": 0.123},  # this value marks the place of a number that may vary
-)
+
+
+@pattern_matcher.register_graph_pattern(norm, extra_check=fits_our_kernel, pass_dict=patterns)
+def use_our_kernel(match: pattern_matcher.Match, x: Any, weight: Any, eps: float) -> None:
+    match.replace_by_example(lambda x, weight: replacement(x, weight, eps), [x, weight])
+
 
 options = {"post_grad_custom_pre_pass": patterns.apply}
 lowered = torch.compile(model, fullgraph=True, options=options)
@@ -209,6 +220,19 @@ grads = [torch.autograd.grad(m(x).sum(), [*m.parameters()]) for m in (model, swa
 assert_close(grads[1:], 2 * grads[:1])
 assert calls_of("rms_norm", lowered, x) == 0  # with gradients
 
+# With dynamic shapes, on other shapes and strides.
+for specialize, how, expected_calls in [
+    (False, {"backend": backend}, 1),
+    (False, {"options": options}, 1),
+    (True, {"options": options}, 2),
+]:
+    torch.compiler.reset()
+    with torch.no_grad(), torch._dynamo.config.patch(specialize_float=specialize):
+        dynamic = torch.compile(model, fullgraph=True, dynamic=True, **how)
+        for other in (1e-3 * torch.randn(16, 7).T, x):
+            assert_close(dynamic(other), model(other))
+        assert calls_of("rms_norm", dynamic, x) == expected_calls
+
 fig, ax = plt.subplots(figsize=(7, 2.2), layout="constrained")
 fig.set_label("How many of the model's three norms each way replaced")
 ax.bar_label(ax.barh(list(reached), [calls for calls, _ in reached.values()]), padding=4)
@@ -220,6 +244,10 @@ plt.show()
 # It found both written-out norms. It missed ``nn.RMSNorm``, which PyTorch breaks into slightly
 # different steps, so swap that module as well. In training it matches nothing, because the backward
 # graph needs values from the middle of each norm. Use it for inference.
+#
+# With ``dynamic=True``, the compiler makes a tensor of a module's float, such as ``self.eps``, and
+# ``fits_our_kernel`` then leaves that norm alone. To keep it a number, set
+# ``torch._dynamo.config.specialize_float = True``.
 #
 # Override an ATen kernel
 # -----------------------

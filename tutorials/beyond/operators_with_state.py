@@ -227,8 +227,12 @@ def plan_for(values: bytes, rows: bytes, starts: bytes) -> SuperLU:
 @torch.library.custom_op("my_ops::sparse_solve", mutates_args=(), device_types="cpu")
 def sparse_solve(values: Tensor, rows: Tensor, starts: Tensor, b: Tensor, flip: bool) -> Tensor:
     """Solve A @ x = b, or with `flip` A.T @ x = b, for A in compressed sparse column form."""
+    if not b.is_floating_point() or values.is_complex():  # the result has the dtype of b
+        raise TypeError(f"sparse_solve: expected real floats, got {values.dtype} and {b.dtype}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("sparse_solve has no forward-mode derivative")
     plan = plan_for(*(t.numpy().tobytes() for t in (values.double(), rows.int(), starts.int())))
-    x = plan.solve(b.numpy(force=True), "T" if flip else "N")
+    x = plan.solve(b.double().numpy(force=True), "T" if flip else "N")
     return b.new_empty(b.shape).copy_(torch.from_numpy(x))
 
 
@@ -248,8 +252,11 @@ sparse_solve.register_autograd(solve_backward, setup_context=save_matrix)
 
 
 class Solver(torch.nn.Module):
-    def __init__(self, matrix: scipy.sparse.csc_array) -> None:
+    def __init__(self, matrix: scipy.sparse.sparray) -> None:
         super().__init__()
+        if matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(f"Solver: expected a square matrix, got the shape {matrix.shape}")
+        matrix = matrix.tocsc()  # a CSR matrix has the same three arrays, for its transpose
         self.register_buffer("values", torch.tensor(matrix.data))
         self.register_buffer("rows", torch.tensor(matrix.indices))
         self.register_buffer("starts", torch.tensor(matrix.indptr))
@@ -280,6 +287,12 @@ assert_close(found, expected)
 # %% hidden
 assert torch.autograd.gradcheck(solver, torch.randn(2, dtype=torch.float64, requires_grad=True))
 torch.library.opcheck(sparse_solve, (*solver.buffers(), torch.ones(2, requires_grad=True), True))
+try:
+    solver(torch.tensor([3, 4]))
+except TypeError as error:
+    assert "expected real floats" in str(error)
+else:
+    raise AssertionError("an integer right side was accepted")
 edited = Solver(matrices[0])
 edited(b)
 edited.values.mul_(2)

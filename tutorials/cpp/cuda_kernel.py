@@ -184,6 +184,7 @@ from opwright.emulator import KernelFault, emulate
 csrc = opwright.template_path("cpp") / "csrc"
 dtypes = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 shapes = [(7, 1024), (3, 1027), (2, 5)]
+torch.manual_seed(0)
 with emulate(csrc) as calls:
     errors = {dtype: max(check(*shape, dtype, "cpu") for shape in shapes) for dtype in dtypes}
 print(f"ran on the CPU, emulated: {dict(calls)}")
@@ -318,6 +319,7 @@ from opwright.emulator import emulate
 
 csrc = opwright.template_path("cpp") / "csrc"
 device = extension_cpp.kernel_device()
+torch.manual_seed(0)
 x = torch.randn(7, 1027, device=device)
 weight = torch.randn(1027, device=device, requires_grad=True)
 

@@ -110,6 +110,7 @@ torch.ops.load_library(Path(package.origin).with_name("libextension_aten.so"))
 mymuladd = torch.ops.extension_aten.mymuladd.default
 mysquare = torch.ops.extension_aten.mysquare.default
 
+torch.manual_seed(0)
 a, b = torch.randn(4, 3), torch.randn(3)
 result, expected = mymuladd(a, b, 0.5), reference(a, b, 0.5)
 print(f"largest difference from the reference: {(result - expected).abs().max():.1e}")
@@ -304,6 +305,7 @@ else:
 #
 # A private switch turns off vmap's fallback loop, so that only a real rule can pass.
 
+torch.manual_seed(0)
 batch = torch.randn(2, 4, 3)
 torch._C._functorch._set_vmap_fallback_enabled(False)
 for dim in range(batch.dim()):

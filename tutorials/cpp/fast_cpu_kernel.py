@@ -101,6 +101,7 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 # The error should be no larger than the precision of each dtype.
 
 dtypes = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+torch.manual_seed(0)
 for dtype in dtypes:
     x, weight = torch.randn(5, 1027, dtype=dtype), torch.randn(1027, dtype=dtype)
     result, exact = ops.rms_norm(x, weight), reference(x.double(), weight.double())
@@ -155,6 +156,7 @@ print(f"one accumulator: largest relative error {serial_error:.1e}")
 # %%
 # The template's sum keeps the precision of float32 on such a row, and so does PyTorch's own.
 
+torch.manual_seed(0)
 x, weight = torch.rand(1, 1 << 22) + 1, torch.ones(1 << 22)
 exact = reference(x.double(), weight)
 results = {"F.rms_norm": F.rms_norm(x, weight.shape, weight, 1e-6), "ours": ops.rms_norm(x, weight)}
@@ -281,6 +283,7 @@ import torch.nn.functional as F
 
 from extension_cpp import ops
 
+torch.manual_seed(0)
 x = (300 * torch.randn(64, 1027)).half()
 weight = torch.randn(1027, requires_grad=True)
 

@@ -143,6 +143,7 @@ print(str(caught.value).splitlines()[0])
 # Floating-point addition rounds at each step, so another order gives other last bits. The
 # emulator can show this without a GPU, because it can run the threads in reverse.
 
+torch.manual_seed(0)
 many, bins = torch.randn(2000, 8), torch.randint(4, (2000,))
 
 
@@ -266,6 +267,7 @@ def dense_reference(scores: Tensor, messages: Tensor, targets: Tensor, nodes: in
 
 device = kernel_device()
 compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+torch.manual_seed(0)
 for nodes, edges, stance in [(6, 20, "default"), (50, 90, "fail_on_recompile")]:
     targets = torch.randint(nodes, (edges,), device=device).sort().values
     starts = torch.searchsorted(targets, torch.arange(nodes + 1, device=device))

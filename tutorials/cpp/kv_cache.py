@@ -187,6 +187,7 @@ class Store(torch.nn.Module):
         kv_cache_write(self.cache, keys, slots, self.scale)
 
 
+torch.manual_seed(0)
 keys, places, largest = torch.randn(4, 64), torch.tensor([3, 40, -1, 7]), {}
 print(f"the cache has {Store().cache.nbytes:,} bytes")
 for backend in ("aot_eager", "inductor"):
@@ -282,6 +283,7 @@ class KeyCache(torch.nn.Module):
 
 
 device = kernel_device()
+torch.manual_seed(0)
 layer = KeyCache().to(device).requires_grad_(False)
 step = torch.compile(layer, fullgraph=True)
 tokens = torch.zeros(2, 16, device=device)

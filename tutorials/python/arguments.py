@@ -631,8 +631,8 @@ with raises(RuntimeError, "same structure"):
 # This operator is the loss of a language model. It adds an optional ``bias`` to each row of
 # ``logits``, divides by a keyword-only ``temperature``, and returns the cross-entropy of each row
 # against the integer ``target``. Its second output is the logarithm of each row's sum of
-# exponentials. The backward reuses that statistic, and some training recipes penalise it, so it is
-# left differentiable. The kernel is NumPy, standing in for yours.
+# exponentials. Some training recipes penalise that statistic, so it is left differentiable. The
+# kernel is NumPy, standing in for yours.
 
 import hashlib
 import os
@@ -659,6 +659,14 @@ def check_arguments(logits: Tensor, target: Tensor, bias: Tensor | None) -> None
         torch._check(bias.shape == logits.shape[1:], lambda: "bias must have one entry per column")
         torch._check(bias.dtype == logits.dtype, lambda: "bias must have the dtype of logits")
         torch._check(bias.device == logits.device, lambda: "bias must be on the device of logits")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("token_loss has no forward-mode derivative")
+
+
+def scores_of(logits: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
+    """Compute in at least float32. In float16, a long sum stops growing, and is far too small."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (wide if bias is None else wide + bias) / temperature
 
 
 @torch.library.custom_op("my_ops::token_loss", mutates_args=())
@@ -666,14 +674,12 @@ def token_loss(
     logits: Tensor, target: Tensor, bias: Tensor | None = None, *, temperature: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     check_arguments(logits, target, bias)
-    scores, columns = logits.numpy(force=True), target.numpy(force=True)
+    scores = scores_of(logits, bias, temperature).numpy(force=True)
+    columns = target.numpy(force=True)
     # Only the kernel can check the values of an index. The fake kernel has no values to read.
     if ((columns < 0) | (columns >= scores.shape[1])).any():
         raise IndexError(f"target must be from 0 to {scores.shape[1] - 1}")
-    if bias is not None:
-        scores = scores + bias.numpy(force=True)
-    scores = scores / temperature
-    log_sum = np.logaddexp.reduce(scores, axis=1)
+    log_sum = np.logaddexp.reduce(scores, axis=1, dtype=np.float64)
     loss = log_sum - scores[np.arange(len(columns)), columns]
     return logits.new_tensor(loss), logits.new_tensor(log_sum)
 
@@ -687,16 +693,14 @@ def _(
 
 
 def token_loss_setup(ctx: Any, inputs: tuple, keyword_only_inputs: dict, output: tuple) -> None:
-    logits, target, bias = inputs
-    loss, log_sum = output
-    ctx.save_for_backward(logits, target, bias, log_sum)  # bias may be None
+    ctx.save_for_backward(*inputs)  # bias may be None
     ctx.temperature = keyword_only_inputs["temperature"]
 
 
 def token_loss_backward(ctx: Any, grad_loss: Tensor, grad_log_sum: Tensor) -> tuple:
-    logits, target, bias, log_sum = ctx.saved_tensors
-    scores = (logits if bias is None else logits + bias) / ctx.temperature
-    probabilities = (scores - log_sum[:, None]).exp()
+    logits, target, bias = ctx.saved_tensors
+    probabilities = scores_of(logits, bias, ctx.temperature).softmax(dim=1)
+    grad_loss = grad_loss.to(probabilities.dtype)  # autograd narrows the gradients again
     # Both outputs grow with every score, and the loss also falls with the target's score.
     grad_scores = probabilities * (grad_loss + grad_log_sum)[:, None]
     grad_scores = grad_scores.scatter_add(1, target[:, None], -grad_loss[:, None])

@@ -44,6 +44,7 @@ from torch import Tensor
 
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
 device = "cuda" if has_gpu else "cpu"
+torch.manual_seed(0)
 x = torch.randn(8, 64, device=device)
 weight = torch.randn(64, 64, device=device) / 8
 
@@ -418,6 +419,8 @@ def check_row_norm(x: Tensor) -> None:
     # The autocast rule does not apply outside a region, so half precision can still arrive here.
     if x.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"row_norm: expected float32 or float64, got {x.dtype}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("row_norm has no forward-mode derivative")
 
 
 @torch.library.custom_op("my_ops::row_norm", mutates_args=())

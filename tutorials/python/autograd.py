@@ -525,10 +525,15 @@ def check_pair(a: Tensor, b: Tensor) -> None:
         raise NotImplementedError("smooth_length has no forward-mode derivative")
 
 
+def to_numpy(t: Tensor) -> np.ndarray:
+    """Compute in at least float32. In float16, the square of 256 is already infinite."""
+    return t.to(torch.promote_types(t.dtype, torch.float32)).numpy(force=True)
+
+
 # The backward operator, and its own backward, which only double backward uses.
 @torch.library.custom_op("my_ops::smooth_length_grad", mutates_args=())
 def smooth_length_grad(grad: Tensor, x: Tensor, length: Tensor) -> Tensor:
-    values = grad.numpy(force=True) * x.numpy(force=True) / length.numpy(force=True)
+    values = to_numpy(grad) * to_numpy(x) / to_numpy(length)
     return x.new_empty(x.shape).copy_(torch.as_tensor(values))
 
 
@@ -543,7 +548,7 @@ def second_setup(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def second_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     grad, x, length, output = ctx.saved_tensors
-    return outer * x / length, outer * grad / length, -outer * output / length
+    return outer * (x / length), outer * (grad / length), -outer * (output / length)
 
 
 smooth_length_grad.register_autograd(second_backward, setup_context=second_setup)
@@ -553,7 +558,7 @@ smooth_length_grad.register_autograd(second_backward, setup_context=second_setup
 @torch.library.custom_op("my_ops::smooth_length", mutates_args=())
 def smooth_length(a: Tensor, b: Tensor, eps: float) -> Tensor:
     check_pair(a, b)
-    values = np.sqrt(a.numpy(force=True) ** 2 + b.numpy(force=True) ** 2 + eps)
+    values = np.sqrt(to_numpy(a) ** 2 + to_numpy(b) ** 2 + eps)
     return a.new_empty(a.shape).copy_(torch.as_tensor(values))
 
 

@@ -160,6 +160,7 @@ def detections(objects: int, each: int = 8) -> tuple[Tensor, Tensor]:
 
 
 # %%
+torch.manual_seed(0)
 boxes, scores = detections(objects=4)
 kept = nms(boxes, scores, 0.3)
 print("operator: ", kept.tolist())
@@ -352,6 +353,7 @@ assert isinstance(output.meta["val"].shape[0], torch.SymInt)
 # keep. So the same program works for any number of boxes in, and any number out.
 
 select = program.module()
+torch.manual_seed(0)
 for objects, each in [(1, 24), (6, 4), (9, 5)]:
     scene_boxes, scene_scores = detections(objects, each)
     selected = select(scene_boxes, scene_scores)

@@ -81,6 +81,7 @@ def _(x: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
+torch.manual_seed(0)
 x = torch.randn(3, 4, device=device)
 codes, scales = quantize(x)
 print(x, codes, scales, sep="\n")
@@ -539,6 +540,8 @@ def check_matrix(x: Tensor) -> None:
         x.dtype in (torch.float32, torch.float64),
         lambda: f"quantize_rows: expected float32 or float64, got {x.dtype}",
     )
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("quantize_rows has no forward-mode derivative")
 
 
 @torch.library.custom_op("my_ops::quantize_rows", mutates_args=())

@@ -128,6 +128,7 @@ def _(image: Tensor, size: Sequence[int], fill: float | None = None) -> Tensor:
 
 steps = torch.linspace(-1, 1, 96)
 rings = 0.5 + 0.4 * torch.cos(9 * torch.hypot(steps[:, None], steps))
+torch.manual_seed(0)
 noisy = torch.where(torch.rand_like(rings) < 0.25, torch.rand_like(rings).round(), rings)
 
 filtered = median_2d(noisy, [5, 5])
@@ -495,6 +496,8 @@ def check_arguments(image: Tensor, size: Sequence[int]) -> None:
         raise TypeError(f"median_filter: expected float32 or float64, got {image.dtype}")
     if len(size) != 2 or any(n < 1 or n % 2 == 0 for n in size):
         raise ValueError(f"median_filter: expected two positive odd sizes, got {list(size)}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("median_filter has no forward-mode derivative")
 
 
 @torch.library.custom_op("my_ops::median_filter", mutates_args=(), device_types="cpu")

@@ -126,6 +126,7 @@ muladd.register_autograd(backward, setup_context=setup_context)
 
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
 device = "cuda" if has_gpu else "cpu"
+torch.manual_seed(0)
 a = torch.randn(3, dtype=torch.float64, device=device, requires_grad=True)
 b = torch.randn(3, dtype=torch.float64, device=device, requires_grad=True)
 print("opcheck:", set(torch.library.opcheck(muladd, (a, b, 1.0)).values()))
@@ -485,7 +486,8 @@ def check_arguments(scores: Tensor, index: Tensor) -> None:
 @torch.library.custom_op("my_ops::pick_and_log_sum", mutates_args=())
 def pick_and_log_sum(scores: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     check_arguments(scores, index)
-    values, columns = scores.numpy(force=True), index.numpy(force=True)
+    # Compute in float64. In float16, a long sum stops growing, and is far too small.
+    values, columns = scores.double().numpy(force=True), index.numpy(force=True)
     if ((columns < 0) | (columns >= values.shape[-1])).any():
         raise IndexError(f"index must be from 0 to {values.shape[-1] - 1}")
     picked = np.take_along_axis(values, columns[..., None], axis=-1)[..., 0]
@@ -592,8 +594,8 @@ for no_overload in (muladd, torch.ops.course.muladd):
 # %%
 # Limits
 # ------
-# * If your users need only ``loss.backward()``, ``register_autograd`` is enough. Say in your
-#   documentation that forward mode gives zeros, because PyTorch will not.
+# * If your users need only ``loss.backward()``, ``register_autograd`` is enough. Then make your
+#   kernel refuse forward mode, as the finished operator of :doc:`/course/python/autograd` does.
 # * The public fix protects only callers of the wrapper. Anyone who calls the operator through
 #   ``torch.ops`` gets the first column of the table.
 # * You can leave out the ``jvp``. Reverse mode and ``torch.func.grad`` then work, and forward mode

@@ -595,6 +595,8 @@ def write_cache(cache: Tensor, index: Tensor, rows: Tensor) -> None:
     """Set cache[index[i]] to rows[i] for every i. The indices must all be different."""
     if torch.is_grad_enabled() and (cache.requires_grad or rows.requires_grad):
         raise RuntimeError("write_cache has no gradient: call it under torch.no_grad()")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("write_cache has no forward-mode derivative")
     write_cache_operator(cache, index, rows)
 
 

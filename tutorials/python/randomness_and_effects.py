@@ -74,6 +74,7 @@ def noise(x: Tensor) -> Tensor:
 
 
 x = torch.zeros(400, device=device, requires_grad=True)
+torch.manual_seed(0)
 print("first call: ", noise(x)[:3].detach().cpu())
 print("second call:", noise(x)[:3].detach().cpu())
 
@@ -379,7 +380,8 @@ def _(length: int, device: torch.device) -> Tensor:
 
 
 def hann(length: int, device: torch.device | str | None = None) -> Tensor:
-    return hann_operator(length, torch.get_default_device() if device is None else device)
+    # This finds the default device if there is none. torch.get_default_device() does not compile.
+    return hann_operator(length, torch.empty(0, device=device).device)
 
 
 print("window:  ", hann(5, device).cpu())
@@ -393,6 +395,8 @@ window = torch.hann_window(9, periodic=False, device=device)
 assert_close(hann(9, device), window)
 taper = torch.compile(lambda x: x * hann(x.shape[0], x.device), backend="aot_eager", fullgraph=True)
 assert_close(taper(window), window * window)
+with torch.device("meta"):
+    assert torch.compile(lambda: hann(5), backend="aot_eager", fullgraph=True)().is_meta
 
 # %%
 # The next factory is wrong, because it names a device type but has no ``device`` argument.
@@ -452,6 +456,8 @@ def check_add_noise(x: Tensor, seed: Tensor) -> None:
     if seed.dim() != 0 or seed.dtype != torch.int64:
         found = f"{seed.dtype} of shape {list(seed.shape)}"
         raise ValueError(f"add_noise: expected one int64 as the seed, got {found}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("add_noise has no forward-mode derivative")
 
 
 @torch.library.custom_op("my_ops::add_noise", mutates_args=())

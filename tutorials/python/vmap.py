@@ -129,6 +129,7 @@ def tanh_without_rule(x: Tensor) -> Tensor:
     return torch.tensor(result, device=x.device).contiguous()
 
 
+torch.manual_seed(0)
 batch = torch.randn(64, 8, device=device)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
@@ -261,6 +262,7 @@ def _(info: Any, in_dims: tuple[int | None, ...], a: Tensor, b: Tensor) -> tuple
     return hypot(a, b), 0
 
 
+torch.manual_seed(0)
 vectors = torch.randn(3, 5, device=device)
 matrices = torch.randn(3, 3, 5, device=device)
 result = torch.vmap(hypot)(vectors, matrices)
@@ -550,6 +552,8 @@ def check_lookup(table: Tensor, index: Tensor) -> None:
         raise TypeError(f"lookup: expected a float32 or float64 table, got {table.dtype}")
     if index.dtype != torch.int64:
         raise TypeError(f"lookup: expected an int64 index, got {index.dtype}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("lookup has no forward-mode derivative")
 
 
 @torch.library.custom_op("my_ops::lookup", mutates_args=())

@@ -61,6 +61,7 @@ class Pool(torch.nn.Module):
         return ops.scatter_add(ops.rms_norm(x, self.weight, 1e-5), index, 3)
 
 
+torch.manual_seed(0)
 model, rows = Pool().eval(), torch.export.Dim("rows")
 example = torch.randn(3, 8), torch.tensor([2, 0, 1])
 program = torch.export.export(model, example, dynamic_shapes=({0: rows}, {0: rows}))
@@ -159,6 +160,7 @@ def adding(src: Any, index: Any, size: int, deterministic: bool = False) -> Any:
 
 table = {torch.ops.extension_cpp.scatter_add.default: adding}
 exported = torch.onnx.export(simpler, custom_translation_table=table, verbose=False)
+torch.manual_seed(0)
 errors = compare(exported)
 assert max(errors) < 1e-5
 
@@ -206,6 +208,7 @@ def reference(src: Tensor, index: Tensor, size: int, deterministic: bool = False
 
 
 count = torch.export.Dim("count")
+torch.manual_seed(0)
 inputs = torch.randn(4, 2), torch.tensor([2, 0, 2, 1])
 sums = torch.export.export(Sums().eval(), inputs, dynamic_shapes=({0: count}, {0: count}))
 sums = sums.run_decompositions({torch.ops.extension_cpp.scatter_add.default: reference})

@@ -71,6 +71,7 @@ def make_batch(size: int) -> Tensor:
 
 
 print(f"This run uses the {device.upper()} kernels.")
+torch.manual_seed(0)
 print("One sequence:", make_batch(1)[0].tolist())
 
 # %%
@@ -123,6 +124,7 @@ def loss_of(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
     return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, COUNT:].flatten())
 
 
+torch.manual_seed(0)
 built_in = Transformer().to(device)
 
 # %%
@@ -384,6 +386,7 @@ def one_step(model: nn.Module, x: Tensor) -> Tensor:
 
 
 device = extension_cpp.kernel_device()
+torch.manual_seed(0)
 original = nn.Sequential(nn.Linear(8, 16), nn.RMSNorm(16, eps=1e-6), nn.Linear(16, 4)).to(device)
 swapped = with_my_norm(original)
 

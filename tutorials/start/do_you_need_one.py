@@ -145,6 +145,7 @@ def muladd(a: Tensor, b: Tensor, c: float) -> Tensor:
     return a * b + c
 
 
+torch.manual_seed(0)
 a, b = torch.randn(2, 1000, device=device)
 result, code = compile_and_read(muladd, a, b, 2.0)
 print_steps(code)
@@ -417,6 +418,7 @@ plt.show()
 #
 # This block holds the kernel, the fake kernel and the gradient together. It adds a check of the
 # dtype, because SciPy returns floats for integers, and the fake kernel promises the input's dtype.
+# It also refuses :term:`forward mode`, a second kind of derivative, for which it has no formula.
 
 # %% finished
 import hashlib
@@ -434,14 +436,16 @@ torch.compiler.config.cache_key_tag += hashlib.sha256(version).hexdigest()
 torch.compiler.reset()
 
 
-def check_dtype(x: Tensor) -> None:
+def check(x: Tensor) -> None:
     if x.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"dawson: expected float32 or float64, got {x.dtype}")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("dawson has no forward-mode derivative")
 
 
 @torch.library.custom_op("my_ops::dawson", mutates_args=())
 def dawson(x: Tensor) -> Tensor:
-    check_dtype(x)
+    check(x)
     values = scipy.special.dawsn(x.numpy(force=True))
     # contiguous() lays the result out in memory as the fake kernel's new_empty does.
     return torch.as_tensor(values, device=x.device).contiguous()
@@ -449,7 +453,7 @@ def dawson(x: Tensor) -> Tensor:
 
 @dawson.register_fake
 def _(x: Tensor) -> Tensor:
-    check_dtype(x)
+    check(x)
     return x.new_empty(x.shape)
 
 

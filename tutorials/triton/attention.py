@@ -74,6 +74,7 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     return scores.softmax(-1) @ v
 
 
+torch.manual_seed(0)
 # (batch, heads, length, width). Neither the length nor the width fills a whole tile.
 q, k, v = torch.randn(3, 1, 2, 70, 24, device=device).unbind()
 
@@ -229,6 +230,7 @@ import torch.nn.functional as F
 import extension_triton
 
 where = extension_triton.kernel_device()
+torch.manual_seed(0)
 projected = torch.randn(2, 37, 3, 2, 16, device=where, requires_grad=True)
 
 
@@ -254,7 +256,20 @@ assert_close(*grads)
 # In a project from ``opwright new my-ops --template triton``, the command ``opwright add
 # my_attention --like attention`` copies the kernels, the rules and the tests under your name. All
 # three kernels get their scores through ``_hide``, so a sliding window or another mask is a change
-# to that one function, and to the reference in the tests.
+# to that one function, and to the reference in the tests. For a causal window of 8 keys, add this
+# line to the ``if`` in ``_hide``:
+#
+# .. code-block:: python
+#
+#    seen &= j[None, :] > i[:, None] - 8
+#
+# Then add this one to ``scores`` in the tests, before its ``return``:
+#
+# .. code-block:: python
+#
+#    later |= torch.ones_like(later).tril(-8)
+#
+# A query that is left with no key gets zeros, from the kernels and from the reference.
 #
 # Limits
 # ------

@@ -80,6 +80,7 @@ def report(result: Tensor, expected: Tensor) -> str:
     return f"largest difference from the reference {(result - expected).abs().max():.1e}"
 
 
+torch.manual_seed(0)
 # An odd size, so that the last block is not full.
 a, b = torch.randn(2, 37, 61, device=device).unbind()
 
@@ -484,7 +485,7 @@ def deposit_kernel(
     i = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + i).to(tl.int64)
     is_valid = (slot >= 0) & (slot < rows)  # never follow an index that you have not checked
-    smallest, largest = float("inf"), -float("inf")
+    smallest, largest, nans = float("inf"), -float("inf"), 0.0
     for start in range(0, width, BLOCK):  # a row may be longer than a block
         columns = start + tl.arange(0, BLOCK).to(tl.int64)
         mask = columns < width
@@ -493,13 +494,15 @@ def deposit_kernel(
         tl.atomic_add(cache + slot * row_stride + columns * column_stride, row, mask & is_valid)
         smallest = tl.minimum(smallest, tl.min(tl.where(mask, row, float("inf"))))
         largest = tl.maximum(largest, tl.max(tl.where(mask, row, -float("inf"))))
-    tl.store(low + i, smallest)
-    tl.store(high + i, largest)
+        # Triton's minimum and maximum skip a NaN, where PyTorch's return it.
+        nans += tl.sum(tl.where(mask & (row != row), row, 0))
+    tl.store(low + i, smallest + nans)
+    tl.store(high + i, largest + nans)
 
 
 # Name each argument that you write to, or the compiler may drop or move the write.
 @triton_op("course::deposit", mutates_args={"cache"})
-def deposit(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def deposit_operator(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     if cache.dim() != 2 or slots.dim() != 1 or values.shape != (*slots.shape, cache.shape[1]):
         raise ValueError("deposit: expected the shapes (rows, width), (count,) and (count, width)")
     if (cache.dtype, slots.dtype, values.dtype) != (torch.float32, torch.int64, torch.float32):
@@ -518,6 +521,15 @@ def deposit(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tenso
     return low, high
 
 
+# An operator that writes can have no backward, and PyTorch would leave out its gradient silently.
+def deposit(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled() and (cache.requires_grad or values.requires_grad):
+        raise RuntimeError("deposit has no gradient: call it under torch.no_grad()")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("deposit has no forward-mode derivative")
+    return deposit_operator(cache, slots, values)
+
+
 def deposit_reference(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     cache.index_add_(0, slots, values)
     return values.amin(1), values.amax(1)
@@ -532,7 +544,7 @@ def deposit_sample(rows: int = 7, count: int = 5, width: int = 3) -> tuple[Tenso
     return tuple(t.to(device) for t in made)
 
 
-findings = opwright.audit(deposit, deposit_sample, deposit_reference, purpose="inference")
+findings = opwright.audit(deposit, deposit_sample, deposit_reference)
 assert findings.ok, str(findings)
 print(str(findings).splitlines()[0])
 
@@ -544,6 +556,9 @@ with gpu():
         assert "bad slot" in str(error)
     else:
         raise AssertionError("a bad slot was accepted")
+    cache, slots, values = deposit_sample()
+    values[1, 2] = torch.nan
+    assert_close(deposit(cache, slots, values), (values.amin(1), values.amax(1)), equal_nan=True)
 
 # %%
 # An operator that writes to an argument cannot have a backward. For one that does not write:

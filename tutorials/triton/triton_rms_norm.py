@@ -86,6 +86,7 @@ def reference(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x.double(), weight.shape, weight.double(), EPS).to(x.dtype)
 
 
+torch.manual_seed(0)
 x, grad = torch.randn(2, 21, 100, device=device).unbind()
 weight = torch.randn(100, device=device)
 expected_grad_x, expected_grad_weight = torch.func.vjp(reference, x, weight)[1](grad)
@@ -462,7 +463,8 @@ def checked_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int]:
         raise TypeError("rms_norm: expected float32, float16 or bfloat16")
     if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
         raise NotImplementedError("rms_norm has no forward-mode derivative")
-    return x.numel() // n, n, triton.next_power_of_2(int(n))
+    # Comparing n keeps it a symbol, so one compiled graph serves every length that has this BLOCK.
+    return x.numel() // n, n, next(2**power for power in range(4, 14) if n <= 2**power)
 
 
 @torch.library.triton_op("my_ops::rms_norm", mutates_args=())
@@ -510,6 +512,7 @@ def my_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 
 my_rms_norm.register_autograd(my_backward, setup_context=my_setup_context)
 
+torch.manual_seed(0)
 hidden = torch.randn(9, 33, device=device)
 scale = torch.randn(33, device=device, requires_grad=True)
 ours, exact = my_rms_norm(hidden, scale, 1e-6), torch.rms_norm(hidden, (33,), scale, 1e-6)
@@ -535,9 +538,9 @@ with contextlib.redirect_stdout(io.StringIO()):
 # %%
 # Limits, and what the template does about them
 # ---------------------------------------------
-# A row must fit in one block. ``BLOCK`` is a constexpr that follows the row length, so each length
-# needs its own compiled :term:`graph`. The template's kernel walks along the row instead, and tunes
-# both sides of the tile:
+# A row must fit in one block. ``BLOCK`` is a constexpr that follows the row length, so each power
+# of two needs its own compiled :term:`graph`. The template's kernel walks along the row instead,
+# and tunes both sides of the tile:
 #
 # .. native:: extension_triton/src/extension_triton/kernels/rms_norm.py forward
 #
@@ -561,6 +564,7 @@ with contextlib.redirect_stdout(io.StringIO()):
 print(f"extension_triton's kernels are {extension_triton.kernel_mode()}")
 template = extension_triton.ops.rms_norm
 
+torch.manual_seed(0)
 compare("a row longer than one block", template, torch.randn(2, 8200, device=device))
 
 graphs = []
