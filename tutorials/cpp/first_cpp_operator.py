@@ -222,17 +222,19 @@ def _fake(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     return table.new_empty(index.shape[0], table.shape[1])
 ''',
 )
-terminal.write(
-    "src/my_ops/ops/__init__.py",
-    """
-# Keep one line here for each operator of the project.
-from .weighted_gather import weighted_gather as weighted_gather
-""",
+
+# %%
+# A rule exists only once Python has imported the file that registers it. So ``ops/__init__.py`` has
+# a line for each operator of the project. This command adds yours.
+
+terminal.run(
+    r"""
+echo "from .weighted_gather import weighted_gather as weighted_gather" \
+    >> src/my_ops/ops/__init__.py
+"""
 )
 
 # %%
-# That second file matters: a rule exists only once Python has imported the file that registers it.
-#
 # Autograd
 # --------
 # :term:`Autograd <autograd>` cannot see into C++ either. Without a :term:`backward`, it only warns,
@@ -367,7 +369,8 @@ assert " 3 passed" in output and "vmap is unchecked" in output
 #      - ``const_data_ptr<T>()`` raises an error unless ``T`` is the dtype.
 #    * - ``Tensor? bias=None``
 #      - ``std::optional<Tensor>``
-#      -
+#      - Repeat every default of the schema in the fake kernel, as in ``bias=None``. PyTorch leaves
+#        out the last arguments of a call if they equal their defaults.
 #    * - ``int k``, ``float eps``, ``bool flag``
 #      - ``int64_t``, ``double``, ``bool``
 #      - ``int`` and ``float`` will not do in C++.
@@ -455,10 +458,6 @@ torch.library.register_fake(clear_rows, lambda cache, slots: None)  # there is n
 register_out_rules(clear_rows)
 """,
 )
-terminal.edit(
-    "src/my_ops/ops/__init__.py",
-    ("project.\n", "project.\nfrom .clear_rows import clear_rows as clear_rows\n"),
-)
 terminal.write(
     "tests/test_clear_rows.py",
     """
@@ -479,6 +478,7 @@ test_audit = audit(clear_rows, [sample], reference, purpose="training")
 )
 output = terminal.run(
     """
+echo "from .clear_rows import clear_rows as clear_rows" >> src/my_ops/ops/__init__.py
 pip install -q --no-build-isolation -e .
 pytest -v tests/test_clear_rows.py
 """,

@@ -58,8 +58,8 @@ plt.show()
 # %%
 # Make a project
 # --------------
-# ``opwright new`` makes a package that has a build and no operator yet. If you have one already,
-# you can work in that. From here on, every path is relative to ``my-ops``.
+# ``opwright new`` makes a package that has a build and no operator yet. If you have ``my-ops``
+# from the C++ page, leave out the first line. From here on, every path is relative to ``my-ops``.
 
 terminal.run(
     """
@@ -247,13 +247,12 @@ def _backward(ctx: Any, grad_u: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor,
 register_derivatives(torch.ops.my_ops.rotate.default, _backward, setup_context=_setup_context)
 ''',
 )
-terminal.write(
-    "src/my_ops/ops/__init__.py",
-    """
-# Keep one line here for each operator of the project.
-from .rotate import rotate as rotate
-""",
-)
+
+# %%
+# Add a line for that file to ``ops/__init__.py``, so that Python imports it. With ``>>``, the lines
+# of the project's other operators stay.
+
+terminal.run('echo "from .rotate import rotate as rotate" >> src/my_ops/ops/__init__.py')
 
 # %%
 # Build it
@@ -357,8 +356,14 @@ assert "test_audit[emulated] PASSED" in output and "ran on the CPU (emulated)" i
 #    * - Takes a size
 #      - Write ``SymInt size`` in the schema, and ``int64_t size`` in C++.
 #    * - Adds into an element from several threads
-#      - Allocate with ``new_zeros`` and use ``atomicAdd``. See
+#      - Use ``atomicAdd(&sums[row], Wide(x[i]))``. It does not take PyTorch's half types, so
+#        allocate the sums with ``new_zeros(x, shape, ScalarType::Float)``, or ``Double`` for
+#        float64, and return ``torch::stable::to(sums, x.scalar_type())``. See
 #        :doc:`/course/cpp/indices_and_ragged_rows`.
+#    * - Shares values between the threads of a block
+#      - Declare ``__shared__ Wide tile[256]``, and put ``__syncthreads()`` between one thread's
+#        write and another's read. Every thread of the block must reach that line, so a spare thread
+#        may not return before it. See :doc:`/course/cpp/cuda_kernel`.
 #    * - Returns indices as well as values
 #      - Allocate them with ``new_empty(x, shape, ScalarType::Long)``, or ``ScalarType::Int`` for
 #        int32, and give the fake kernel's result that dtype. The backward still takes a gradient

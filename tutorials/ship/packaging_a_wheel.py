@@ -123,7 +123,8 @@ assert "check.so loaded" in output
 #
 # Build the wheel
 # ---------------
-# Use your own project, or make one with an example in it.
+# Make a project with an example in it. If you have ``my-ops`` from an earlier page, or a project of
+# your own, go to its folder instead.
 
 terminal.run(
     """
@@ -142,11 +143,10 @@ cd my-ops
 # temporary environment and runs the tests there, since a file left out of a wheel shows nowhere
 # else.
 #
-# To be quick, this command leaves out the CUDA kernels and runs only some tests. For a release,
-# type ``USE_CUDA=1 python make_wheel.py``.
+# This wheel is for practice. To be quick, the command leaves out the CUDA kernels and their tests.
 
 output = terminal.run(
-    'USE_CUDA=0 python make_wheel.py -m "kernel and not emulated"',
+    'USE_CUDA=0 python make_wheel.py -m "not emulated"',
     keep=r"^== .*|\d+ passed|^Wrote.*",
 )
 assert " passed" in output
@@ -231,14 +231,23 @@ plt.show()
 #
 # Ready for PyPI
 # --------------
-# Set your name and version in ``pyproject.toml``, and make the wheel again. Then ``twine upload
-# dist/*.whl`` publishes it, or :doc:`the workflow </docs/wheels>` does when you push a tag. This
-# command makes twine's checks and uploads nothing.
+# The first command makes twine's checks, and uploads nothing. The second deletes the practice
+# wheel, which has no CUDA kernels and must not be published.
 
-output = terminal.run("twine check --strict dist/*.whl")
+output = terminal.run(
+    """
+twine check --strict dist/*.whl
+rm -r dist unpacked
+"""
+)
 assert "PASSED" in output
 
 # %%
+# For a release, set your name and version in ``pyproject.toml``, and run ``python make_wheel.py``.
+# If you have CUDA kernels, put ``USE_CUDA=1`` before it, so that a missing ``nvcc`` is an error.
+# Then ``twine upload dist/*.whl`` publishes the wheel, or :doc:`the workflow </docs/wheels>` does
+# when you push a tag.
+#
 # What to read next
 # -----------------
 # :doc:`/course/ship/train_a_transformer` puts several operators to work in a real model.
