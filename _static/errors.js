@@ -33,12 +33,22 @@ function scoreMessage(parts, query, isHeading) {
 
 function findEntries(text) {
   const query = { squeezed: squeeze(text), words: new Set(wordsOf(text)) };
-  const scores = (entry) => entry.messages.map((parts, i) => scoreMessage(parts, query, i === 0));
-  return TROUBLESHOOTING.entries
-    .map((entry) => [Math.max(...scores(entry)), entry])
-    .filter(([score]) => score > 0)
-    .sort(([a], [b]) => b - a)
-    .slice(0, 5);
+  const all = TROUBLESHOOTING.entries.flatMap((entry) =>
+    entry.messages.map((parts, i) => {
+      return { entry, text: squeeze(parts.join("")), score: scoreMessage(parts, query, i === 0) };
+    }),
+  );
+  // A message that is only alike may need another fix, so it is offered only if none is whole. And
+  // a whole one gives way to another that says the same and more.
+  const whole = all.filter(({ score }) => score >= 1000);
+  const found = whole.length ? whole : all.filter(({ score }) => score > 0);
+  for (const general of whole) {
+    const exact = whole.find(({ text }) => text !== general.text && text.includes(general.text));
+    if (exact) exact.score = Math.max(exact.score, general.score + 1);
+  }
+  found.sort((a, b) => b.score - a.score);
+  const entries = [...new Set(found.map(({ entry }) => entry))].slice(0, 5);
+  return entries.map((entry) => [found.find((each) => each.entry === entry).score, entry]);
 }
 
 // This listener comes before that of Sphinx's searchtools.js, which starts the search.
@@ -53,6 +63,13 @@ document.addEventListener("DOMContentLoaded", () => {
     const others = performSearch(query, searchTerms, excludedTerms, highlightTerms, ...rest).filter(
       ([name, , anchor]) => !first.some((result) => name === page && result[2] === anchor),
     );
+    // A term of the glossary leads to the lesson that teaches it, before its one-line definition.
+    const lesson = LESSONS.get(query.trim().toLowerCase());
+    if (lesson) {
+      const title = Search._index.titles[Search._index.docnames.indexOf(lesson)];
+      const rest = others.filter(([name, , anchor]) => name !== lesson || anchor);
+      return [...rest, [lesson, title, "", null, 0, lesson, "title"]];
+    }
     if (found.length) {
       // Otherwise every word of the error is marked on the page that opens.
       highlightTerms.clear();

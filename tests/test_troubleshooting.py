@@ -118,6 +118,11 @@ def test_search_puts_the_entry_first_for_the_real_error(heading, real_error, sea
             "ImportError: /opt/kv_ops/_C.so: undefined symbol: _ZN2at4_ops5zeros4callEN3c108Array",
             "undefined-symbol-zn3c10",
         ),
+        ("ImportError: _C.so: undefined symbol: _Z9gelu_cudai", "undefined-symbol"),
+        (
+            "OSError: a.so: undefined symbol: _ZN2at6TensorD1Ev\nCould not load this library: a.so",
+            "undefined-symbol-zn3c10",
+        ),
         ("cannot open shared object", "libc10-so-cannot-open-shared-object-file"),
         ("jvp and jacfwd return zeros", "jvp-and-jacfwd-return-zeros"),
         (
@@ -126,7 +131,13 @@ def test_search_puts_the_entry_first_for_the_real_error(heading, real_error, sea
         ),
         ("a log line\n" * 5000 + "Jacobian mismatch for output 0", "jacobian-mismatch-for-output"),
     ],
-    ids=["a GPU's", "another wording", "a few words", "a symptom", "reworded", "a long log"],
+    ids=lambda text: text[-30:],
 )
 def test_search_leads_to_the_entry(search, pasted, anchor):
     assert search(pasted).first.get_attribute("href") == f"docs/troubleshooting.html#{anchor}"
+
+
+def test_an_entry_that_is_only_alike_is_not_offered_beside_the_right_one(search):
+    found = search("TypeError: setup_context() got an unexpected keyword argument 'inputs'")
+    offered = [text for text in found.all_inner_texts() if text.startswith("Troubleshooting >")]
+    assert offered == ["Troubleshooting > got an unexpected keyword argument 'inputs'"]

@@ -1,15 +1,18 @@
-"""Gives the search page the messages of docs/troubleshooting.md. _static/errors.js matches them."""
+"""Gives the search page the messages of docs/troubleshooting.md, and the page that teaches each
+term of the glossary. _static/errors.js matches them."""
 
 import json
 import re
 from typing import Any
 
 from docutils import nodes
+from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.util import docname_join
 
 from scripts.sources import TEMPLATES
 
-PAGE = "docs/troubleshooting"
+PAGE, GLOSSARY = "docs/troubleshooting", "docs/glossary"
 
 
 def setup(app: Sphinx) -> None:
@@ -40,9 +43,22 @@ def entries(doctree: nodes.document) -> list[dict[str, Any]]:
     return found
 
 
+def lessons(glossary: nodes.document) -> dict[str, str]:
+    """By term, the first page to which its definition sends the reader."""
+    found: dict[str, str] = {}
+    for item in glossary.findall(nodes.definition_list_item):
+        for link in item.findall(addnodes.pending_xref):
+            if link["reftype"] == "doc":
+                term = item[0].astext().lower()
+                found.setdefault(term, docname_join(GLOSSARY, link["reftarget"]))
+    return found
+
+
 def _add_to_search_page(app: Sphinx, page: str, *_: Any) -> None:
     if page == "search" and PAGE in app.env.all_docs:
         data = json.dumps({"page": PAGE, "entries": entries(app.env.get_doctree(PAGE))})
         escaped = data.replace("<", r"\u003c")
         app.add_js_file(None, body=f"const TROUBLESHOOTING = {escaped};")
+        terms = json.dumps(list(lessons(app.env.get_doctree(GLOSSARY)).items()))
+        app.add_js_file(None, body=f"const LESSONS = new Map({terms});")
         app.add_js_file("errors.js")

@@ -1,5 +1,6 @@
 """Building and loading any extension."""
 
+import ctypes
 import importlib.util
 import os
 import shlex
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from .entries import error, python, run
+from .entries import error, python, run, symptom
 
 CXX = shlex.split(os.environ.get("CXX") or "c++")
 TORCH = Path(torch.__file__).parent
@@ -29,6 +30,20 @@ def library(folder, source, *flags):
     command = [*CXX, "-std=c++17", "-shared", "-fPIC", "ops.cpp", "-o", "ops.so", *flags]
     run(*command, cwd=folder, succeeds=True)
     return str(folder / "ops.so")
+
+
+def syntax_errors(folder, source, standard="c++20"):
+    (folder / "ops.cpp").write_text(source)
+    command = [*CXX, f"-std={standard}", "-fsyntax-only", "-Wfatal-errors", f"-I{TORCH}/include"]
+    return run(*command, "ops.cpp", cwd=folder)
+
+
+def linked_to_a_missing(folder, name, *flags):
+    """A library that needs one of this name, which was there only when it was built."""
+    needs_linux()
+    stub = library(folder, "int stub() { return 1; }", f"-Wl,-soname,{name}", *flags)
+    os.rename(stub, folder / "stub.so")
+    return library(folder, "int stub(); int use() { return stub(); }", "stub.so")
 
 
 def needs_linux():
@@ -103,11 +118,55 @@ def nvcc_is_a_wrapper(tmp_path, monkeypatch):
 @error("INVALID TYPE: ... integral argument type")
 def int_argument(tmp_path):
     # This header is the part of torch/library.h that reads a kernel's signature.
-    (tmp_path / "ops.cpp").write_text(
+    return syntax_errors(
+        tmp_path,
         "#include <ATen/core/op_registration/infer_schema.h>\n"
-        "auto schema = c10::inferFunctionSchemaFlattenedReturns<void(int)>();\n"
+        "auto schema = c10::inferFunctionSchemaFlattenedReturns<void(int)>();\n",
     )
-    return run(*CXX, "-std=c++20", "-fsyntax-only", f"-I{TORCH}/include", "ops.cpp", cwd=tmp_path)
+
+
+@error("DeprecatedTypeProperties")
+def dispatch_on_type(tmp_path):
+    source = "#include <ATen/Dispatch.h>\n#include <ATen/core/Tensor.h>\n"
+    source += 'void f(at::Tensor x) { AT_DISPATCH_FLOATING_TYPES(x.type(), "f", [] {}); }'
+    return syntax_errors(tmp_path, source)
+
+
+@error("THC/THC.h: No such file or directory")
+def removed_header(tmp_path):
+    # Clang's words are under "Also reads".
+    text = syntax_errors(tmp_path, "#include <THC/THC.h>")
+    return text.replace("'THC/THC.h' file not found", "THC/THC.h: No such file or directory")
+
+
+@error("or later compatible compiler is required to use")
+def old_standard(tmp_path):
+    return syntax_errors(tmp_path, "#include <ATen/ATen.h>", standard="c++14")
+
+
+@symptom("A library does not load")
+def the_cause_is_above(tmp_path):
+    (tmp_path / "ops.so").write_text("no library")
+    with pytest.raises(OSError, match="Could not load this library") as caught:
+        torch.ops.load_library(tmp_path / "ops.so")
+    assert isinstance(caught.value.__cause__, OSError)
+
+
+@error("undefined symbol:")
+def a_source_is_missing(tmp_path):
+    needs_linux()
+    torch.ops.load_library(library(tmp_path, "void gelu_cuda(int); auto use = gelu_cuda;"))
+
+
+@error("GLIBCXX_... not found")
+def newer_libstdcxx(tmp_path):
+    (tmp_path / "stub.map").write_text("GLIBCXX_3.4.99 { global: *; };")
+    ctypes.CDLL(linked_to_a_missing(tmp_path, "libstdc++.so.6", "-Wl,--version-script=stub.map"))
+
+
+@error("libcudart.so... cannot open shared object file")
+def another_cuda_runtime(tmp_path):
+    torch.ops.load_library(linked_to_a_missing(tmp_path, "libcudart.so.10"))
 
 
 @error("undefined symbol: _ZN3c10")

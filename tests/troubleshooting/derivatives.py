@@ -30,6 +30,45 @@ def no_autograd_kernel():
     return str(caught[0].message)
 
 
+@error("element 0 of tensors does not require grad")
+def computed_outside_pytorch():
+    torch.from_numpy(sample().numpy(force=True) ** 2).sum().backward()
+
+
+@error("modified by an inplace operation")
+def saved_output_is_overwritten():
+    op = operator()
+    op.register_autograd(
+        lambda ctx, grad: 2 * ctx.saved_tensors[0].sqrt() * grad,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+    )
+    op(sample()).relu_().sum().backward()
+
+
+@error("returned an invalid gradient at index")
+def gradient_of_another_shape():
+    operator(backward=lambda grad, x: slope(grad, x).T)(sample()).sum().backward()
+
+
+@error("save_for_backward can only save variables")
+def saved_a_number():
+    def scale(x: Tensor, factor: int) -> Tensor:
+        return x * factor
+
+    operator(scale, backward=lambda grad, x, factor: (grad * factor, None))(sample(), 2)
+
+
+def with_setup_context(function):
+    op = operator()
+    op.register_autograd(lambda ctx, grad: grad, setup_context=function)
+    op(sample())
+
+
+@error("got an unexpected keyword argument 'inputs'")
+def another_name_for_the_inputs():
+    with_setup_context(lambda ctx, input, output: None)
+
+
 @error("IndexError: tuple index out of range")
 def bias_equals_its_default():
     def add_bias(x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -25,6 +25,53 @@ def dict_argument():
     operator(kernel)
 
 
+@error("must have a type annotation")
+def no_annotation():
+    operator(lambda x: x * x)
+
+
+@error("missing 1 required keyword-only argument: 'mutates_args'")
+def no_mutates_args():
+    torch.library.custom_op("trouble::undeclared", square)
+
+
+@error("Functions without tensor inputs are required to have a")
+def factory_with_no_device():
+    def ones(n: int) -> Tensor: ...
+
+    operator(ones, device_types="cpu")
+
+
+@error("Expected a value of type ... for argument")
+def list_for_a_tensor():
+    operator()([1.0, 2.0])
+
+
+@error("Can't call numpy() on Tensor that requires grad")
+def numpy_of_a_parameter():
+    through_numpy(torch.ones(1, requires_grad=True))
+
+
+@error("not implemented for 'Half'")
+def no_case_for_the_dtype():
+    torch.linalg.cholesky(torch.eye(2).half())  # its kernel uses one of those macros
+
+
+@error("expected scalar type ... but found")
+def pointer_of_another_dtype():
+    weight = torch.ones(2, dtype=torch.float64)
+    torch.nn.functional.nll_loss(torch.ones(1, 2), torch.tensor([0]), weight)
+
+
+@error("missing 1 required positional argument")
+def fake_without_the_default():
+    op = defined("(Tensor x, Tensor? bias=None) -> Tensor", square)
+    torch.library.register_fake(op, lambda x, bias: x.new_empty(x.shape))
+    x = torch.ones(1, device="meta")
+    op(x, x)
+    op(x, None)
+
+
 @error("Could not run ... with arguments from the ... backend")
 def no_kernel_for_the_device():
     operator(device_types="cuda")(torch.ones(3))

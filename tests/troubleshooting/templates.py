@@ -224,3 +224,45 @@ def trials_write_too():
 def arithmetic_on_the_bits():
     narrow, wide, stored = interpreted()["bfloat16"]
     assert (narrow, wide, stored) == (2.0**127, 2, 1)
+
+
+KERNEL = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(x, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), 1)
+
+kernel[(1,)](torch.ones(3), 3)
+"""
+
+
+def launch(folder, interpret):
+    needs_triton()
+    (folder / "kernel.py").write_text(KERNEL)
+    return python("kernel.py", cwd=folder, TRITON_INTERPRET=interpret, CUDA_VISIBLE_DEVICES="")
+
+
+@error("0 active drivers")
+def launch_with_no_gpu(tmp_path):
+    return launch(tmp_path, interpret="0")
+
+
+@error("arange's range must be a power of 2")
+def block_of_three(tmp_path):
+    return launch(tmp_path, interpret="1").replace("\\'", "'")
+
+
+@error("@jit functions should be defined in a Python file")
+def kernel_with_no_source():
+    needs_triton()
+    scope = {}
+    exec("def kernel(x): pass", scope)
+    importlib.import_module("triton").JITFunction(scope["kernel"])
+
+
+@error("out of resource: shared memory")
+def tiles_that_do_not_fit():
+    needs_triton()
+    errors = importlib.import_module("triton.runtime.errors")
+    raise errors.OutOfResources(131072, 101376, "shared memory")  # as loading it on a GPU does

@@ -11,7 +11,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from .building import TORCH, library, needs_linux
+from .building import TORCH, library, linked_to_a_missing, needs_linux
+from .derivatives import with_setup_context
 from .entries import ROOT, compiled, defined, like, operator, python, run, square, text_of
 from .templates import needs_triton
 
@@ -37,6 +38,8 @@ FILES = {
         "include/ATen/core/boxing/impl/make_boxed_from_unboxed_functor.h"
     ),
     "mutates_args must either be a sequence": "_library/infer_schema.py",
+    "No return type annotation was provided": "_library/infer_schema.py",
+    "has no forward-mode derivative": ROOT / "tutorials/python/autograd.py",
     "Unknown CUDA arch": "utils/cpp_extension.py",
     "Could not load this library": "_ops.py",
     "does not have a kernel registered for": "_library/custom_ops.py",
@@ -66,15 +69,52 @@ def gives(*wordings):
     return register
 
 
-@gives("undefined symbol: _ZN2at", "undefined symbol: _ZN5torch")
+@gives(*(wording for wording in WORDINGS if wording.startswith("undefined symbol")))
 def missing_symbol(wording, folder):
     needs_linux()
-    namespace = re.search(r"[a-z]+$", wording)[0]
-    source = f"namespace {namespace} {{ void gone(); }}\nauto use = {namespace}::gone;\n"
-    torch.ops.load_library(library(folder, source))
+    namespace, const = re.search(r"[a-z]\w*$", wording.split("_")[1])[0], "const" * ("K" in wording)
+    source = f"namespace {namespace} {{ struct T {{ void gone() {const}; }}; }}\n"
+    torch.ops.load_library(library(folder, f"{source}auto use = &{namespace}::T::gone;\n"))
 
 
-@gives(*(wording for wording in WORDINGS if "cannot open shared object file" in wording))
+@gives("libcublas.so... cannot open shared object file")
+def another_cublas(wording, folder):
+    torch.ops.load_library(linked_to_a_missing(folder, "libcublas.so.10"))
+
+
+@gives(*(wording for wording in WORDINGS if "THC/" in wording or "AT_CHECK" in wording))
+def removed_name(wording, folder):
+    compiler = "g++" if "not declared" in wording else "clang++"
+    if not shutil.which(compiler):
+        pytest.skip(f"this is how {compiler} says it, which is not installed")
+    uses = "#include <THC/THC.h>" if "THC" in wording else 'void f() { AT_CHECK(true, ""); }'
+    (folder / "ops.cpp").write_text(f"#include <c10/util/Exception.h>\n{uses}")
+    return run(compiler, "-std=c++20", "-fsyntax-only", f"-I{TORCH}/include", "ops.cpp", cwd=folder)
+
+
+@gives("Use Tensor.cpu() to copy the tensor to host memory first")
+def numpy_of_another_device(wording, folder):
+    torch.ones(1, device="meta").numpy()
+
+
+@gives("There were no tensor arguments to this function")
+def empty_list(wording, folder):
+    defined("(Tensor[] xs) -> Tensor", sum)([])
+
+
+@gives("not implemented for 'Long'", "not implemented for 'Int'")
+def integers(wording, folder):
+    torch.ones(1, dtype=torch.int64 if "Long" in wording else torch.int32).frac()
+
+
+@gives("got an unexpected keyword argument 'output'", "got an unexpected keyword argument 'ctx'")
+def other_names(wording, folder):
+    if "ctx" in wording:
+        with_setup_context(lambda context, inputs, output: None)
+    with_setup_context(lambda ctx, inputs, outputs: None)
+
+
+@gives(*(wording for wording in WORDINGS if ".so: cannot open shared object file" in wording))
 def missing_library(wording, folder):
     needs_linux()
     name = wording.split(":")[0]
