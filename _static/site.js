@@ -17,10 +17,10 @@ document.addEventListener("DOMContentLoaded", () => {
       className: "scroll-hint",
       textContent: "Scroll sideways for the rest of this table →",
     });
+    const update = () => (hint.hidden = box.scrollWidth <= box.clientWidth + 1);
+    update(); // at once, or the page would move after the browser has scrolled to a heading
     box.before(hint);
-    new ResizeObserver(() => {
-      hint.hidden = box.scrollWidth <= box.clientWidth + 1;
-    }).observe(box);
+    new ResizeObserver(update).observe(box);
   }
 
   // Servers refuse a long address. A pasted traceback goes after the "#", which is never sent.

@@ -6,11 +6,21 @@ from scripts.sources import digest
 
 
 def setup(app: Sphinx) -> None:
-    from sphinxext.site import downloads, errors, install, lesson, lexer, links, notebooks, sources
+    from sphinxext.site import (
+        downloads,
+        errors,
+        install,
+        lesson,
+        lexer,
+        links,
+        notebooks,
+        plain,
+        sources,
+    )
 
     app.add_config_value("addresses", {"repository": "", "site": ""}, "env")
     # Sphinx reads every page again when a setting of this kind changes.
     app.add_config_value("site_code", digest(["sphinxext/site", "pyproject.toml"]), "env")
     app.add_lexer("python", lexer.PythonWithNativeCode)
-    for module in (lesson, install, sources, links, errors, notebooks, downloads):
+    for module in (lesson, install, sources, links, errors, notebooks, plain, downloads):
         module.setup(app)

@@ -14,8 +14,9 @@ from sphinxext.site.labels import FAILS, FINISHED, WRONG, labelled, raw, wrong_l
 
 _OUTPUT_COLUMNS = 95  # what fits on a laptop
 _IN_PYTHON = (
-    "The Python blocks build on each other, so run them in order{setup}. Skip those with a red "
-    "label, which show mistakes."
+    "The Python blocks build on each other, so copy them in order{setup}, into a file or a "
+    "notebook. Python's ``>>>`` prompt will not do, because a blank line ends a function there. "
+    "Skip the blocks with a red label, which show mistakes."
 )
 _IN_A_TERMINAL = (
     "Open a terminal in an empty folder. Save each file under the name above it, and type the "

@@ -42,9 +42,11 @@ def torch_names() -> dict[str, str]:
 class Linker:
     """Links the names on one page."""
 
-    def __init__(self, addresses: dict[str, str], body: str) -> None:
+    def __init__(self, addresses: dict[str, str], body: str, page: str) -> None:
         self.addresses, self.body, text = addresses, body, _text(body)
-        self.template = max(TEMPLATES, key=text.count)  # for a function that several have
+        # A function that several templates have is linked only where one of them is meant.
+        named = tuple(template for template in TEMPLATES if template in text)
+        self.templates = tuple(filter(page.endswith, named)) or named
         self.imported = set(re.findall(r"\w+", " ".join(_IMPORTED.findall(text))))
         self.endings: dict[str, list[str]] = {}
         for name in addresses:
@@ -60,7 +62,7 @@ class Linker:
         if "." not in name and not (_WORDS.fullmatch(name) or name in self.imported):
             return None
         if len(found) > 1 and all(other.startswith(TEMPLATES) for other in found):
-            found = [other for other in found if other.startswith(self.template)]
+            found = [other for other in found if other.startswith(self.templates)]
         if name == "vmap":
             found = ["torch.vmap"]  # which torch.func has too
         return self.addresses[found[0]] if len(found) == 1 else None
@@ -103,4 +105,4 @@ def _link_page(app: Sphinx, page: str, _: str, context: dict[str, Any], doctree:
         for name, _, _, docname, anchor, priority in app.env.get_domain("py").get_objects()
         if priority >= 0  # not the other names of one object
     }
-    context["body"] = Linker(torch_names() | ours, context["body"]).link()
+    context["body"] = Linker(torch_names() | ours, context["body"], page).link()

@@ -10,18 +10,15 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import nbformat
-from bs4 import BeautifulSoup
-from markdownify import MarkdownConverter
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from sphinx.application import Sphinx
 
 from sphinxext import cells, opening
-from sphinxext.site import install, labels, lesson, scripts
+from sphinxext.site import install, labels, lesson, plain, scripts
 from sphinxext.site.addresses import Addresses
 
 _CELL = re.compile(r"<!--cell (\d+)-->.*?<!--/cell-->", re.S)
-_ONLY_FOR_THE_PAGE = ".headerlink, .provenance, .sphx-glr-footer"
-_ONLY_FOR_THE_PAGE += ", .sphx-glr-download-link-note, .opening > :nth-child(n + 7)"
+_ONLY_FOR_THE_PAGE = ".provenance, .opening > :nth-child(n + 7)"
 _HOW_TO_FOLLOW = (
     "The cells build on each other, so run them all, in order. The collapsed ones hold set-up, "
     "checks and plotting code."
@@ -87,24 +84,14 @@ def _code_cell(cell: cells.Cell) -> nbformat.NotebookNode:
 
 
 def _markdown(markup: str, page: str, addresses: Addresses) -> str:
-    soup = BeautifulSoup(markup, "html.parser")
+    soup = plain.parse(markup)
     for element in soup.select(_ONLY_FOR_THE_PAGE):
         element.decompose()
-    for link in soup.select("pre a"):
-        link.unwrap()
-    for term in soup.select("dt"):  # Jupyter's Markdown has no definition lists
-        term.name = "strong"
-        term.wrap(soup.new_tag("p"))
-    for element in soup.select("dl, dd"):
-        element.name = "div"
     for link in soup.select("a[href]"):
-        if not urlsplit(address := str(link["href"])).scheme:
-            # With no address, a link leads from the notebook's own place on the site.
-            link["href"] = (addresses["site"] or "../../") + urljoin(f"{page}.html", address)
-    converter = MarkdownConverter(heading_style="ATX", code_language_callback=_language)
-    return converter.convert_soup(soup).strip()
-
-
-def _language(pre: Any) -> str:
-    classes = " ".join(pre.parent.parent.get("class", ()))
-    return "".join(re.findall(r"highlight-(\w+)", classes)).replace("cuda", "cpp")
+        if urlsplit(address := str(link["href"])).scheme:
+            continue
+        if addresses["site"]:
+            link["href"] = addresses["site"] + urljoin(f"{page}.html", address)
+        else:  # from a downloaded file it would lead nowhere
+            link.unwrap()
+    return plain.markdown(soup)

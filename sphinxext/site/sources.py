@@ -75,6 +75,10 @@ class SourceRole(ReferenceRole):
 
 def _pages(app: Sphinx) -> Iterator[tuple[str, dict[str, Any], str]]:
     paths = {path for page in app.env.metadata.values() for path in page.get("sources", ())}
+    waiting = list(paths)
+    while waiting:  # and the headers that those include
+        waiting += (headers := set(_headers(waiting.pop()).values()) - paths)
+        paths |= headers
     for path in sorted(paths):
         root, copy = "../" * page_of(path).count("/"), f"{downloads.FOLDER}/{page_of(path)}"
         Path(app.outdir, copy).parent.mkdir(parents=True, exist_ok=True)
@@ -87,11 +91,28 @@ def _pages(app: Sphinx) -> Iterator[tuple[str, dict[str, Any], str]]:
         yield page_of(path), {"title": path, "body": body}, "page.html"
 
 
+def _headers(path: str) -> dict[str, str]:
+    """The project's files that this one includes, by the names that it gives them."""
+    file = ROOT / path
+    folders = [file.parent, *(folder for folder in file.parents if folder.name == "csrc")]
+    return {
+        name: (folder / name).resolve().relative_to(ROOT).as_posix()
+        for name in re.findall(r'^#include "(.+)"', file.read_text(), re.M)
+        for folder in reversed(folders)
+        if (folder / name).is_file()
+    }
+
+
 def _code(path: str) -> str:
     """Return the highlighted lines. Each excerpt's are in an element with its marker as the id."""
     text = (ROOT / path).read_text()
     lexer = get_lexer_by_name(native.language(path), stripnl=False)
-    lines = pygments.highlight(text, lexer, HtmlFormatter(nowrap=True)).splitlines()
+    markup = pygments.highlight(text, lexer, HtmlFormatter(nowrap=True))
+    for name, header in _headers(path).items():
+        address = f"{'../' * page_of(path).count('/')}{page_of(header)}.html"
+        pattern = f'<span class="cpf">(&quot;|"){re.escape(name)}\\1</span>'
+        markup = re.sub(pattern, rf'<a class="name" href="{address}">\g<0></a>', markup)
+    lines = markup.splitlines()
     result = ""
     for line, marker in zip(lines, native.markers(text.splitlines()), strict=True):
         line = f'<span class="line">{line}\n</span>'

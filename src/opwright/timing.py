@@ -11,7 +11,7 @@ from pathlib import Path
 
 __all__ = ["TOO_BUSY", "Ratio", "Timings", "compare"]
 
-TOO_BUSY = "not shown: the machine was too busy for a steady timing"
+TOO_BUSY = "no figure, because other programs were using the machine. Run this again to get one"
 
 TURN_SECONDS = 0.004
 MAX_SPREAD = 0.12  # half the interquartile range of a rival's turns, over their median

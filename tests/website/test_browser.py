@@ -133,6 +133,48 @@ def test_search_still_finds_pages(search):
     assert "course/python/vmap.html" in search("batching vmap").first.get_attribute("href")
 
 
+@pytest.mark.parametrize(
+    ("words", "page"),
+    [("cheat sheet", "docs/cheat_sheet.html"), ("backward", "course/python/autograd.html")],
+)
+def test_a_topic_finds_its_page_first(search, words, page):
+    assert search(words).first.get_attribute("href").startswith(page)
+
+
+@pytest.mark.parametrize("width", [360, 1385])
+def test_a_link_to_a_heading_beneath_tables_lands_on_it(origin, browser, width):
+    tab = browser.new_page(viewport={"width": width, "height": 800})
+    tab.goto(origin + "docs/audit.html#derivatives")
+    top = "document.querySelector('#derivatives').getBoundingClientRect().y"
+    tab.wait_for_function(
+        f"(async () => {{ const y = {top}; await {NEXT_FRAME}; return scrollY && y == {top}; }})()"
+    )
+    assert 0 <= tab.evaluate(top) < 150
+
+
+def test_the_support_table_keeps_its_names_when_scrolled(origin, browser):
+    tab = browser.new_page(viewport={"width": 360, "height": 600})
+    tab.goto(origin + "docs/support.html")
+    box = tab.locator(".table-wrapper").first
+    box.evaluate("box => box.scrollTo(300, 300)")
+    assert box.evaluate("box => [box.scrollLeft, box.scrollTop]") == [300, 300]
+    assert abs(box.locator("th").last.bounding_box()["y"] - box.bounding_box()["y"]) < 3
+    assert abs(box.locator("td").first.bounding_box()["x"] - box.bounding_box()["x"]) < 3
+
+
+def test_a_source_page_links_to_the_headers_that_it_includes(pages):
+    links = pages["source/extension_cpp/csrc/cuda/rms_norm.cu.html"]["links"]
+    assert any(link.endswith("source/extension_cpp/csrc/layout.h.html") for link in links)
+
+
+def test_a_function_of_several_templates_links_only_to_the_one_that_is_meant(pages):
+    def linked(page):
+        return {urldefrag(a)[1] for a in pages[page]["links"] if a.endswith(".ops.mymuladd")}
+
+    assert linked("docs/extension_triton.html") == {"extension_triton.ops.mymuladd"}
+    assert linked("docs/support.html") == linked("docs/benchmarks.html") == set()
+
+
 def test_an_unknown_error_leads_to_troubleshooting(search):
     assert search("KeyError: 'zebra'").all_inner_texts() == ["Troubleshooting"]
 

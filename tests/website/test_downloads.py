@@ -9,18 +9,19 @@ import sys
 import tarfile
 import zipfile
 from pathlib import Path
-from urllib.parse import urldefrag, urljoin
+from urllib.parse import urldefrag
 
 import nbclient
 import nbformat
 import pytest
 import torch
+from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 from sampling import sampled
 
 from scripts.sources import ROOT
 from sphinxext.native import excerpt
-from sphinxext.site import install
+from sphinxext.site import install, notebooks
 from sphinxext.site.addresses import find_addresses
 from sphinxext.site.downloads import FILES, SOURCE_FOLDER
 
@@ -72,9 +73,16 @@ def test_the_notebook_has_them_too_with_links_and_tables(html, script):
     page = (html / "course" / script.parent.name / f"{script.stem}.html").read_text()
     assert rendered.count("<table") == page.count("<table")
 
-    site = find_addresses()["site"] or "https://site.invalid/"
-    here = site + path.relative_to(html).as_posix()
-    links = [urljoin(here, link) for link in re.findall(r'href="([^"]+)"', rendered)]
+    site, links = find_addresses()["site"], re.findall(r'href="([^"]+)"', rendered)
+    assert all(link.startswith("http") for link in links)  # or it is dead in a downloaded file
+    if not site:
+        site = "https://site.invalid/"
+        body = str(BeautifulSoup(page, "html.parser").article)
+        made = notebooks.make(
+            f"course/{script.parent.name}/{script.stem}", body, {"site": site, "repository": ""}
+        )
+        prose = "\n\n".join(cell.source for cell in made.cells if cell.cell_type == "markdown")
+        links = re.findall(r'href="([^"]+)"', MarkdownIt().enable("table").render(prose))
     ours = [urldefrag(link.removeprefix(site)) for link in links if link.startswith(site)]
     assert ours
     for address, anchor in ours:
@@ -149,3 +157,16 @@ print(derivatives.__file__, {template}.__file__, opwright.template_path("aten"),
     result, *paths = "".join(out.text for out in notebook.cells[1].outputs).splitlines()
     assert result == "3.0"
     assert [Path(path).is_relative_to(tmp_path) for path in paths] == [True] * 3
+
+
+def test_llms_txt_lists_a_plain_copy_of_every_page(html):
+    site = find_addresses()["site"]
+    listed = re.findall(
+        rf"^- \[.+\]\({re.escape(site)}(.+)\)$", (html / "llms.txt").read_text(), re.M
+    )
+    pages = [*html.glob("docs/*.html"), *html.glob("course/**/*.html"), html / "index.html"]
+    assert sorted(html / name for name in listed) == sorted(p.with_suffix(".md") for p in pages)
+    text = (html / "course/python/autograd.md").read_text()
+    assert (
+        "```python\nimport hashlib" in text and "Wrong on purpose" in text and "<span" not in text
+    )

@@ -1,0 +1,60 @@
+"""Writes a Markdown copy of each page beside it, and llms.txt, which lists them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from bs4 import BeautifulSoup
+from docutils import nodes
+from markdownify import MarkdownConverter
+from sphinx.application import Sphinx
+
+_ONLY_FOR_THE_PAGE = ".headerlink, .sphx-glr-footer, .sphx-glr-download-link-note"
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("html-page-context", _write_copy, priority=600)
+    app.connect("build-finished", _write_list)
+
+
+def parse(markup: str) -> BeautifulSoup:
+    """Return a page's HTML without what Markdown cannot show."""
+    soup = BeautifulSoup(markup, "html.parser")
+    for element in soup.select(_ONLY_FOR_THE_PAGE):
+        element.decompose()
+    for link in soup.select("pre a"):
+        link.unwrap()
+    for term in soup.select("dt"):  # Jupyter's Markdown has no definition lists
+        term.name = "strong"
+        term.wrap(soup.new_tag("p"))
+    for element in soup.select("dl, dd"):
+        element.name = "div"
+    return soup
+
+
+def markdown(soup: BeautifulSoup) -> str:
+    converter = MarkdownConverter(heading_style="ATX", code_language_callback=_language)
+    return converter.convert_soup(soup).strip()
+
+
+def _language(pre: Any) -> str:
+    classes = " ".join(pre.parent.parent.get("class", ()))
+    return "".join(re.findall(r"highlight-(\w+)", classes)).replace("cuda", "cpp")
+
+
+def _write_copy(app: Sphinx, page: str, _: str, context: dict[str, Any], doctree: Any) -> None:
+    if doctree is not None:
+        (path := Path(app.outdir, f"{page}.md")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(markdown(parse(context["body"])) + "\n")
+
+
+def _write_list(app: Sphinx, error: Exception | None) -> None:
+    if error:
+        return
+    promise = next(app.env.get_doctree("index").findall(nodes.paragraph), nodes.Text("")).astext()
+    lines = [f"# {app.config.project}", "", f"> {promise}", "", "## Pages", ""]
+    for page in app.env.collect_relations():  # in the order of the sidebar
+        lines.append(
+            f"- [{app.env.titles[page].astext()}]({app.config.addresses['site']}{page}.md)"
+        )
+    Path(app.outdir, "llms.txt").write_text("\n".join(lines) + "\n")
