@@ -71,7 +71,7 @@ def build_options() -> dict:
     class BuildLibrary(BuildExtension):
         def finalize_options(self) -> None:
             super().finalize_options()
-            # pip's own folder for objects is temporary, so every reinstall would start cold.
+            # pip's folder for object files is temporary, so each reinstall would compile them all.
             python = f"{sys.version_info.major}.{sys.version_info.minor}"
             self.build_temp = str(ROOT / "build" / f"torch{torch.__version__}-python{python}")
             # Always link. setuptools would not notice an edited header or a deleted source.
@@ -81,7 +81,7 @@ def build_options() -> dict:
             for built in Path(self.build_temp).rglob("*.o"):
                 if built.relative_to(self.build_temp).with_suffix(".cpp") not in sources:
                     built.unlink()
-            # Some Pythons pass on a run path to their own folder, which must not enter a wheel.
+            # Drop any -rpath to Python's own folder. That path must not end up in a wheel.
             for name in ("linker_so", "linker_so_cxx"):
                 flags = getattr(self.compiler, name, [])
                 flags[:] = [flag for flag in flags if not flag.startswith("-Wl,-rpath")]
@@ -95,7 +95,7 @@ def build_options() -> dict:
     own_name = "-Wl,-soname,libextension_aten.so"
     if sys.platform == "darwin":
         own_name = "-Wl,-install_name,@rpath/libextension_aten.so"
-        # Python may ask for two architectures, where torch has one.
+        # Python may target two CPU architectures; torch has only one.
         os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
     debug = os.environ.get("DEBUG") == "1"
@@ -132,13 +132,13 @@ def build_options() -> dict:
 
 @contextlib.contextmanager
 def exclusive_build() -> Iterator[None]:
-    """Make builds take turns, because each packs whatever it finds in the same folders."""
+    """Allow one build at a time: builds share staging folders, and package all that is in them."""
     from filelock import FileLock  # which torch depends on
 
     (ROOT / "build").mkdir(exist_ok=True)
-    # `develop` runs this file again, inside, and would wait for itself.
+    # `develop` takes no lock: it runs this file again in a nested build, which would deadlock.
     with contextlib.nullcontext() if "develop" in sys.argv else FileLock(ROOT / "build/lock"):
-        # These may hold a module that has since been deleted, or half of a killed build's work.
+        # Clear the staging folders. They may hold a deleted module, or a killed build's leftovers.
         for pattern in ("lib", "lib.*", "bdist.*"):
             for staging in ROOT.glob(f"build/{pattern}"):
                 shutil.rmtree(staging)

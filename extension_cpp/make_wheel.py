@@ -16,8 +16,8 @@ from pathlib import Path
 from toolchain import DEFAULT_ARCHITECTURES
 
 ROOT = Path(__file__).resolve().parent
-# auditwheel copies the libraries that ours need into the wheel. These come with torch or the GPU's
-# driver, and a second copy in the process would clash with the first.
+# auditwheel copies the shared libraries that ours need into the wheel. Exclude those listed here:
+# they come with torch or the GPU driver, and a second copy in the process would clash.
 PROVIDED = "torch c10 gomp cuda cublas cudnn cufft cufile curand cusolver cusparse nccl nv"
 TEST = """
 import sys, pytest

@@ -1,5 +1,5 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Builds two libraries: _cpu, and _cuda where it can. They are apart so that one wheel also
+"""Builds two libraries: _cpu and, if possible, _cuda. They are separate so that one wheel also
 imports under CPU-only torch. USE_CUDA, DEBUG and TORCH_CUDA_ARCH_LIST are in the README."""
 
 import contextlib
@@ -64,14 +64,14 @@ def sources(pattern: str) -> list[str]:
 
 
 def digests() -> dict[str, str]:
-    """By these, the tests tell whether a source has been edited since the build."""
+    """Hash each source file. The tests use the hashes to detect edits made since the build."""
     suffixes = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl")
     files = [p for p in (ROOT / "csrc").rglob("*") if p.suffix in suffixes and p.is_file()]
     return {str(p.relative_to(ROOT / "csrc")): sha256(p.read_bytes()).hexdigest() for p in files}
 
 
 def empty_source() -> str:
-    """Something to link, for a project that has no operator yet."""
+    """Create an empty source file, so that a project with no operator yet still links."""
     BUILD.mkdir(exist_ok=True)
     (BUILD / "empty.cpp").touch()
     return "build/empty.cpp"
@@ -82,18 +82,18 @@ def build_command(info: dict[str, Any]) -> type:
 
     class Build(BuildExtension):
         def build_extension(self, extension: Extension) -> None:
-            # pip would compile in a new temporary folder each time. In a lasting one, ninja
+            # pip would compile in a new temporary folder each time. In a permanent folder, ninja
             # recompiles only what has changed.
             self.build_temp = str(BUILD / f"torch-{info['torch']}" / extension.name)
             self.touch_replaced_sources(Path(f"{self.build_temp}.json"))
-            # Python's own link flags may point into the folder where it is installed.
+            # Drop Python's own -rpath flags, which may point into its installation folder.
             for name in ("linker_so", "linker_so_cxx"):
                 linker = getattr(self.compiler, name, [])
                 linker[:] = [word for word in linker if not word.startswith("-Wl,-rpath")]
             super().build_extension(extension)
 
         def touch_replaced_sources(self, record: Path) -> None:
-            # ninja goes by dates, and so would miss a file that was replaced by an older one.
+            # ninja compares timestamps, so it would miss a file that was replaced by an older one.
             before = json.loads(record.read_text()) if record.exists() else {}
             for name, digest in info["sources"].items():
                 if digest != before.get(name) and Path(self.build_temp).exists():
@@ -114,7 +114,7 @@ def build_command(info: dict[str, Any]) -> type:
 
 
 def prepare() -> dict[str, Any]:
-    """Check the tools, set the stage for torch's build helpers, and return the build's record."""
+    """Check the tools, set the environment for torch's build helpers, and return the build info."""
     toolchain.check_system()
     info: dict[str, Any] = {
         "torch": toolchain.check_packages(),
@@ -131,20 +131,20 @@ def prepare() -> dict[str, Any]:
 
 
 def compiling() -> bool:
-    """pip runs this file several times. Only one run compiles, and so pays for importing torch."""
+    """pip runs this file several times. Only the run that compiles needs torch's slow import."""
     commands = ("bdist", "build", "develop", "editable_wheel", "install")
     return any(word.startswith(commands) for word in sys.argv[1:])
 
 
 @contextlib.contextmanager
 def exclusive_build() -> Iterator[None]:
-    """Make builds take turns, because each packs whatever it finds in the same folders."""
+    """Allow one build at a time: builds share staging folders, and package all that is in them."""
     from filelock import FileLock  # which torch depends on
 
     (ROOT / "build").mkdir(exist_ok=True)
-    # `develop` runs this file again, inside, and would wait for itself.
+    # `develop` takes no lock: it runs this file again in a nested build, which would deadlock.
     with contextlib.nullcontext() if "develop" in sys.argv else FileLock(ROOT / "build/lock"):
-        # These may hold a module that has since been deleted, or half of a killed build's work.
+        # Clear the staging folders. They may hold a deleted module, or a killed build's leftovers.
         for pattern in ("lib", "lib.*", "bdist.*"):
             for staging in ROOT.glob(f"build/{pattern}"):
                 shutil.rmtree(staging)
@@ -163,7 +163,7 @@ if compiling():
             options={"bdist_wheel": {"py_limited_api": "cp311"}},
         )
         # [/setup]
-    gc.freeze()  # or Python spends half a second at its exit on collecting torch's objects
+    gc.freeze()  # saves half a second of garbage-collecting torch's objects at exit
 else:
     if "dist_info" in sys.argv:  # an install will follow: fail before pip downloads anything
         toolchain.check_system()

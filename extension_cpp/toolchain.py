@@ -1,5 +1,5 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Finds the compilers for setup.py, and says what to do when one is missing or does not fit."""
+"""Finds the compilers for setup.py, and says what to do when one is missing or incompatible."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 OLDEST = {"torch": "2.11", "setuptools": "77"}
-# Without a GPU to ask: Turing to Hopper, and PTX that the driver compiles for anything newer.
+# Used if there is no GPU: Turing to Hopper, and PTX that the driver compiles for newer GPUs.
 DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0+PTX")
 
 
@@ -46,7 +46,7 @@ def torch_folder() -> Path:
 
 
 def torch_versions() -> tuple[str, str | None]:
-    """Return `torch.__version__` and `torch.version.cuda`, without the seconds of an import."""
+    """Return `torch.__version__` and `torch.version.cuda`, without importing torch (slow)."""
     names = runpy.run_path(str(torch_folder() / "version.py"))
     return names["__version__"], names["cuda"]
 
@@ -69,7 +69,7 @@ def check_packages() -> str:
 def check_system() -> None:
     if sys.platform == "win32":
         stop("Windows is not supported. Build it in WSL, the Windows Subsystem for Linux.")
-    if sys.platform == "darwin":  # Python may ask for two architectures, where torch has one
+    if sys.platform == "darwin":  # Python may target two CPU architectures; torch has only one
         os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 
@@ -146,11 +146,11 @@ def _architectures(nvcc: str, release: str) -> list[str]:
     if wanted in ([], ["native"]):
         import torch
 
-        # A GPU whose driver is too old for this torch is counted, but asking about it raises.
+        # A GPU whose driver is too old for this torch is counted, but querying it raises.
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         gpus = map(torch.cuda.get_device_capability, range(count))
         wanted = [f"{major}.{minor}" for major, minor in sorted(set(gpus))]
-        if not set(wanted) <= set(known):  # the default's PTX serves a GPU that is too new for nvcc
+        if not set(wanted) <= set(known):  # a GPU too new for nvcc can run the defaults' PTX
             wanted = sorted({*DEFAULT_ARCHITECTURES, *set(wanted).intersection(known)})
     for entry in wanted:
         number = re.fullmatch(r"(\d+\.\d)[af]?(\+PTX)?", entry)

@@ -4,7 +4,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(extension_aten_app LANGUAGES CXX)
 
-# Python serves only to find the two installed packages. Set both variables to do without it.
+# Python is used only to find torch and this package. Set both variables to build without Python.
 set(TORCH_FOLDER "" CACHE PATH "The torch that built the library: holds include/ and lib/")
 set(EXTENSION_ATEN_FOLDER "" CACHE PATH "The folder that holds libextension_aten.so")
 
@@ -33,12 +33,12 @@ foreach(source IN LISTS sources)
   add_executable(${program} "${source}")
   target_compile_features(${program} PRIVATE cxx_std_20)
   target_compile_definitions(${program} PRIVATE AT_PER_OPERATOR_HEADERS)
-  # By path: with a CUDA build of torch, find_package(Torch) demands a whole CUDA toolkit.
+  # Use plain paths: with a CUDA build of torch, find_package(Torch) demands a whole CUDA toolkit.
   target_include_directories(${program} SYSTEM PRIVATE "${TORCH_FOLDER}/include")
   target_link_directories(${program} PRIVATE "${TORCH_FOLDER}/lib" "${EXTENSION_ATEN_FOLDER}")
   target_link_libraries(${program} PRIVATE "${EXTENSION_ATEN_FOLDER}/libextension_aten.so")
   target_link_libraries(${program} PRIVATE torch torch_cpu c10)
-  # The program names no symbol of our library, so the linker may drop it, operators and all.
+  # Keep our library linked. The program uses none of its symbols, so the linker might drop it.
   target_link_options(${program} PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>")
 endforeach()
 # [/link]

@@ -1,9 +1,9 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
 // vmap rules, each written once for a whole family of operators.
 //
-// Inside vmap a tensor is a wrapper. It shows one sample's shape, and holds the physical tensor,
-// the position of its batch dimension, and the level of the vmap that it belongs to.
-// The rules are boxed: they find the arguments on a stack, so they fit any signature.
+// Inside vmap a tensor is a wrapper that has one sample's shape. It holds the physical tensor (the
+// whole batch), the position of the batch dimension, and the nesting level of its vmap.
+// The rules are boxed: they take their arguments from a stack of IValues, so any signature works.
 
 #pragma once
 
@@ -27,7 +27,7 @@ inline at::functorch::DynamicLayer current_vmap() {
 // [unary]
 // For a pointwise operator whose first argument is its only tensor.
 inline void unary_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  // Without this guard, the call below would come straight back here.
+  // Without this guard, op.callBoxed below would dispatch to this rule again.
   c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   const int64_t level = current_vmap().layerId();
   c10::IValue& x = *(stack->end() - op.schema().arguments().size());
@@ -56,7 +56,7 @@ inline void broadcasting_rule(const c10::OperatorHandle& op, torch::jit::Stack* 
     if (it->isTensor()) samples.push_back(it->toTensor());
   }
 
-  // Shape and dtype follow from one sample: a batch of 0-dim tensors promotes as a 0-dim tensor.
+  // Infer shape and dtype from one sample: a batch of 0-dim tensors promotes as a 0-dim tensor.
   const char* name = op.schema().name().c_str();
   const at::ScalarType dtype = result_dtype(name, samples);
   const int64_t sample_rank = static_cast<int64_t>(broadcast_sizes(name, samples).size());
@@ -68,7 +68,7 @@ inline void broadcasting_rule(const c10::OperatorHandle& op, torch::jit::Stack* 
     if (!it->isTensor()) continue;
     auto [physical, batch_dim] = at::functorch::unwrapTensorAtLevel(it->toTensor(), level);
     if (batch_dim.has_value()) {
-      // Shapes line up on the right, so pad after the batch dimension to keep it on the left.
+      // Broadcasting aligns on the right, so insert 1s after the batch dimension to keep it first.
       physical = physical.movedim(*batch_dim, 0);
       while (physical.dim() <= sample_rank) physical = physical.unsqueeze(1);
       result_batch_dim = 0;

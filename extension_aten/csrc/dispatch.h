@@ -17,8 +17,9 @@ c10::TypedOperatorHandle<Signature> find_operator(const char* name, const char* 
 }
 
 // [needs_derivative]
-// If no input needs one, an Autograd kernel can skip the autograd function. A tangent must count:
-// the function refuses forward mode with an error, where skipping it would give zeros.
+// Whether `x` needs a derivative. If no input does, an Autograd kernel can skip the autograd
+// function. A forward-mode tangent counts too: the autograd function rejects it with an error,
+// whereas skipping the function would give zeros.
 inline bool needs_derivative(const at::Tensor& x) {
   return (x.requires_grad() && at::GradMode::is_enabled()) || x._fw_grad(/*level=*/0).defined();
 }

@@ -18,8 +18,8 @@
 
 namespace extension_aten {
 
-// Elements [begin, n) of one run. Operand 0 is the output, and operand I + 1 is input I. The
-// strides are in bytes.
+// Computes elements [begin, n) of one inner loop of TensorIterator. Operand 0 is the output, and
+// operand I + 1 is input I. The strides are in bytes.
 template <typename T, typename Formula, size_t... I>
 [[gnu::always_inline]] inline void pointwise_run(char** data, const int64_t* strides, int64_t n,
                                                  Formula formula, std::index_sequence<I...>,
@@ -37,8 +37,8 @@ template <typename T, typename Formula, size_t... I>
 }
 
 #ifdef __x86_64__
-// The same loop, compiled a second time for AVX2, so there is no need for -march=native. Such a CPU
-// also converts eight float16 values in one instruction, which compilers do not find by themselves.
+// The same loop, compiled again for AVX2, so there is no need for -march=native. An AVX2 CPU also
+// converts eight float16 values in one instruction. Compilers miss that, so we use intrinsics.
 template <typename T, typename Formula, size_t... I>
 [[gnu::target("avx2,f16c"), gnu::flatten]] void pointwise_run_avx2(char** data,
                                                                    const int64_t* strides,
@@ -69,8 +69,8 @@ template <typename Formula, typename... Tensors>
 void pointwise_cpu(const at::Tensor& out, Formula formula, const Tensors&... inputs) {
   const at::ScalarType dtype = out.scalar_type();
   if (((inputs.scalar_type() != dtype) || ...)) {
-    // Mixed dtypes are rare, so they pay for copies. Widening keeps a 0-dim float32 input whole
-    // beside a half-precision one.
+    // Mixed dtypes are rare, so simply copy the inputs to one dtype. Use at least float32, so that
+    // a 0-dim float32 input is not rounded when the other input is half precision.
     const at::ScalarType wide = at::toOpMathType(dtype);
     const at::Tensor result = wide == dtype ? out : at::empty_like(out, wide);
     pointwise_cpu(result, formula, inputs.to(wide)...);

@@ -2,7 +2,7 @@
 // The output of a pointwise operator: its dtype, device, sizes and strides, by PyTorch's rules.
 //
 // Under torch.compile and torch.export the sizes here are symbols. sizes(), numel() and a cast to
-// int64_t all demand a number, so this file uses only their sym_ forms.
+// int64_t all need concrete numbers, so this file uses only the sym_ versions.
 
 #pragma once
 
@@ -18,7 +18,7 @@
 
 namespace extension_aten {
 
-// Type promotion. A 0-dim tensor has a say only when all the inputs are 0-dim.
+// Type promotion. A 0-dim tensor affects the result's dtype only when all the inputs are 0-dim.
 inline at::ScalarType result_dtype(const char* op, at::TensorList inputs) {
   const bool all_scalars =
       std::all_of(inputs.begin(), inputs.end(), [](const at::Tensor& x) { return x.dim() == 0; });
@@ -33,7 +33,7 @@ inline at::ScalarType result_dtype(const char* op, at::TensorList inputs) {
   return *result;
 }
 
-// The inputs share one device, but a 0-dim CPU tensor goes with any.
+// The inputs must be on one device, except that a 0-dim CPU tensor is allowed with any device.
 inline at::Device result_device(const char* op, at::TensorList inputs) {
   std::optional<at::Device> result;
   for (const at::Tensor& x : inputs) {
@@ -46,8 +46,8 @@ inline at::Device result_device(const char* op, at::TensorList inputs) {
 }
 
 // [broadcast]
-// Branching on a symbol makes the graph depend on the answer. For a size that comes from data,
-// and so has no answer yet, this says false.
+// Whether `size` is 1. Branching on a symbolic size specialises the graph on the result. For a
+// data-dependent size, whose value is not known yet, this returns false.
 inline bool is_one(const c10::SymInt& size) {
   return TORCH_GUARD_OR_FALSE(size.sym_eq(1));
 }
@@ -71,8 +71,8 @@ inline at::SymDimVector broadcast_sizes(const char* op, at::TensorList inputs) {
 }
 // [/broadcast]
 
-// Should dimension i, counted from the right, step through memory faster than dimension j?
-// The first input that really steps along both decides. There may be none.
+// Whether dimension i should get a smaller stride than dimension j, counting both from the right.
+// The first input that is not broadcast along either decides. If none decides, returns nullopt.
 inline std::optional<bool> steps_faster(at::TensorList inputs, int64_t i, int64_t j) {
   for (const at::Tensor& x : inputs) {
     const auto steps_along = [&](int64_t d) {
@@ -86,7 +86,7 @@ inline std::optional<bool> steps_faster(at::TensorList inputs, int64_t i, int64_
   return std::nullopt;
 }
 
-// Dense strides in the inputs' memory order, so that transposed or channels_last stays so.
+// Dense strides in the inputs' memory order, so the output stays transposed or channels_last.
 inline at::SymDimVector dense_strides(c10::SymIntArrayRef sizes, at::TensorList inputs) {
   at::DimVector order(sizes.size());  // dimensions counted from the right, fastest first
   std::iota(order.begin(), order.end(), 0);
@@ -110,7 +110,7 @@ inline at::SymDimVector dense_strides(c10::SymIntArrayRef sizes, at::TensorList 
 }
 
 // [empty]
-// Checks the inputs and allocates the output. On the meta device, that is a whole kernel.
+// Checks the inputs and allocates the output. A Meta kernel needs to do nothing more.
 inline at::Tensor empty_pointwise(const char* op, at::TensorList inputs) {
   const at::ScalarType dtype = result_dtype(op, inputs);
   const at::TensorOptions options = at::device(result_device(op, inputs)).dtype(dtype);

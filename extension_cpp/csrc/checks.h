@@ -1,5 +1,5 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
-// Argument checks. _checks.py gives the fake kernels the same ones, in the same words.
+// Argument checks. _checks.py has the same checks and messages for the fake kernels.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>
@@ -13,7 +13,7 @@ namespace extension_cpp {
 
 using torch::stable::Tensor;
 
-// `cold` marks what only an error needs, so that the compiler spends little time on it.
+// `cold` marks functions that only run on an error, so the compiler spends little time on them.
 [[gnu::cold]] inline std::string shape_text(torch::headeronly::IntHeaderOnlyArrayRef shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
@@ -54,7 +54,7 @@ using torch::stable::Tensor;
                            ", but got " + actual);
 }
 
-// The dispatcher lets None through as a tensor that is not defined.
+// The dispatcher passes None to the kernel as an undefined tensor.
 inline void check_tensor(const char* op, const char* argument, const Tensor& t) {
   if (!t.defined()) fail(op, argument, "type Tensor", "None");
 }
@@ -93,7 +93,7 @@ inline void check_like(const char* op, const char* argument, const Tensor& t, co
   check_shape(op, argument, t, like.sizes());
 }
 
-// The values of indices are left to the kernel: on a GPU, reading them here would wait for it.
+// The kernel must check the indices' values: reading them here would synchronise with the GPU.
 inline void check_indices(const char* op, const char* argument, const Tensor& t,
                           const Tensor& like) {
   check_tensor(op, argument, t);

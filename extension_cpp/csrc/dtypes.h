@@ -1,5 +1,5 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
-// The four dtypes that every kernel serves, and the type that each is computed in.
+// The four dtypes that every kernel supports, and the type that each is computed in.
 #pragma once
 
 #include <torch/headeronly/core/Dispatch.h>

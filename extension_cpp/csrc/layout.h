@@ -1,5 +1,5 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
-// Questions about strides, and the copy that a kernel needs when the answer is no.
+// Helpers that inspect a tensor's strides, and copy it if a kernel needs another memory layout.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -9,7 +9,7 @@ namespace extension_cpp {
 
 using torch::stable::Tensor;
 
-// How many elements in a row, from its first, the tensor covers without a gap.
+// How many consecutive elements of memory `t` covers without a gap, starting at its first element.
 inline int64_t gapless_run(const Tensor& t) {
   const auto sizes = t.sizes(), strides = t.strides();
   int64_t run = 1;
@@ -27,7 +27,7 @@ inline bool is_dense(const Tensor& t) {
   return gapless_run(t) == t.numel();
 }
 
-// For tensors of one shape. The stride of a dimension of size 1 means nothing.
+// Whether two tensors of the same shape have the same strides, ignoring dimensions of size 1.
 inline bool same_layout(const Tensor& a, const Tensor& b) {
   const auto sizes = a.sizes(), a_strides = a.strides(), b_strides = b.strides();
   for (size_t d = 0; d < sizes.size(); ++d) {
@@ -37,7 +37,7 @@ inline bool same_layout(const Tensor& a, const Tensor& b) {
 }
 
 // [laid_out_like]
-// `t` itself if its elements are in the same order as those of `dense`, or else such a copy.
+// Returns `t` if it has the same memory layout as `dense`, or else a copy of `t` with that layout.
 inline Tensor laid_out_like(const Tensor& t, const Tensor& dense) {
   if (same_layout(t, dense)) return t;
   Tensor copy = torch::stable::empty_like(dense);
@@ -45,7 +45,7 @@ inline Tensor laid_out_like(const Tensor& t, const Tensor& dense) {
 }
 // [/laid_out_like]
 
-// `t` itself if it is contiguous and has this dtype, or else such a copy.
+// Returns `t` if it is contiguous and has this dtype, or else a contiguous copy with this dtype.
 inline Tensor contiguous_as(const Tensor& t, torch::headeronly::ScalarType dtype) {
   if (t.is_contiguous() && t.scalar_type() == dtype) return t;
   Tensor copy = torch::stable::new_empty(t, t.sizes(), dtype);

@@ -14,7 +14,7 @@ CSRC = Path(__file__).resolve().parents[1] / "csrc"
 
 def cuda_operators():
     """Return, for each .cu file, the names of the operators that it registers."""
-    # The source is asked and not the dispatcher, since a build without nvcc registers no CUDA.
+    # Parse the sources. The dispatcher cannot tell: a build without nvcc registers no CUDA kernel.
     found = {}
     for path in sorted(CSRC.rglob("*.cu")):
         code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", path.read_text("utf-8", "replace"))
@@ -23,9 +23,9 @@ def cuda_operators():
 
 
 def changed_since_build(device):
-    """Return the files in csrc/ that the library for "cpu" or "cuda" has in another version."""
+    """Return the files in csrc/ that changed since the "cpu" or "cuda" library was built."""
     if (built := extension_cpp.build_info().get("sources")) is None:
-        return []  # setup.py is an older one, which records none
+        return []  # an older setup.py built the library, and recorded no source hashes
     compiled = CSRC.glob("cpu/*.cpp" if device == "cpu" else "cuda/*.cu")
     names = {*built, *(path.relative_to(CSRC).as_posix() for path in compiled)}
     other = "cuda/" if device == "cpu" else "cpu/"
@@ -38,9 +38,9 @@ def changed_since_build(device):
 
 
 def _facts(reporter, kind):
-    """The values that the tests which passed have recorded under this name."""
+    """Return the values that passing tests recorded in `user_properties` under the name `kind`."""
     passed = {report.nodeid for report in reporter.stats.get("passed", [])}
-    # Only the report of a test's teardown has what its fixtures recorded at their end.
+    # Read the teardown reports: only they include what fixtures recorded during teardown.
     reports = [report for report in reporter.stats.get("", []) if report.nodeid in passed]
     return {tuple(value) for r in reports for name, value in r.user_properties if name == kind}
 
@@ -62,7 +62,7 @@ def pytest_terminal_summary(terminalreporter):
         states.append(f"compiled for {', '.join(info['architectures'])}")
 
     files = cuda_operators()
-    # A file that registers nothing serves others, so it counts as run if any of them did.
+    # A .cu file that registers no operator is a helper, so it counts as run if any operator ran.
     missed = [p.name for p, names in files.items() if not (names or operators) & operators]
     # The workflow publishes only if this line says "none".
     terminalreporter.write_line(f"Not run by any test that passed: {', '.join(missed) or 'none'}")

@@ -31,7 +31,7 @@ def each_device(op):
             _note(request, [op.name()] if is_kernel_test else [], place)
             return
         emulator = pytest.importorskip("opwright.emulator", reason=NEEDS_OPWRIGHT)
-        # With so few blocks, even a small input takes a kernel round its grid-stride loop.
+        # Limit the grid to 5 blocks, so that even a small input repeats the grid-stride loop.
         flags = ["-DEXTENSION_CPP_MAX_BLOCKS=5"]
         with emulator.emulate(CSRC, flags=flags, namespaces=[NAMESPACE]) as calls:
             yield "cpu"
@@ -70,7 +70,7 @@ def _note(request, names, place):
 
 
 def _check_build(place):
-    """A test of an old library says nothing about the sources. The emulator compiles them anew."""
+    """Fail if the sources changed since the build. The emulator is exempt: it recompiles them."""
     if place != "emulated" and (changed := changed_since_build(place)):
         pytest.fail(
             f"{', '.join(changed)} changed after the last install, so this would test the old "
@@ -81,7 +81,7 @@ def _check_build(place):
 
 def _places(op):
     if not any(op.name().partition("::")[2] in names for names in cuda_operators().values()):
-        return ["cpu"]  # if it has no kernel there either, its tests fail and say so
+        return ["cpu"]  # if `op` has no CPU kernel either, its tests fail and say so
 
     with warnings.catch_warnings(record=True, action="always") as said:
         runs = extension_cpp.kernel_device() == "cuda"
@@ -96,6 +96,6 @@ def _places(op):
 
 
 def _on_gpu(sample):
-    if callable(sample):  # `wraps` keeps the parameters, which the audit reads
+    if callable(sample):  # `wraps` keeps the signature, which the audit reads
         return functools.wraps(sample)(lambda **sizes: _on_gpu(sample(**sizes)))
     return tree_map_only(torch.Tensor, torch.Tensor.cuda, sample)

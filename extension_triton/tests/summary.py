@@ -1,5 +1,5 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Chooses where the Triton kernels run, and ends pytest's report with where they did."""
+"""Chooses where the Triton kernels run, and adds where they ran to the end of pytest's report."""
 
 import contextlib
 import dis
@@ -19,8 +19,8 @@ import torch
 if not (_PACKAGE := importlib.util.find_spec("extension_triton")):
     raise ModuleNotFoundError('extension_triton is not installed. Run `pip install -e ".[test]"`.')
 
-# Triton reads the variable when it is imported, and importing the package would import Triton.
-# Set the variable yourself to interpret beside a GPU.
+# Triton reads TRITON_INTERPRET at import, and our package imports Triton, so run _gpu.py by path.
+# Set the variable yourself to use the interpreter on a machine with a GPU.
 _GPU = Path(_PACKAGE.origin).with_name("_gpu.py")
 UNUSABLE_GPU = torch.cuda.is_available() and runpy.run_path(str(_GPU))["lacks_kernels"]()
 if UNUSABLE_GPU or not torch.cuda.is_available():
@@ -42,7 +42,7 @@ def note_launches(request):
         @functools.wraps(run)
         def launch(kernel, /, *args, **kwargs):
             result = run(kernel, *args, **kwargs)
-            if not kwargs.get("warmup"):  # which only compiles
+            if not kwargs.get("warmup"):  # a warmup call only compiles
                 launched.add((_name(kernel.fn), place))
             return result
 
@@ -60,7 +60,7 @@ def _name(function):
 
 
 def _names_used(function):
-    """The names by which a function can reach another. `tl.sigmoid` is not our `sigmoid`."""
+    """Yield the names of what `function` may call. `tl.sigmoid` does not count as `sigmoid`."""
     for one, following in itertools.pairwise(dis.get_instructions(function)):
         if one.opname == "LOAD_GLOBAL":
             yield one.argval
@@ -70,7 +70,7 @@ def _names_used(function):
 
 
 def _kernels():
-    """The package's Triton functions, but for those that are only a part of another."""
+    """Return the names of the package's Triton functions, except helpers that others call."""
     from triton.runtime import KernelInterface
 
     importlib.import_module("extension_triton")
@@ -87,9 +87,9 @@ def _kernels():
 
 
 def _facts(reporter, kind):
-    """The values that the tests which passed have recorded under this name."""
+    """Return the values that passing tests recorded in `user_properties` under the name `kind`."""
     passed = {report.nodeid for report in reporter.stats.get("passed", [])}
-    # Only the report of a test's teardown has what its fixtures recorded at their end.
+    # Read the teardown reports: only they include what fixtures recorded during teardown.
     reports = [report for report in reporter.stats.get("", []) if report.nodeid in passed]
     return {tuple(value) for r in reports for name, value in r.user_properties if name == kind}
 

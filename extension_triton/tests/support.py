@@ -41,8 +41,8 @@ def each_device(op):
 def audit(op, samples, reference=None, **options):
     """Return a test that runs `opwright.audit` on `op`, and one for each of the TARGETS.
 
-    Those compile the forward and backward kernels, which needs no GPU. The interpreter accepts code
-    that the compiler refuses, so a kernel that has only been interpreted may not work on a GPU.
+    The TARGETS tests compile the forward and backward kernels, which needs no GPU. The interpreter
+    accepts code that the compiler rejects, so a kernel that was only interpreted may fail on a GPU.
     Each sample is a tuple of arguments on the CPU, or a function that makes one for given sizes.
     """
     samples = [samples] if callable(samples) else list(samples)
@@ -68,6 +68,6 @@ def audit(op, samples, reference=None, **options):
 
 
 def _on_gpu(sample):
-    if callable(sample):  # `wraps` keeps the parameters, which the audit reads
+    if callable(sample):  # `wraps` keeps the signature, which the audit reads
         return functools.wraps(sample)(lambda **sizes: _on_gpu(sample(**sizes)))
     return tree_map_only(torch.Tensor, torch.Tensor.cuda, sample)

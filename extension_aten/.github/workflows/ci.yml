@@ -7,11 +7,11 @@ permissions:
   contents: read
 
 env:
-  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+ and a repository's URL.
+  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+<repository URL>.
   OPWRIGHT_SOURCE: ""
 
 jobs:
-  # Only the sources: a wheel would work with one torch, but pip would install it beside any.
+  # Build only an sdist: a wheel would need one torch release, but pip would install it with any.
   dist:
     runs-on: ubuntu-latest
     steps:

@@ -1,8 +1,8 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Two things that `torch.sin` has and an object under `torch.ops` lacks, and C++ cannot give it.
+"""Gives `torch.ops` operators two features of built-ins like `torch.sin`, which C++ cannot add.
 
-It can be pickled. And it does not take a tensor that needs a derivative in the place of a `float`:
-PyTorch would pass on its value before any C++ of ours runs, and so drop the derivative.
+The operator can be pickled. And a `float` argument rejects a tensor that needs a derivative:
+PyTorch would convert the tensor to a number before our C++ runs, and so drop the derivative.
 """
 
 from collections.abc import Iterable
@@ -14,13 +14,14 @@ from torch.autograd.forward_ad import unpack_dual
 
 
 def improve(values: Iterable[object]) -> None:
-    """Do so for each operator among `values`. They stay the very objects under `torch.ops`."""
+    """Add both features to each operator in `values`, by modifying its `torch.ops` object."""
     for value in values:
         packet: Any = value.overloadpacket if isinstance(value, OpOverload) else value
         if not isinstance(packet, OpOverloadPacket):
             continue
         overloads = [getattr(packet, name) for name in packet.overloads()]
-        # A call of the packet may mean any overload, so it checks what is a float in all of them.
+        # A packet (`torch.ops.ns.name`) may call any of its overloads, so it checks only the
+        # arguments that are floats in all of them.
         shared = set.intersection(*map(_floats, overloads))
         op: Any
         for op in (packet, *overloads):
@@ -55,7 +56,7 @@ def _subclass(base: Any) -> type:
         return base.__call__(op, *args, **kwargs)
 
     def reduce(op: Any) -> tuple[Any, ...]:
-        return _find, (str(op),)  # loading imports this package, which loads the library
+        return _find, (str(op),)  # unpickling imports this package, which loads the library
 
     return type(base.__name__, (base,), {"__call__": call, "__reduce__": reduce})
 

@@ -1,8 +1,8 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
 """Makes `torch.compile` notice when this package has been edited, rebuilt or upgraded.
 
-The compiler keeps its work on disk, under a key that names each operator but knows nothing of its
-backward, its fake kernel or its other rules. It would go on using the old ones.
+`torch.compile` caches compiled code on disk. The cache key has each operator's name, but not its
+backward, fake kernel or other rules. So after you change those, it would keep using the old ones.
 """
 
 import hashlib
@@ -21,8 +21,8 @@ def add_package_to_key() -> None:
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     ours = digest.hexdigest()[:16]
 
-    # A property, because an assigned value would hold for this thread alone, and only until the
-    # program set a tag of its own. Another package from a template may have made one already.
+    # Install a property: an assigned tag would apply to this thread only, and only until the
+    # program set its own tag. Another package made from a template may have installed one already.
     settings: Any = type(torch.compiler.config)
     earlier = vars(settings).get("cache_key_tag")
 

@@ -26,7 +26,8 @@ def load() -> None:
         raise ImportError(f"extension_aten is not built: {path} is missing. {HOW_TO_REBUILD}")
 
     # [version]
-    # Read the stamp from the file: under another torch, loading it may fail, or crash later.
+    # Read the torch version from the file's bytes, before loading the library. Under another torch
+    # release, loading may fail, or crash later.
     stamp = re.search(rb"built with torch ([^\0]+)\0", path.read_bytes())
     built = stamp[1].decode() if stamp else "(unknown)"
     # The CPU and CUDA builds of one release differ only after the "+", and share an ABI.

@@ -7,13 +7,13 @@ permissions:
   contents: read
 
 env:
-  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+ and a repository's URL.
+  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+<repository URL>.
   OPWRIGHT_SOURCE: ""
 
 jobs:
   wheel:
     runs-on: ubuntu-latest
-    container: python:3.11-bookworm # Debian 12. A newer system makes a wheel for fewer users.
+    container: python:3.11-bookworm # Debian 12. A wheel built on a newer OS runs on fewer systems.
     env:
       USE_CUDA: "1"
       CUDA_HOME: /usr/local/lib/python3.11/site-packages/nvidia/cu13
@@ -38,8 +38,8 @@ jobs:
           name: dist
           path: dist
 
-  # The same file, on the oldest and the newest torch. A test fails if the CUDA kernels do not load,
-  # as they will not once torch moves to another major version of CUDA.
+  # Test that one wheel on the oldest and the newest torch. A test fails if the CUDA kernels do not
+  # load, which will happen once torch moves to another major version of CUDA.
   test:
     needs: wheel
     runs-on: ubuntu-latest

@@ -1,10 +1,11 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
-// Allocates a large result so that glibc can use its memory again for the next one.
+// Allocates a large output in a way that lets glibc's malloc reuse the memory on the next call.
 //
-// To align a large block, glibc cuts a few bytes off each end. It keeps such scraps in a cache if
-// that has room, and then they do not merge with the block when it is freed. The block alone is
-// too small to be aligned again, so the next call gets fresh memory, and a page fault for each 4 kB
-// of it. The stable ABI's handles are small allocations, and so leave room in that very cache.
+// To align a large block, glibc trims a few bytes off each end. If its cache of small chunks has
+// room, these scraps go there, and do not merge with the block when the block is freed. Without
+// them the block is too small for the next aligned request, so the next call gets fresh memory and
+// a page fault for every 4 kB. The stable ABI's handles are small allocations that take chunks from
+// this cache, and so leave room in it. We therefore fill the cache just before allocating.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -16,8 +17,8 @@
 
 namespace extension_cpp {
 
-// Whether PyTorch fills new tensors with NaN, as it does in deterministic mode. The stable ABI
-// cannot ask, so look at a small one. If that holds NaN by chance, the only cost is some speed.
+// Whether PyTorch fills new tensors with NaN, as in deterministic mode. The stable ABI cannot read
+// that setting, so inspect a small new tensor. If it holds NaN by chance, we only lose some speed.
 inline bool fills_new_tensors(const torch::stable::Tensor& like) {
   const auto probe = torch::stable::new_empty(like, {4}, torch::headeronly::ScalarType::Float);
   const float* values = probe.const_data_ptr<float>();
@@ -33,7 +34,7 @@ inline torch::stable::Tensor new_contiguous(const torch::stable::Tensor& like) {
     int32_t dtype;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
 
-    // Fill the cache, which has seven places for each size that a scrap can have.
+    // Fill glibc's cache, which holds seven chunks of each size that a scrap can have.
     for (size_t bytes = 24; bytes <= 88; bytes += 16) {
       void* volatile blocks[7];
       for (auto& block : blocks) block = std::malloc(bytes);

@@ -1,8 +1,8 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
 // Vector types, and moving them to and from memory: `widen` loads, `narrow` rounds and stores.
 //
-// Vectors are passed by reference. By value they travel in different registers with and without
-// AVX, which would break a debug build, where nothing is inlined.
+// Vectors are passed by reference. Code with AVX and code without it use different registers to
+// pass a vector by value, which would break a debug build, where nothing is inlined.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +35,7 @@ void narrow(const V& v, T* p) {
   }
 }
 
-// Adds the lanes as a tree.
+// Sums the lanes (the elements) of a vector pairwise.
 template <typename V>
 double add_lanes(const V& v) {
   constexpr int width = sizeof v / sizeof v[0];
@@ -48,7 +48,7 @@ double add_lanes(const V& v) {
 #if defined(__x86_64__)
 #define EXTENSION_CPP_AVX2 __attribute__((target("avx2,f16c")))
 
-// The instructions are spelled out because <immintrin.h> adds a fifth to every file's build.
+// The code below uses inline assembly, because <immintrin.h> adds 20% to each file's compile time.
 using Float8 = Vector<float, 32>::Type;
 using Bits8 = Vector<uint32_t, 32>::Type;
 using Packed8 = Vector<uint16_t, 16>::Type;
@@ -80,7 +80,7 @@ EXTENSION_CPP_AVX2 inline void widen(const BFloat16* p, Float8& v) {
 
 EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, BFloat16* p) {
   const Bits8 bits = (Bits8)v;
-  // Round to nearest, ties to even. That could carry a NaN into infinity, so set all its bits.
+  // Round to nearest, ties to even. That could turn a NaN into infinity, so set all bits of a NaN.
   Bits8 rounded = (bits + 0x7fff + ((bits >> 16) & 1)) | (Bits8)(v != v);
   // Gather the upper two bytes of every lane: within each half of the vector, then across the two.
   const Bits8 upper_bytes = {0x07060302, 0x0f0e0b0a, 0, 0, 0x07060302, 0x0f0e0b0a, 0, 0};

@@ -10,7 +10,7 @@
 namespace extension_cpp {
 
 // [loop]
-// out = f(a, b), element by element. The three have one shape and dtype, and `out` is dense.
+// out = f(a, b), element by element. All three have the same shape and dtype, and `out` is dense.
 template <typename T, typename F>
 void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
   // When all three are laid out alike, their memory can be walked as flat arrays.
@@ -18,7 +18,7 @@ void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
   const T *a_data = a_flat.const_data_ptr<T>(), *b_data = b_flat.const_data_ptr<T>();
   T* out_data = out.mutable_data_ptr<T>();
 
-  // PyTorch's own threads, so torch.set_num_threads applies. Small inputs stay on this thread.
+  // Use PyTorch's threads, so torch.set_num_threads applies. Small inputs stay on this thread.
   constexpr int64_t grain = 32768;
   torch::stable::parallel_for(0, out.numel(), grain, [&](int64_t begin, int64_t end) {
     const T *x = a_data + begin, *y = b_data + begin;

@@ -33,7 +33,7 @@ struct Scalar {
   }
 };
 
-// Loads and stores a vector of Acc<T>. On these compiler types + - * work, also with a scalar.
+// Loads and stores a vector of Acc<T>. + - * work on two vectors, or on a vector and a scalar.
 template <int Bytes>
 struct Simd {
   template <typename T>
@@ -74,7 +74,7 @@ void prefetch(const T* p, int64_t i) {
 
 // [sum]
 // The sum of `term(lanes, i)` over [0, n). Four accumulators hide the latency of an addition.
-// They are emptied into a double every 2048 elements, so the error does not grow with n.
+// They are added into a double every 2048 elements, so the error does not grow with n.
 template <typename T, typename S, typename Term>
 double sum(S simd, int64_t n, Term term) {
   constexpr int width = S::template kWidth<T>;
@@ -100,8 +100,8 @@ double sum(S simd, int64_t n, Term term) {
 // [vectorized]
 #ifdef EXTENSION_CPP_AVX2
 // The kernel and all that it calls must be inlined here, where AVX2 is allowed. `flatten` makes g++
-// do that. Clang does it anyway for whatever is small or has one caller; its `flatten` goes only
-// one call deep, and leaves a second caller behind that stops the rest.
+// do that. Clang already inlines functions that are small or have one caller. Its `flatten` inlines
+// only one level, which gives the deeper functions a second caller and stops their inlining.
 template <typename Kernel>
 #ifndef __clang__
 [[gnu::flatten]]

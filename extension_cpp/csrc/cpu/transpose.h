@@ -39,7 +39,7 @@ V interleave(V a, V b, std::integer_sequence<int, I...>) {
   return shuffle<(First + I / 2 + I % 2 * kLanes<V>)...>(a, b);
 }
 
-// Transposes a square whose side is 16 bytes, in registers. It moves bits, whatever they mean.
+// Transposes a square tile, 16 bytes a side, in registers. It only moves bits, so any dtype works.
 template <typename T>
 void transpose_square(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t,
@@ -59,7 +59,7 @@ void transpose_square(const T* from, int64_t from_stride, T* to, int64_t to_stri
 }
 
 // to[row * n + column] = from[column * stride + row]. It takes one cache line's worth of columns
-// at a time, so that each line of `to` is finished at once.
+// at a time, so that each cache line of `to` is written in one go.
 template <typename T>
 void transpose(const T* from, int64_t stride, T* to, int64_t rows, int64_t n) {
   constexpr int64_t side = 16 / sizeof(T), line = 64 / sizeof(T);
@@ -102,7 +102,7 @@ void untranspose(const T* from, Transposed layout, T* to, Then then) {
   });
 }
 
-// `contiguous_as(t, t.scalar_type())`, but faster if `t` is transposed. T is its C++ type.
+// `contiguous_as(t, t.scalar_type())`, but faster if `t` is transposed. T is its element type.
 template <typename T>
 Tensor contiguous_rows(const Tensor& t) {
   const std::optional<Transposed> layout = as_transposed(t);

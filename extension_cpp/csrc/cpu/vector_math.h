@@ -1,5 +1,5 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
-// What the compilers' vector types lack: a maximum, moving lanes about, and exp.
+// Operations that the compilers' vector types lack: maximum, shuffles, and exp.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +16,11 @@ template <typename V>
 using Lane = std::decay_t<decltype(V{}[0])>;
 template <typename V>
 constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);
-// Integers with the width and the number of V's lanes. A comparison gives these: -1 for true.
+// The result of comparing two Vs: a vector of integers with V's lane size and count. True is -1.
 template <typename V>
 using Mask = decltype(V{} < V{});
 
-// In both of these, `b` wins where either is NaN.
+// Lane-wise minimum and maximum. Both return the lane of `b` where either lane is NaN.
 template <typename V>
 V smaller(V a, V b) {
   return a < b ? a : b;
@@ -30,7 +30,7 @@ V larger(V a, V b) {
   return a > b ? a : b;
 }
 
-// The lanes I... of `a` and `b`, which are numbered as if they were one long vector.
+// Selects lanes I... from `a` and `b`, numbering the lanes as if `a` and `b` were one long vector.
 template <int... I, typename V>
 V shuffle(V a, V b) {
 #ifdef __clang__
@@ -46,8 +46,8 @@ V swap_lanes(V v, std::integer_sequence<int, I...>) {
   return shuffle<(I ^ Distance)...>(v, v);
 }
 
-// Gives each lane the combination of all those that are a multiple of `period` from it. The
-// period is a power of two. With 1, every lane gets the combination of the whole vector.
+// Reduces with `combine`: each lane gets the reduction of all lanes a multiple of `period` away.
+// `period` is a power of two. If it is 1, every lane gets the reduction of the whole vector.
 template <typename V, typename Combine, int Distance = kLanes<V> / 2>
 V fold_lanes(V v, int64_t period, Combine combine) {
   if constexpr (Distance > 0) {
@@ -65,8 +65,8 @@ void multiply_add_in_place(V& a, const B& b, const C& c) {
 #ifdef EXTENSION_CPP_AVX2
 template <typename B, typename C>
 EXTENSION_CPP_AVX2 void multiply_add_in_place(Float8& a, const B& b, const C& c) {
-  // Subtracting a vector of zeros copies a number to every lane. Outside this function, where AVX2
-  // is not yet allowed, g++ would do that lane by lane.
+  // Subtracting a vector of zeros broadcasts a scalar to every lane. Do it here: in the caller,
+  // where AVX2 is not yet enabled, g++ would broadcast one lane at a time.
   asm("vfmadd213ps %2, %1, %0" : "+x"(a) : "x"(b - Float8{}), "x"(c - Float8{}));
 }
 #endif
@@ -78,8 +78,8 @@ V multiply_add(V a, B b, C c) {
   return a;
 }
 
-// The terms K to Last of the Taylor series of exp(r), divided by r^K. They are taken in pairs,
-// which do not wait for each other.
+// Sums terms K to Last of the Taylor series of exp(r), divided by r^K. The terms are evaluated in
+// independent pairs, so that the CPU can overlap them.
 template <int K, int Last, typename V>
 V exp_series(V r, double factorial) {
   const V pair = multiply_add(r, Lane<V>(1 / (factorial * (K + 1))), Lane<V>(1 / factorial));
@@ -98,7 +98,8 @@ V exp_nonpositive(V x) {
   constexpr int fraction_bits = std::numeric_limits<A>::digits - 1;
   constexpr int bias = std::numeric_limits<A>::max_exponent - 1;
   constexpr double ln2 = 0.693147180559945309;
-  // A sum this large has no fraction, so it rounds x / ln 2 and holds n + bias in its lowest bits.
+  // Adding `large` leaves no bits for a fraction, so it rounds x / ln 2 to the integer n. The
+  // lowest bits of the sum then hold n + bias.
   constexpr A large = A(3ll << (fraction_bits - 1)) + bias;
   const V rounded = multiply_add(x, A(1 / ln2), large), n = rounded - large;
   // ln 2 in two parts. The first has so few bits that its product with n is exact.

@@ -12,11 +12,11 @@ namespace extension_cpp {
 // No __restrict__ here: `out` may be one of the inputs.
 template <typename T, int N, typename F>
 __global__ void elementwise_kernel(const T* a, const T* b, T* out, int64_t n, F f) {
-  // Widen before multiplying: these built-in variables have 32 bits.
+  // Cast to int64_t before multiplying: these built-in variables have 32 bits.
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * blockDim.x;
 
-  // Whole packs. Neighbouring threads take neighbouring ones, so their loads coalesce.
+  // Whole packs of N elements. Neighbouring threads take neighbouring packs, so loads coalesce.
   for (int64_t i = thread * N; i + N <= n; i += threads * N) {
     const auto x = load<N>(a + i), y = load<N>(b + i);
     Pack<T, N> z;
@@ -32,7 +32,7 @@ __global__ void elementwise_kernel(const T* a, const T* b, T* out, int64_t n, F 
 // [/kernel]
 
 // [launcher]
-// out = f(a, b), element by element. The three have one shape and dtype, and `out` is dense.
+// out = f(a, b), element by element. All three have the same shape and dtype, and `out` is dense.
 template <typename T, typename F>
 void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
   const int64_t n = out.numel();

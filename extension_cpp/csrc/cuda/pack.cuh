@@ -1,5 +1,5 @@
 // Support file: `opwright update` replaces it, unless you have edited it.
-// 16-byte loads and stores, and the sizes of a launch.
+// 16-byte loads and stores, and the number of blocks to launch.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 template <typename T>
 constexpr int kPackSize = 16 / sizeof(T);
 
-// Both go through a reference, since that is where Clang's sanitizer checks the alignment.
+// `load` and `store` bind a reference, because that is where Clang's sanitizer checks alignment.
 template <int N, typename T>
 __device__ Pack<T, N> load(const T* p) {
   const auto& memory = *reinterpret_cast<const Pack<T, N>*>(p);

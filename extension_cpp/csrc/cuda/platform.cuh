@@ -11,7 +11,7 @@
 
 namespace extension_cpp {
 
-// The largest grid that is launched. Kernels stride over whatever is left. Tests make it smaller.
+// The most blocks in a launch. Grid-stride loops cover any remaining work. Tests lower this limit.
 #ifndef EXTENSION_CPP_MAX_BLOCKS
 #define EXTENSION_CPP_MAX_BLOCKS (1 << 20)
 #endif
@@ -21,8 +21,8 @@ constexpr int64_t kMaxBlocks = EXTENSION_CPP_MAX_BLOCKS;
 // Makes a tensor's GPU the current one until the end of the scope.
 using torch::stable::accelerator::DeviceGuard;
 
-// The stream on which PyTorch is queueing work. A kernel on any other would race with its
-// neighbours, and would be left out of a CUDA graph.
+// The stream on which PyTorch is queueing work. A kernel on any other stream would race with the
+// operators before and after it, and would be left out of a CUDA graph.
 inline cudaStream_t current_stream(const torch::stable::Tensor& t) {
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream));
@@ -37,7 +37,8 @@ template <typename... Parameters, typename... Arguments>
 std::enable_if_t<sizeof...(Parameters) == sizeof...(Arguments)> launch(
     void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
     Arguments... arguments) {
-  if (shared_bytes > 32 * 1024) {  // with its fixed arrays it may pass 48 KB, which needs consent
+  // A kernel must opt in to over 48 KB of shared memory, and its static arrays count towards that.
+  if (shared_bytes > 32 * 1024) {
     STD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         static_cast<int>(shared_bytes)));
   }

@@ -9,7 +9,7 @@ namespace extension_cpp {
 constexpr int kWarp = 32;
 
 // [reduce]
-// Every lane gets the sum, in five exchanges between registers.
+// Sums across a warp in five register shuffles. Every lane (thread of the warp) gets the sum.
 template <typename A>
 __device__ A warp_sum(A value) {
 #pragma unroll
@@ -19,11 +19,11 @@ __device__ A warp_sum(A value) {
   return value;
 }
 
-// Each row of a block's threads, which have one threadIdx.y, gets its own sum. All threads must
-// call it, the block must be whole warps, and a row must be whole warps or a power of two.
+// Sums across each row of a block: the threads with the same threadIdx.y. All threads must call it.
+// The block's size must be a multiple of 32, and blockDim.x a multiple of 32 or a power of two.
 template <typename A>
 __device__ A row_sum(A value) {
-  if (blockDim.x <= kWarp) {  // the row lies in one warp, so it waits for no other
+  if (blockDim.x <= kWarp) {  // the row is inside one warp, so no barrier is needed
     for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
       value += __shfl_xor_sync(0xffffffff, value, distance);
     }
@@ -41,7 +41,7 @@ __device__ A row_sum(A value) {
 }
 // [/reduce]
 
-// Every thread of a block that has one dimension gets the sum.
+// Sums across a one-dimensional block. Every thread gets the sum.
 template <typename A>
 __device__ A block_sum(A value) {
   return row_sum(value);

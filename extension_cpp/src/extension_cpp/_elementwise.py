@@ -1,8 +1,8 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
 """The rules that elementwise operators share: broadcasting, promotion, autocast and vmap.
 
-Their kernels take tensors of one shape, dtype and device. These functions bring the arguments
-there with built-in operators, which autograd and the compiler already understand.
+Their kernels need tensors of the same shape, dtype and device. These functions convert the
+arguments with built-in operators, which autograd and the compiler already understand.
 """
 
 from collections.abc import Callable
@@ -15,20 +15,20 @@ from ._checks import check_device, check_floating, fail
 
 
 def alike(a: Tensor, b: Tensor) -> bool:
-    """Whether the kernel can take both as they are. This is on every call's path."""
+    """Whether the kernel can take `a` and `b` without conversion. This runs on every call."""
     if torch.compiler.is_compiling():
-        return False  # comparing symbolic sizes would tie the graph to the answer
+        return False  # comparing symbolic sizes would specialise the graph on the result
     try:
         return a.shape == b.shape and a.dtype is b.dtype and a.device == b.device
     except (AttributeError, RuntimeError, torch.fx.proxy.TraceError):
-        return False  # no dense tensor, which `broadcasting_call` deals with
+        return False  # an argument is not a dense tensor; `broadcasting_call` handles that
 
 
 def broadcast_and_promote(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
     """Return `a` and `b` as the kernel needs them, and the dtype that `a * b` would have."""
     check_floating(op, "a", a)
     check_floating(op, "b", b)
-    # A 0-dim CPU tensor counts as a number, and may meet a tensor on any device.
+    # A 0-dim CPU tensor counts as a number, so it can be combined with a tensor on any device.
     if b.dim() == 0 and b.is_cpu:
         b = b.to(a.device)
     elif a.dim() == 0 and a.is_cpu:
@@ -37,7 +37,7 @@ def broadcast_and_promote(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor
 
     dtype = compute = torch.promote_types(a.dtype, b.dtype)
     if (a.dim() == 0) != (b.dim() == 0) and a.dtype != b.dtype:
-        # Nor does it widen the result. It must not be squeezed into half precision, though.
+        # A 0-dim tensor does not widen the result's dtype, but must not be rounded to half first.
         dtype = b.dtype if a.dim() == 0 else a.dtype
         compute = torch.promote_types(dtype, torch.float32)
 
@@ -49,7 +49,7 @@ def broadcast_and_promote(op: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor
     return a, b, dtype
 
 
-@torch.fx.wrap  # torch.fx.symbolic_trace knows no shapes, so it records this call whole
+@torch.fx.wrap  # torch.fx.symbolic_trace has no shapes, so it records this call as one node
 def broadcasting_call(op: Any, name: str, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     """Call a binary operator with the broadcasting and type promotion of `a * b`."""
     a, b, dtype = broadcast_and_promote(name, a, b)
@@ -58,8 +58,8 @@ def broadcasting_call(op: Any, name: str, a: Tensor, b: Tensor, *rest: Any) -> T
 
 
 def fake_result(a: Tensor) -> Tensor:
-    """`torch.empty_like(a)`, with the very strides that it has for a real tensor. Those of a dense
-    `a` are kept even where they mean nothing (size 0 or 1); a fake `empty_like` tidies them."""
+    """`torch.empty_like(a)` for fake kernels. On a real, dense `a`, `empty_like` keeps even the
+    meaningless strides (size 0 or 1). On a fake one it changes them; this function keeps them."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true as known  # slow import
 
     out = torch.empty_like(a)
@@ -71,7 +71,7 @@ def fake_result(a: Tensor) -> Tensor:
 
 # [autocast]
 def register_promoting_autocast(op: Any) -> None:
-    """Under autocast, widen mixed dtypes. `register_autocast` would pin a single dtype."""
+    """Under autocast, promote mixed dtypes. `register_autocast` would force one fixed dtype."""
 
     def rule(device_type: str) -> Callable[..., Tensor]:
         def promote(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -90,7 +90,7 @@ def register_promoting_autocast(op: Any) -> None:
 
 # [vmap]
 def register_elementwise_vmap(op: Any) -> None:
-    """One call serves the whole batch, once both tensors have the batch dimension in front."""
+    """Register a vmap rule that puts the batch dimension first in both tensors, then calls once."""
 
     def rule(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
         a, b = (

@@ -1,12 +1,12 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Loads the compiled libraries, and explains a kernel that is not there."""
+"""Loads the compiled libraries, and gives a clear error when a kernel is missing."""
 
 import json
 import warnings
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-import torch  # first: the libraries need the ones that torch loads
+import torch  # import first: our libraries need the shared libraries that torch loads
 
 from ._compile_cache import add_package_to_key
 from ._gpu import lacks_kernels
@@ -15,8 +15,8 @@ _FOLDER = Path(__file__).resolve().parent
 
 
 def build_info() -> dict[str, Any]:
-    """Return what built the libraries: `torch`, `compiler`, `debug` and a digest of each of the
-    `sources`, then either `nvcc` and `architectures`, or `no_cuda` with the reason."""
+    """Return the build's record. Its keys are `torch`, `compiler`, `debug`, `sources` (a hash of
+    each file), and either `nvcc` and `architectures`, or `no_cuda` (why CUDA was not built)."""
     try:
         return json.loads((_FOLDER / "_build_info.json").read_text())
     except FileNotFoundError:
@@ -70,7 +70,7 @@ def _load_cuda(info: dict[str, Any]) -> str:
 
 
 def explain_missing_kernels(op: Any) -> None:
-    """Replace the dispatcher's list of backends with the cause, for tensors without a kernel."""
+    """Make a call with no kernel raise an error that says why, instead of listing every backend."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
@@ -84,20 +84,20 @@ def explain_missing_kernels(op: Any) -> None:
             f"{op.name()}: expected dense tensors on a device that has a kernel, but got {found}"
         )
 
-    # This key stands for every backend that has no kernel of its own.
+    # This dispatch key covers every backend that has no kernel of its own.
     torch.library.impl(op.name(), "CompositeExplicitAutograd", refuse)
 
 
 def obey_determinism(op: Any) -> None:
-    """Set the operator's keyword-only argument `deterministic` whenever the user has called
-    `torch.use_deterministic_algorithms(True)`. A kernel on the stable ABI cannot ask that."""
+    """Pass `deterministic=True` (a keyword-only argument) to the operator whenever the user has
+    called `torch.use_deterministic_algorithms(True)`. The stable ABI cannot read that setting."""
 
     def tell(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.are_deterministic_algorithms_enabled():
             kwargs["deterministic"] = True
         return op.redispatch(keyset.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
 
-    # This key comes last before the kernel, so compiled and exported programs pass it too.
+    # BackendSelect is the last key before the kernel, so compiled and exported programs run it too.
     _LIBRARY.impl(op.name(), tell, "BackendSelect", with_keyset=True)
 
 

@@ -7,11 +7,11 @@ permissions:
   contents: read
 
 env:
-  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+ and a repository's URL.
+  # Where pip gets Opwright, which is not on PyPI: a wheel's URL, or git+<repository URL>.
   OPWRIGHT_SOURCE: ""
 
 jobs:
-  # Nothing is compiled, so one wheel serves every system and needs no repair.
+  # Nothing is compiled, so one wheel works on every system and needs no `auditwheel repair`.
   dist:
     runs-on: ubuntu-latest
     steps:
@@ -27,7 +27,7 @@ jobs:
           name: dist
           path: dist
 
-  # This runner has no GPU: the tests interpret the kernels, and compile them for real targets.
+  # This runner has no GPU: the tests interpret the kernels, and compile them for real GPUs.
   test:
     needs: dist
     runs-on: ubuntu-latest

@@ -46,7 +46,7 @@ def check_has_rows(op: str, argument: str, t: Tensor) -> None:
 
 
 def check_number(op: str, argument: str, value: float | None) -> None:
-    # The dispatcher would take a tensor's value, and drop its derivative.
+    # The dispatcher would convert a tensor to a float, and so drop its derivative.
     if isinstance(value, Tensor):
         raise TypeError(message(op, argument, "type float", "Tensor"))
 

@@ -1,8 +1,8 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Rules that `torch.library` lacks. They use private names of PyTorch, and need no other file.
+"""Derivative and in-place rules that `torch.library` lacks. Standalone; uses private PyTorch APIs.
 
 With `torch.library.register_autograd` alone, `torch.func.grad` raises and forward mode gives zeros
-without a warning. The kernels here do what those of built-in operators do: record the derivative
+without a warning. The Autograd kernels here work like PyTorch's own: they record the derivative
 for the transform that is running, then pass the call down to the next transform or to the backend.
 """
 
@@ -19,8 +19,8 @@ from torch import DispatchKey, Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 
-try:  # torch.func needs these. A torch without them gets a warning, and errors in place of zeros.
-    # An autograd.Function that records for one transform only, and the permission to use it.
+try:  # torch.func needs these. If torch lacks them, we warn, and raise rather than return zeros.
+    # An autograd.Function that records for one transform only, and the guard that enables it.
     from torch._functorch.utils import enable_single_level_autograd_function
     from torch.autograd.function import _SingleLevelFunction
 
@@ -32,8 +32,8 @@ try:  # torch.func needs these. A torch without them gets a warning, and errors 
 except (ImportError, AttributeError) as error:
     _MISSING = str(error)
 
-# These only save work. Calls under the guards skip the Autograd key, or the version counter's key
-# too, or are left out of a trace.
+# Optional speed-ups. The first three are guards. Calls under them skip the Autograd dispatch key,
+# skip both Autograd and ADInplaceOrView (the version counter's key), or are left out of a trace.
 _below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", nullcontext)
 _below_version_counter: Any = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)
 _untraced: Any = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
@@ -42,14 +42,14 @@ _unpack_dual: Any = getattr(torch, "_unpack_dual", forward_ad.unpack_dual)
 
 _AUTOGRAD = torch.DispatchKeySet(DispatchKey.AutogradFunctionality)
 _AUTOGRAD = _AUTOGRAD.add(DispatchKey.AutogradOther).add(DispatchKey.AutogradNestedTensor)
-_caller = threading.local()  # what the kernel tells `forward`, which takes the arguments alone
+_caller = threading.local()  # passes state from `kernel` to `forward`, outside the arguments
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 _writers: dict[str, dict[int, str]] = {}  # the arguments that each operator writes to
 
 
 def call(op: Any, *args: Any) -> Any:
-    """Return `op(*args)`, but have the dispatcher skip the Autograd kernel when plain eager code
-    has nothing to differentiate. That kernel is Python, and costs more than a small C++ one."""
+    """Return `op(*args)`, skipping the Autograd kernel in plain eager code that has nothing to
+    differentiate. That kernel is written in Python, and takes longer than a small C++ kernel."""
     if (
         torch.compiler.is_compiling()
         or _MISSING
@@ -73,16 +73,16 @@ def register_derivatives(
 ) -> None:
     """`torch.library.register_autograd`, with forward mode and all of `torch.func`.
 
-    `backward` and `setup_context` are as there, except that the gradient of an unused output is
-    None. `jvp(inputs, tangents)` returns the outputs' tangents; an input without one has None.
-    Without a `jvp`, forward mode raises an error.
+    `backward` and `setup_context` work as in `register_autograd`, except that the gradient of an
+    unused output is None. `jvp(inputs, tangents)` returns the outputs' tangents. `tangents` holds
+    None for each input that has no tangent. Without a `jvp`, forward mode raises an error.
     """
     if not isinstance(op, torch._ops.OpOverload):
         raise TypeError(f"expected an overload, such as torch.ops.my_ops.name.default, got {op!r}")
     name, arguments, results = op.name(), op._schema.arguments, len(op._schema.returns)
     defaults = tuple(a.default_value for a in arguments if not a.kwarg_only)
     keywords = {a.name: a.default_value for a in arguments if a.kwarg_only}
-    # Most operators have no lists, and their calls need not pay for looking into any.
+    # Most operators neither take nor return lists, so their calls can skip the list handling.
     types = " ".join(str(a.type) for a in (*arguments, *op._schema.returns))
     lists = "List" in types or "Any" in types
     no_lists_in, no_lists_out = [None] * len(arguments), [None] * results
@@ -102,12 +102,12 @@ def register_derivatives(
     def forward(ctx: Any, *flat: Any) -> Any:
         ctx.call, _caller.call = _caller.call, None
         below, args, kwargs, ctx.input_lengths, output_lengths, modes = ctx.call
-        if modes:  # `apply` has turned both modes off, but the transforms below this one need them
+        if modes:  # `apply` turned off grad mode and forward mode; the transforms below need them
             with torch.set_grad_enabled(modes[0]), _set_forward_enabled(modes[1]):
                 output = below()
         else:
             output = below()
-        ctx.set_materialize_grads(False)  # a made-up zero times an infinite input would be NaN
+        ctx.set_materialize_grads(False)  # keep None: zeros times an infinite input would be NaN
         if not lists:
             save(ctx, args, kwargs, output)
             ctx.output_lengths = no_lists_out
@@ -124,7 +124,7 @@ def register_derivatives(
         found = _with_lists(backward, ctx, *_regroup(grads, ctx.output_lengths))
         found = found if isinstance(found, tuple) else (found,)
         if keywords and len(found) == len(defaults):
-            # Keyword-only arguments may be left out, unless one of them needs a gradient.
+            # `backward` may omit the keyword-only arguments' gradients, unless one is needed.
             given = len(_spread(found, ctx.input_lengths[: len(found)], f"{name}: the backward"))
             found += () if any(ctx.needs_input_grad[given:]) else (None,) * len(keywords)
         return _spread(found, ctx.input_lengths, f"{name}: the backward")
@@ -176,10 +176,10 @@ def register_derivatives(
 
 
 def register_out_rules(op: Any) -> None:
-    """Give an operator that writes to its arguments the rules of an `out=` function.
+    """Make an operator that writes to its arguments behave like a built-in `out=` function.
 
-    Autograd refuses tensors that need a derivative, and learns of each write. Compiled code writes
-    where eager code does, also through a view, or else compiling raises an error.
+    Autograd rejects tensors that need a derivative, and is told of each write. Compiled code writes
+    to the same memory as eager code, even through a view, or else compiling raises an error.
     """
 
     def refuse_derivatives(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -199,14 +199,14 @@ def register_out_rules(op: Any) -> None:
             )
         with _below_version_counter():
             result = op.redispatch(keyset.remove(DispatchKey.ADInplaceOrView), *args, **kwargs)
-        # This is how a backward that saved one of them learns that it has changed.
+        # Bump the version counters, so a backward that saved one of these tensors sees the change.
         torch.autograd.graph.increment_version(outputs)
         return result
 
     _register(op, "Autograd", refuse_derivatives)
     _register(op, "ADInplaceOrView", bump_versions)
-    # A triton_op has a rule already. PyTorch takes no second one for an operator of another kind,
-    # which matters in a notebook that runs this twice.
+    # A triton_op already has a functionalization rule, which ours wraps. PyTorch allows a second
+    # rule only for a triton_op or custom_op, so register others once, even if a notebook reruns.
     made_in_python = torch._library.custom_ops._maybe_get_opdef(op)
     if made_in_python or op.name() not in _writers:
         rule = made_in_python and made_in_python._torch_dispatch_fns.get(FunctionalTensorMode)
@@ -221,21 +221,22 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _functionalize(rule: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """The compiler turns a write to a view into a write to its base, and notes where the view is.
+    """Functionalize a call, recording each written view's offset from the start of its base tensor.
 
-    PyTorch counts that place from the start of the memory. But the base may be an input such as
-    `caches[layer]`, which starts elsewhere in each call. So count from the start of the base.
+    The compiler turns a write to a view into a write to its base, and records the view's offset
+    from the start of the storage. That fails if the base is an input such as `caches[layer]`,
+    which starts at a different offset in each call.
     """
     from torch._higher_order_ops import auto_functionalize as hop
 
     _repair_compiler()
     if fake_mode := torch._guards.detect_fake_mode():
-        # For `refuse_overlap`. After a write, only its size tells which memory a tensor came from.
+        # Record storage sizes for `refuse_overlap`. After a write, only size identifies a storage.
         for t in _written(op, args, kwargs):
             if isinstance(t, FunctionalTensor):
                 size = torch._functionalize_get_storage_size(t.elem, True)  # type: ignore[attr-defined]
                 vars(fake_mode).setdefault("writes", []).append((size, op.name()))
-    if torch.compiler.is_exporting():  # a saved program must not need our kind of offset
+    if torch.compiler.is_exporting():  # a saved program must not depend on our relative offsets
         with torch._export.config.patch(enable_auto_functionalized_v2_for_export=False):
             return rule(mode, op, types, args, kwargs)
     describe = hop.write_view_information_to_args
@@ -249,7 +250,7 @@ def _functionalize(rule: Any, mode: Any, op: Any, types: Any, args: Any, kwargs:
                 if f"{key}_slice_dim" in found or f"{key}_storage_offset" in found:
                     for part in ("dim", "start", "end"):
                         found.pop(f"{key}_slice_{part}", None)
-                    # What they stand for now. An earlier write may have changed their layouts.
+                    # Use the current tensors: an earlier write may have changed their layouts.
                     base, view = hop.get_base(view).from_functional(), view.from_functional()
                     found[f"{key}_size"], found[f"{key}_stride"] = view.size(), view.stride()
                     found[f"{key}_storage_offset"] = _offset_in(op, base, view)
@@ -259,13 +260,14 @@ def _functionalize(rule: Any, mode: Any, op: Any, types: Any, args: Any, kwargs:
 
 
 def _offset_in(op: Any, base: Tensor, view: Tensor) -> Any:
-    """Return how far after its base a view starts, in a list to tell it from PyTorch's offsets."""
+    """Return the view's offset from its base, in a list that marks the offset as relative."""
     from torch.fx.experimental import proxy_tensor, symbolic_shapes
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     offset, tracing = view.storage_offset() - base.storage_offset(), proxy_tensor.get_proxy_mode()
-    if symbolic_shapes.free_unbacked_symbols(offset):  # backends differ in where they count it from
+    # Backends disagree on what a data-dependent offset is counted from.
+    if symbolic_shapes.free_unbacked_symbols(offset):
         if symbolic_shapes.statically_known_true(base.storage_offset() == 0):
             return view.storage_offset()
         raise RuntimeError(
@@ -273,8 +275,8 @@ def _offset_in(op: Any, base: Tensor, view: Tensor) -> Any:
             "value, inside an input that is itself a view. Pass the whole tensor, and index that."
         )
     if isinstance(offset, torch.SymInt) and tracing:
-        # The graph would ask the real view for its offset, but might have the base's as a constant.
-        # So compute the difference from the graph's own sizes.
+        # The graph would read the view's offset at run time, but might treat the base's offset as
+        # a constant. So compute the difference from the graph's symbolic sizes.
         values = [*base.shape, *(node.meta.get("val") for node in tracing.tracer.graph.nodes)]
         sizes = {value.node.expr: value for value in values if isinstance(value, torch.SymInt)}
         if offset.node.expr.free_symbols <= sizes.keys():
@@ -284,7 +286,7 @@ def _offset_in(op: Any, base: Tensor, view: Tensor) -> Any:
 
 @functools.cache
 def _repair_compiler() -> None:
-    """Correct how the compiler treats our writes. This runs when it first traces one."""
+    """Patch how torch.compile handles our writes to arguments. Runs when it first traces one."""
     from torch._functorch._aot_autograd import runtime_wrappers
     from torch._higher_order_ops import auto_functionalize as hop
     from torch._inductor import ir, lowering, pattern_matcher
@@ -297,7 +299,8 @@ def _repair_compiler() -> None:
     def make_view(original: Any, view: Any, bases: list[Tensor]) -> Tensor:
         if not isinstance(view.storage_offset, list | tuple):
             return original(view, bases)
-        # One step along an extra dimension. An offset given to as_strided would not be relative.
+        # as_strided counts an offset from the start of the storage, not of the base. So add a
+        # dimension whose stride is our offset, and take index 1 along it.
         strides = [*view.storage_offset, *view.stride]
         return bases[view.base_index].as_strided([2, *view.size], strides)[1]
 
@@ -307,13 +310,13 @@ def _repair_compiler() -> None:
         return torch.constant_pad_nd(flat, [start, 0]).as_strided(*layout, start)
 
     def write(original: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # If the old contents are still needed, PyTorch copies them from the start of the memory.
+        # To keep the old contents, PyTorch would copy from the storage's start, not the base's.
         copy = copy_of_base if op.name() in _writers else hop.clone_preserve_strides
         with mock.patch.object(hop, "clone_preserve_strides", copy):
             return original(op, *args, **kwargs)
 
     def refuse_overlap(original: Any, config: Any, inputs: Any, aliased: list[int]) -> set[int]:
-        # PyTorch would merge these inputs, and keep the places of the first call for all others.
+        # PyTorch would merge overlapping inputs, and reuse the first call's offsets in later calls.
         overlapping, first = original(config, inputs, aliased), inputs[aliased[0]]
         writes = getattr(torch._guards.detect_fake_mode(), "writes", [])
         writers = {str(size): name for size, name in writes}
@@ -328,13 +331,13 @@ def _repair_compiler() -> None:
         return overlapping
 
     def is_unsupported(original: Any, node: Any, *args: Any, **kwargs: Any) -> bool:
-        # Inductor gives up on a write of a dtype that it cannot compute in, such as float8 before
-        # sm_89. But it has only to call our kernel.
+        # Inductor rejects a write of a dtype that it cannot compute in, such as float8 before
+        # sm_89. Allow it for our operators, since Inductor only has to call our kernel.
         is_ours = node.target is hop.auto_functionalized_v2 and node.args[0].name() in _writers
         return not is_ours and original(node, *args, **kwargs)
 
     def offset(view: Any) -> Any:
-        # Inductor has no rule for an offset that depends on dynamic sizes, and takes it for 0.
+        # Inductor has no rule for an offset that depends on dynamic sizes, and assumes it is 0.
         traced = lowering.V.graph.current_node.meta["val"]
         return traced.node.expr if isinstance(traced, torch.SymInt) else traced
 
@@ -345,7 +348,7 @@ def _repair_compiler() -> None:
             result.get_layout().offset = layout.offset
         return result
 
-    if torch.__version__ < "2.13":  # which compares the numbers
+    if torch.__version__ < "2.13":  # TorchVersion compares by number, not as a string
         lowering.lowerings[torch.ops.aten.as_strided.default] = as_strided
     wrap(hop.AsStridedViewInfo, "regenerate_view", make_view)
     wrap(hop, "auto_functionalized_v2_dense", write)
@@ -360,7 +363,7 @@ def _register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
 
 
 def _pass_down(op: Any, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Go on to the kernel that comes after autograd's."""
+    """Redispatch the call to the next kernel after the Autograd dispatch key."""
     with _below_autograd():
         return op.redispatch(keyset - _AUTOGRAD, *args, **kwargs)
 
@@ -369,15 +372,15 @@ def _differentiated(values: Sequence[Any]) -> bool:
     for x in values if torch.is_grad_enabled() else ():
         if isinstance(x, Tensor) and x.requires_grad:
             return True
-    # Look for the tangents themselves, since a compiled graph does not say that it has any.
+    # Check each tensor for a tangent, since a compiled graph does not signal that it has tangents.
     with _untraced():
         tensors = (x for x in values if isinstance(x, Tensor))
         dense = (t for t in tensors if t.layout is torch.strided and not t.is_nested)
         return any(_unpack_dual(t, level=0)[1] is not None for t in dense)
 
 
-# Autograd does not look into lists. So a list of tensors is spread out among its neighbours, and
-# `lengths` has, for each value, the length of such a list or else None.
+# Autograd does not see tensors inside lists. So `_spread` flattens each list of tensors into the
+# other values, and `_regroup` undoes that. `lengths` has each list's length, and None for the rest.
 def _lengths(values: Sequence[Any]) -> list[int | None]:
     return [
         len(v) if isinstance(v, list) and all(x is None or torch.is_tensor(x) for x in v) else None

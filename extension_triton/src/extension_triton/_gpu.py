@@ -9,15 +9,15 @@ import torch
 
 
 def lacks_kernels(architectures: Sequence[str] = ()) -> str | None:
-    """Return why the current GPU cannot run torch's kernels, or else ours, which were compiled
-    for `architectures` such as "8.0" and "9.0+PTX". Return None if it can run both."""
+    """Return why the current GPU cannot run torch's kernels or this package's, or None if it can
+    run both. `architectures` is what this package was compiled for, such as "8.0" or "9.0+PTX"."""
     if torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability()
 
     def serves(architecture: str) -> bool:
         built = divmod(int(re.sub(r"\D", "", architecture)), 10)
-        # The driver compiles PTX for any later GPU. A binary runs only within its generation.
+        # The driver compiles PTX for any later GPU. A binary needs the same major version.
         is_ptx = "PTX" in architecture or "compute" in architecture
         return built <= (major, minor) and (is_ptx or built[0] == major)
 

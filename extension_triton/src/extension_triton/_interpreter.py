@@ -20,7 +20,7 @@ _lock = threading.Lock()  # the interpreter keeps the running program's state in
 
 
 class _Traceable(triton.JITFunction):
-    """The class that PyTorch traces, around the function that the interpreter runs."""
+    """Wraps an interpreted kernel in a JITFunction, the class that PyTorch can trace."""
 
     def __init__(self, interpreted: Any) -> None:
         super().__init__(interpreted.fn)
@@ -35,7 +35,7 @@ class _Traceable(triton.JITFunction):
 
 
 def adapt(kernel: Any) -> Any:
-    """Take the result of `triton.jit` or `triton.autotune`, and make it fit for `wrap_triton`."""
+    """Make an interpreted `triton.jit` or `triton.autotune` kernel usable with `wrap_triton`."""
     if not isinstance(kernel, Autotuner):
         return _Traceable(kernel)
     kernel.fn = _Traceable(kernel.fn)
@@ -44,7 +44,8 @@ def adapt(kernel: Any) -> Any:
 
 
 def _written(kernel_idx: int, constant_args_idx: int, kwargs: dict[str, Any], *rest: Any) -> Any:
-    """PyTorch compiles a kernel to learn what it writes. Take every pointer not marked const."""
+    """Return the arguments that a kernel writes. PyTorch finds them by compiling the kernel. For
+    an interpreted kernel, assume instead that it writes every pointer not marked `tl.const`."""
     kernel = kernel_wrap.kernel_side_table.get_kernel(kernel_idx)
     kernel = kernel.fn if isinstance(kernel, Autotuner) else kernel
     if not isinstance(kernel, _Traceable):
@@ -54,19 +55,20 @@ def _written(kernel_idx: int, constant_args_idx: int, kwargs: dict[str, Any], *r
 
 
 def _stays_whole() -> bool:
-    """Inductor cannot build an interpreted kernel, so it calls the operator as it would any."""
+    """Whether to keep a triton_op as one opaque call instead of exposing its kernels. Under
+    Inductor the answer is yes, because Inductor cannot compile an interpreted kernel."""
     return not isinstance(V.fake_mode, NullHandler) or _export_keeps_it()
 
 
 def _convert(data: Any, source: Any, target: Any, rounding: Any) -> Any:
-    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+    """Round float32 to the nearest bfloat16, as a GPU does. The interpreter would truncate."""
     if (source, target, rounding) != (tl.float32, tl.bfloat16, None):
         return _truncate(data, source, target, rounding)
     return torch.tensor(data).view(torch.float32).bfloat16().view(torch.uint16).numpy()
 
 
 def _dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    """The interpreter would multiply the bits of bfloat16 numbers as if they were integers."""
+    """Cast bfloat16 to float32 first. The interpreter would multiply the raw bits as integers."""
     if a.dtype.scalar == tl.bfloat16:
         a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
     return _dot_first(builder, a, b, *rest)

@@ -1,5 +1,5 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""What every launch needs: a device that can run it, the right layout, and exact scalars."""
+"""Helpers for launching kernels: device checks, memory layouts, and full-precision scalars."""
 
 import contextlib
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from ._checks import message
 from ._compile_cache import add_package_to_key
 from ._gpu import lacks_kernels
 
-# triton_op has its own kernel for the Autograd key. Kernels for these keys go before that one.
+# triton_op registers its own kernel for the Autograd dispatch key. These keys take priority.
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
 
 _INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -33,8 +33,8 @@ def kernel_mode() -> Literal["native", "interpreted"]:
 
 
 def kernel_device() -> Literal["cuda", "cpu"]:
-    """Return the device that the kernels run on: "cpu" if they are interpreted, even beside a GPU,
-    and otherwise "cuda". Raise a RuntimeError if they can run nowhere."""
+    """Return the device that the kernels run on: "cpu" if they are interpreted, even if there is
+    a GPU, and otherwise "cuda". Raise a RuntimeError if they cannot run on this machine."""
     if _INTERPRETED:
         return "cpu"
     if reason := lacks_kernels() if torch.cuda.is_available() else "torch sees no GPU":
@@ -46,7 +46,7 @@ def kernel_device() -> Literal["cuda", "cpu"]:
 
 
 def interpretable(kernel: Any) -> Any:
-    """The outermost decorator of every kernel. It does nothing unless kernels are interpreted."""
+    """Put this outermost on every kernel. It does nothing unless kernels are interpreted."""
     if not _INTERPRETED:
         return kernel
     from ._interpreter import adapt
@@ -68,7 +68,8 @@ def check_runnable(op: str, **tensors: Tensor) -> None:
 
 
 def on_device_of(t: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current GPU and its current stream, wherever the tensors are."""
+    """Return a context that makes `t`'s GPU the current one. Triton launches on the current GPU
+    and its current stream, wherever the tensors are."""
     # A fake CUDA tensor can exist without a GPU to switch to.
     if t.is_cuda and torch.cuda.is_initialized():
         return torch.cuda.device(t.device)
@@ -76,7 +77,7 @@ def on_device_of(t: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def compute_capability(t: Tensor) -> int | None:
-    """Return that of the NVIDIA GPU which Triton compiles for, such as 75 for a T4, or None."""
+    """Return the compute capability of Triton's target NVIDIA GPU (75 for a T4), or None."""
     if _INTERPRETED:
         return None
     try:
@@ -88,7 +89,7 @@ def compute_capability(t: Tensor) -> int | None:
 
 
 def is_empty(t: Tensor) -> bool:
-    """Whether to skip the launch. A size that depends on data has no answer, so it launches."""
+    """Whether `t` is empty, so the launch can be skipped. False if its size is data-dependent."""
     return guard_or_false(t.numel() == 0)
 
 
@@ -103,7 +104,7 @@ def laid_out_as(t: Tensor, like: Tensor) -> Tensor:
 # [scalar]
 def scalar_for(t: Tensor, value: float) -> Tensor | float:
     """Prepare a number for `read_scalar`. Triton passes a Python float as float32, and Inductor
-    ignores a `tl.float64` annotation, so a float64 kernel gets the number through memory."""
+    ignores a `tl.float64` annotation, so a float64 kernel gets the number in a tensor."""
     return t.new_full((1,), value) if t.dtype == torch.float64 else value
 
 
