@@ -153,6 +153,16 @@ def foreign_kernels(page: Any) -> Cases:
     def sample(length: int = 7) -> tuple[Tensor] | None:
         return (randn(length),) if length < 300 else None  # the reference is quadratic
 
+    def discounted(rewards: Tensor, factor: float) -> Tensor:
+        sums = [rewards.new_zeros(len(rewards), dtype=torch.float64)]
+        for column in rewards.flip(1).unbind(1):
+            sums.append(column + factor * sums[-1])
+        return torch.stack(sums, 1)[:, 1:].flip(1).to(rewards.dtype)
+
+    def rewards(rows: int = 4, steps: int = 7) -> tuple[Any, ...] | None:
+        return (randn(rows, steps), 0.9) if steps < 300 else None  # the reference loops in Python
+
+    yield Case("discounted_sum", page.discounted_sum, rewards, discounted)
     yield Case("smooth", page.smooth, sample, reference)
 
 

@@ -121,7 +121,7 @@ def test_dispatch_keys_are_listed_in_the_order_of_a_call():
     assert all(hasattr(torch.DispatchKey, key) for row in keys for key in row)
     # Autograd is an alias for one key on each device.
     layers = [
-        getattr(torch.DispatchKey, row[0].replace("Autograd", "AutogradCPU")) for row in keys[:5]
+        getattr(torch.DispatchKey, row[0].replace("Autograd", "AutogradCPU")) for row in keys[:6]
     ]
     for earlier, later in zip(layers, layers[1:], strict=False):
         assert torch.DispatchKeySet(earlier).add(later).highestPriorityTypeId() == earlier

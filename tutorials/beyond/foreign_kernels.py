@@ -2,12 +2,13 @@
 A kernel from another world
 ===========================
 
-Wrap a C library through ctypes and a JAX function through DLPack, with no extension to build. Then
-measure what each way to register them costs.
+Wrap a C library through ctypes, a Numba kernel through NumPy and a JAX function through DLPack,
+with no extension to build. Then measure what each way to register a kernel costs.
 
-:You will build: ``my_ops::cummax``, which calls a C library and returns two tensors, and
-   ``my_ops::smooth``, which runs JAX forward and backward.
-:You need: torch, jax, matplotlib, opwright, a C++ compiler
+:You will build: ``my_ops::cummax``, which calls a C library and returns two tensors,
+   ``my_ops::discounted_sum``, which is written in Numba, and ``my_ops::smooth``, which runs JAX
+   forward and backward.
+:You need: torch, jax, numba, matplotlib, opwright, a C++ compiler
 :Read first: :doc:`/course/python/first_operator` and :doc:`/course/python/autograd`
 
 Another library can work on a tensor's memory in two ways. You can hand it a raw address, or you can
@@ -22,12 +23,13 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 try:
     import jax
     import matplotlib.pyplot as plt
+    import numba
 
     import opwright
 except ModuleNotFoundError as error:
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . jax matplotlib` in Opwright's source "
-        "folder."
+        f"This page needs {error.name}: run `pip install . jax numba matplotlib` in Opwright's "
+        "source folder."
     ) from error
 
 import torch
@@ -147,6 +149,54 @@ print(str(report).splitlines()[0])
 # made from ``torch.cuda.current_stream(x.device).cuda_stream``. Make the call inside
 # ``with torch.cuda.device_of(x):``.
 #
+# A kernel written in Numba
+# -------------------------
+# Numba compiles a Python loop to machine code, at its first call for each dtype and layout. It
+# takes NumPy arrays, and ``numpy()`` makes one that shares a tensor's memory. So PyTorch can
+# allocate the result, and the kernel can write straight into it. This kernel adds up the rewards
+# that follow each step, and counts later ones less.
+
+import numba
+import numpy as np
+
+
+@numba.njit
+def discount_kernel(rewards: np.ndarray, factor: float, out: np.ndarray) -> None:
+    for row in range(rewards.shape[0]):
+        total = 0.0
+        for step in range(rewards.shape[1] - 1, -1, -1):
+            total = rewards[row, step] + factor * total
+            out[row, step] = total
+
+
+@torch.library.custom_op("my_ops::discounted_sum", mutates_args=(), device_types="cpu")
+def discounted_sum(rewards: Tensor, factor: float) -> Tensor:
+    # Numba follows strides, but it checks no index, and would truncate to fit an integer result.
+    if rewards.dim() != 2 or rewards.dtype not in (torch.float32, torch.float64):
+        raise ValueError("discounted_sum: expected a float32 or float64 matrix")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("discounted_sum has no forward-mode derivative")
+    out = rewards.new_empty(rewards.shape)
+    discount_kernel(rewards.numpy(force=True), factor, out.numpy())
+    return out
+
+
+def save_factor(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
+    ctx.factor = inputs[1]
+
+
+def discount_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return discounted_sum(grad.flip(1), ctx.factor).flip(1), None  # the same sum, the other way
+
+
+discounted_sum.register_fake(lambda rewards, factor: rewards.new_empty(rewards.shape))
+discounted_sum.register_autograd(discount_backward, setup_context=save_factor)
+
+sums = discounted_sum(torch.tensor([[1.0, 0.0, 4.0]]), 0.5)
+print(f"{sums.tolist()}, expected [[2.0, 2.0, 4.0]]")
+assert sums.tolist() == [[2, 2, 4]]
+
+# %%
 # A JIT library, through DLPack
 # -----------------------------
 # :term:`DLPack` describes an array by its address, shape, strides, dtype and device. JAX, CuPy,
@@ -329,7 +379,7 @@ plt.show()
 # - This page ran on the CPU. On a GPU, JAX has its own pool of memory beside PyTorch's.
 # - A result must not share memory with an input. If the other library can return its argument
 #   unchanged, ``clone`` the result.
-# - Both kernels are Python, so an exported model that uses them needs Python to run.
+# - These kernels are called from Python, so an exported model that uses them needs Python to run.
 #
 # What to read next
 # -----------------

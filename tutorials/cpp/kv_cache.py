@@ -44,6 +44,7 @@ from extension_cpp.ops import kv_cache_write
 from torch import Tensor
 
 import opwright
+from extension_cpp import kernel_device
 from opwright.emulator import emulate
 
 # %%
@@ -233,7 +234,7 @@ except RuntimeError as error:
 else:
     raise AssertionError("two interleaved views were accepted")
 
-# %% finished
+# %%
 # What a CUDA graph asks
 # ----------------------
 # A decoding step is so short that launching its kernels takes longer than running them. Servers
@@ -260,10 +261,31 @@ else:
 # writes to an input, unless that input is known to stay at one address. A module's buffer is, so
 # keep the cache in one.
 #
+# Some operators cannot obey these rules. The next one reads a length from a tensor, which waits for
+# the GPU. Give such an operator ``Tag.cudagraph_unsafe``. The compiler then calls it in the usual
+# way, and records only the work before and after it.
+
+
+@torch.library.custom_op("course::mean_so_far", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def mean_so_far(keys: Tensor, length: Tensor) -> Tensor:
+    return keys[: int(length)].mean(0)
+
+
+mean_so_far.register_fake(lambda keys, length: keys.new_empty(keys.shape[1:]))
+
+where = kernel_device()
+summary = torch.compile(lambda keys, length: 2 * mean_so_far(keys, length), mode="reduce-overhead")
+column = torch.tensor([[1.0], [3.0], [5.0], [7.0]], device=where)
+means = [summary(column, torch.tensor(length, device=where)).item() for length in (1, 2, 3, 4)]
+print(f"{means}, expected [2.0, 4.0, 6.0, 8.0]")
+print("ran on a GPU" if where == "cuda" else "ran on the CPU, where no graph is recorded")
+assert means == [2, 4, 6, 8]
+
+# %% finished
 # The finished step
 # -----------------
-# This step obeys all of that. On a GPU it is recorded and replayed. Without one it is only
-# compiled, and the last line says so.
+# This step obeys every rule in the table. On a GPU it is recorded and replayed. Without one it is
+# only compiled, and the last line says so.
 
 import torch
 from torch import Tensor

@@ -344,6 +344,49 @@ assert_close((found_codes, found_scales), reference(transposed))
 # Either layout is allowed, so ``empty_like`` is right for a kernel that also allocates its result
 # with ``empty_like``. What matters is that the kernel and the fake choose the same layout.
 #
+# The strides of the inputs
+# -------------------------
+# Inductor chooses the layout of the tensors that it makes. By default, it gives your kernel the
+# strides that it would get without compiling. A *tag* on the operator changes that. Each operator
+# in this block returns the strides that its kernel received.
+
+
+def strides_seen(tag: torch.Tag) -> torch.library.CustomOpDef:
+    @torch.library.custom_op(f"course::{tag.name}", mutates_args=(), tags=(tag,))
+    def operator(x: Tensor) -> Tensor:
+        return torch.tensor(x.stride(), device=x.device)
+
+    operator.register_fake(lambda x: x.new_empty(x.dim(), dtype=torch.int64))
+    return operator
+
+
+tags = torch.Tag.needs_exact_strides, torch.Tag.needs_contiguous_strides, torch.Tag.flexible_layout
+probes = [strides_seen(tag) for tag in tags]
+
+
+def probe_all(x: Tensor) -> Tensor:
+    return torch.stack([probe(each) for probe in probes for each in (x.T, x.T.contiguous())])
+
+
+uncompiled = probe_all(x).view(3, 2, 2).tolist()
+compiled = torch.compile(probe_all, fullgraph=True)(x).view(3, 2, 2).tolist()
+print(f"{'':26}x.T     x.T.contiguous()")
+for name, (first, second) in zip(
+    ["not compiled, any tag", *(tag.name for tag in tags)], [uncompiled[0], *compiled], strict=True
+):
+    print(f"{name:26}{first}  {second}")
+assert uncompiled == [[[1, 4], [3, 1]]] * 3
+assert compiled == [[[1, 4], [3, 1]], [[3, 1], [3, 1]], [[1, 4], [1, 4]]]
+
+# %%
+# * ``needs_exact_strides`` is the default, and is right for every kernel.
+#   ``needs_fixed_stride_order`` is a weaker form, which keeps only the order of the dimensions.
+# * ``needs_contiguous_strides`` has Inductor make the input contiguous. **It does nothing without
+#   compiling**, so a kernel that ignores strides must still call ``contiguous`` itself.
+# * ``flexible_layout`` lets Inductor pass any strides. Here it dropped the caller's ``contiguous``,
+#   which saves a copy. Use it only if the kernel follows strides, and the strides of its result do
+#   not depend on those of its inputs.
+#
 # Dynamic shapes
 # --------------
 # Compiling is slow, so you want one graph to serve every batch size. With ``dynamic=True``,

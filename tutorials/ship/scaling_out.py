@@ -352,6 +352,51 @@ for kept in (None, operator, operator.default):
 # %%
 # A norm is cheap to run again, so in a real model you would keep the matrix products and not this.
 #
+# Another tensor subclass
+# -----------------------
+# DTensor is a subclass of ``Tensor``, and so are the quantised weights of many libraries. Such a
+# class gets every call in its ``__torch_dispatch__``, and refuses an operator that it does not
+# know. ``register_torch_dispatch`` gives it a rule for yours, with no change to the class. Here the
+# class stands in for a library's, and the rule turns it into a plain tensor for the kernel.
+
+
+class Quantised(Tensor):
+    """Holds int8 codes and a scale, and looks like a float32 tensor."""
+
+    def __new__(cls, codes: Tensor, scale: float) -> "Quantised":
+        self = Tensor._make_wrapper_subclass(cls, codes.shape, device=codes.device)
+        self.codes, self.scale = codes, scale
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise NotImplementedError(f"Quantised does not know {op}")
+
+
+@torch.library.register_torch_dispatch("extension_cpp::rms_norm", Quantised)
+def _(cls: type, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    # Any of the arguments may be the subclass. Calling `op` with one would come back here.
+    plain = [each.codes * each.scale if isinstance(each, Quantised) else each for each in args]
+    return op(*plain, **kwargs)
+
+
+codes = torch.arange(16, dtype=torch.int8, device=device)
+found, expected = rms_norm(x, Quantised(codes, 0.5)), rms_norm(x, codes * 0.5)
+print("equal to the result for a plain weight:", torch.equal(found, expected))
+assert torch.equal(found, expected)
+
+# %% hidden
+try:
+    rms_norm(x.clone().requires_grad_(), Quantised(codes, 0.5)).sum().backward()
+except NotImplementedError as error:
+    assert "does not know extension_cpp.rms_norm_backward" in str(error)
+else:
+    raise AssertionError("the backward needed no rule")
+
+# %%
+# The rule runs beneath autograd, so the operator's own :term:`backward` still applies. That calls
+# ``rms_norm_backward`` with the same weight, so for training, give that operator a rule too.
+#
 # The profiler
 # ------------
 # An operator appears in a profile under its own name, with nothing to register. The profiler
