@@ -1,5 +1,5 @@
 # Support file: `opwright update` replaces it, unless you have edited it.
-"""Compile every csrc/*.cpp into one shared library, against the installed torch.
+"""Compile every .cpp file under csrc/ into one shared library, against the installed torch.
 
 The library is not a Python module. It links no part of Python, so a C++ program can use it too.
 """
