@@ -55,7 +55,10 @@ def data_dependent_shapes(page: Any) -> Cases:
         boxes = torch.cat([corners, corners + 1 + torch.rand(count, 2)], 1)
         return (boxes, torch.rand(count), 0.3) if count < 300 else None  # both compare all pairs
 
-    yield Case("non_max_suppression", page.non_max_suppression, sample, page.reference)
+    op = page.non_max_suppression
+    yield Case("non_max_suppression", op, sample, page.reference)
+    with_nan = torch.tensor([[0, 0, torch.nan, 1], [5, 5, 6, 6]]), torch.tensor([0.9, 0.8]), 0.3
+    yield Case("non_max_suppression", op, [with_nan], page.reference, only=["reference"])
 
 
 @for_page
@@ -123,6 +126,14 @@ def randomness_and_effects(page: Any) -> Cases:
 
     yield Case("add_noise", page.add_noise_operator, [(randn(4, 3), torch.tensor(7))], None)
     yield Case("hann", page.hann, [(9,), (1,)], window, require=["compile"])
+
+
+@for_page
+def kv_cache(page: Any) -> Cases:
+    def sample(rows: int = 5, width: int = 3) -> tuple[Tensor, Tensor]:
+        return randn(rows, width), torch.tensor(rows // 2 + 1)
+
+    yield Case("mean_so_far", page.mean_so_far, sample, lambda keys, n: keys[:n].mean(0))
 
 
 @for_page

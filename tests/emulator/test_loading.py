@@ -143,33 +143,50 @@ def test_two_processes_compile_unchanged_source_once(tmp_path):
     )
 
 
+SHADOWED = """
+#include "first/once.h"
+#include "second/once.h"
+#if !__has_include("other/value.h")
+#include "lib/detail/value.h"
+#endif
+"""
+
+
 @pytest.mark.parametrize(
-    ("changed", "condition"),
+    "changed",
     [
-        ("late/sub/value.h", "1"),  # the header itself
-        ("early/sub/value.h", "1"),  # a new one, which the compiler finds first
-        ("own/sub/value.h", "1"),
-        ("own/other/value.h", '!__has_include("other/value.h")'),
+        "late/lib/detail/value.h",  # the header itself
+        "early/lib/detail/value.h",  # a new one, which the compiler finds first
+        "own/lib/detail/value.h",
+        "missing/lib/detail/value.h",
+        "own/other/value.h",
+        "own/second/once.h",  # g++ has skipped it, as a copy of the first
+        "here/cuda_runtime.h",
     ],
 )
-def test_no_compiler_starts_until_something_changes(tmp_path, monkeypatch, changed, condition):
-    for folder in ("own/sub", "own/other", "early/sub", "late/sub"):
+def test_no_compiler_starts_until_something_changes(tmp_path, monkeypatch, changed):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        os.utime(tmp_path / name, (0, 0))  # so that no edit shows in the usual date
+
+    for folder in ("own/other", "early/lib", "here"):
         (tmp_path / folder).mkdir(parents=True)
-    header, file = tmp_path / "late/sub/value.h", tmp_path / "own/a.cu"
-    header.write_text("int value = 1;")
-    file.write_text(f'#if {condition}\n#include "sub/value.h"\n#endif\n')
-    source = build.Source(file, (f"-I{tmp_path}/early", f"-I{tmp_path}/late"))
+    monkeypatch.chdir(tmp_path / "here")
+    write("late/lib/detail/value.h", "int value = 1;")
+    write("own/a.cu", SHADOWED)
+    for folder in ("first", "second"):
+        write(f"own/{folder}/once.h", "#pragma once\n")
+    flags = tuple(f"-I{tmp_path / folder}" for folder in ("missing", "early", "late"))
 
     def compile_it():
         with mock.patch.object(build, "_run", wraps=build._run) as run:
-            return build._compile(source, tmp_path), run.called
+            return build._compile(build.Source(tmp_path / "own/a.cu", flags), tmp_path), run.called
 
     first, _ = compile_it()
     assert compile_it() == (first, True)  # its files are too new for their dates to be trusted
     monkeypatch.setattr(unchanged, "CLOCK_STEP", 0)
     compile_it()
-    assert compile_it() == (first, "__has_include" in condition)
-    dates = header.stat()
-    (tmp_path / changed).write_text("int value = 2;")
-    os.utime(header, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert compile_it() == (first, False)
+    write(changed, "int other = 2;")
     assert compile_it()[0].path != first.path

@@ -145,11 +145,11 @@ def test_a_topic_finds_its_page_first(search, words, page):
 def test_a_link_to_a_heading_beneath_tables_lands_on_it(origin, browser, width):
     tab = browser.new_page(viewport={"width": width, "height": 800})
     tab.goto(origin + "docs/audit.html#derivatives")
-    top = "document.querySelector('#derivatives').getBoundingClientRect().y"
-    tab.wait_for_function(
-        f"(async () => {{ const y = {top}; await {NEXT_FRAME}; return scrollY && y == {top}; }})()"
-    )
-    assert 0 <= tab.evaluate(top) < 150
+    tops = [None]
+    while len(tops) < 3 or tops[-1] != tops[-2]:  # until the smooth scrolling has ended
+        tab.wait_for_timeout(300)
+        tops.append(tab.locator("#derivatives").bounding_box()["y"])
+    assert -1 < tops[-1] < 150
 
 
 def test_the_support_table_keeps_its_names_when_scrolled(origin, browser):

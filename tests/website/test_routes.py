@@ -83,7 +83,7 @@ def test_the_wheel_has_the_operators_of_every_page(terminal):
     terminal.run("pip install -q --no-deps dist/*.whl")
     names = "ops.weighted_gather, ops.clear_rows, ops.rotate, torch.ops.my_ops.cross_entropy"
     terminal.run(f"python -c 'import torch; from my_ops import ops; {names}'")
-    terminal.run("mkdir unpacked\n" + commands[-1])
+    terminal.run(commands[-1])
     assert not list(terminal.folder.glob("dist/*")), "the practice wheel could be uploaded"
 
 

@@ -103,11 +103,13 @@ def check(changed: Callable[[Tensor], Tensor]) -> tuple[int, float]:
 
 
 class FastNorm(nn.Module):
-    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+    def __init__(self, weight: nn.Parameter, eps: float | None, promotes: bool = False) -> None:
         super().__init__()
-        self.weight, self.eps = weight, eps
+        self.weight, self.eps, self.promotes = weight, eps, promotes
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.promotes:  # TheirNorm's result has the wider dtype, and nn.RMSNorm's that of x
+            x = x.to(torch.result_type(x, self.weight))
         return ops.rms_norm(x, self.weight, self.eps)
 
 
@@ -132,9 +134,7 @@ def swap_norms(model: nn.Module) -> nn.Module:
             and old.weight is not None
             and old.weight.dim() == 1
         ):
-            default = torch.finfo(torch.promote_types(old.weight.dtype, torch.float32)).eps
-            eps = default if old.eps is None else old.eps
-            model.set_submodule(name, FastNorm(old.weight, eps))
+            model.set_submodule(name, FastNorm(old.weight, old.eps, type(old) is TheirNorm))
     return model
 
 
@@ -158,7 +158,7 @@ def pattern(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def replacement(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.ops.extension_cpp.rms_norm.default(x, weight, eps)
+    return torch.ops.extension_cpp.rms_norm.default(x.to(torch.result_type(x, weight)), weight, eps)
 
 
 def backend(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
@@ -196,6 +196,8 @@ def fits_our_kernel(match: pattern_matcher.Match) -> bool:
     x, weight, eps = (match.kwargs[name] for name in ("x", "weight", "eps"))
     if not isinstance(eps, float) or not isinstance(weight, torch.fx.Node):  # a node is a tensor
         return False
+    if any(node.kwargs for node in match.nodes):  # the pattern ignores a dtype= or an alpha=
+        return False
     x, weight = x.meta["val"], weight.meta["val"]
     is_a_row = weight.dim() == 1 and weight.shape == x.shape[-1:]
     return is_a_row and weight.dtype == x.dtype and x.is_floating_point()
@@ -219,6 +221,22 @@ assert max(error for _, error in reached.values()) < 1e-5
 grads = [torch.autograd.grad(m(x).sum(), [*m.parameters()]) for m in (model, swapped, rewritten)]
 assert_close(grads[1:], 2 * grads[:1])
 assert calls_of("rms_norm", lowered, x) == 0  # with gradients
+
+with torch.no_grad():
+    assert_close(
+        copy.deepcopy(swapped).double()(x.double()), copy.deepcopy(model).double()(x.double())
+    )
+    assert swapped.layers[2](x.half()).dtype == model.layers[2](x.half()).dtype
+    assert (
+        replacement(x.half(), model.gain, 1e-6).dtype == pattern(x.half(), model.gain, 1e-6).dtype
+    )
+
+    def with_alpha(x: Tensor, weight: Tensor) -> Tensor:
+        return x * torch.rsqrt(torch.add((x**2).mean(-1, keepdim=True), 1e-6, alpha=16)) * weight
+
+    assert_close(
+        torch.compile(with_alpha, options=options)(x, model.gain), with_alpha(x, model.gain)
+    )
 
 # With dynamic shapes, on other shapes and strides.
 for specialize, how, expected_calls in [

@@ -59,7 +59,8 @@ plt.show()
 # Make a project
 # --------------
 # ``opwright new`` makes a package that has a build and no operator yet. If you have ``my-ops``
-# from the C++ page, leave out the first line. From here on, every path is relative to ``my-ops``.
+# from the C++ page, go to that folder and type only the last line. From here on, every path is
+# relative to ``my-ops``.
 
 terminal.run(
     """

@@ -268,7 +268,11 @@ else:
 
 @torch.library.custom_op("course::mean_so_far", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def mean_so_far(keys: Tensor, length: Tensor) -> Tensor:
-    return keys[: int(length)].mean(0)
+    if length.dtype != torch.int64 or not 0 < (count := int(length)) <= keys.shape[0]:
+        raise ValueError("mean_so_far: expected an int64 length, from 1 to the number of keys")
+    if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
+        raise NotImplementedError("mean_so_far has no forward-mode derivative")
+    return keys[:count].mean(0)
 
 
 mean_so_far.register_fake(lambda keys, length: keys.new_empty(keys.shape[1:]))

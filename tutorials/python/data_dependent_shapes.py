@@ -141,7 +141,8 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         kept.append(best)
         sides = np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest])
         shared = sides.clip(min=0).prod(axis=1)
-        waiting = rest[shared <= threshold * (areas[best] + areas[rest] - shared)]
+        overlaps = shared > threshold * (areas[best] + areas[rest] - shared)  # false for NaN
+        waiting = rest[~overlaps]
     return torch.tensor(kept, dtype=torch.int64, device=boxes.device)
 
 
@@ -422,7 +423,8 @@ def non_max_suppression(boxes: Tensor, scores: Tensor, threshold: float) -> Tens
         kept.append(best)
         sides = np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest])
         shared = sides.clip(min=0).prod(axis=1)
-        waiting = rest[shared <= threshold * (areas[best] + areas[rest] - shared)]
+        overlaps = shared > threshold * (areas[best] + areas[rest] - shared)  # false for NaN
+        waiting = rest[~overlaps]
     return torch.tensor(kept, dtype=torch.int64, device=boxes.device)
 
 

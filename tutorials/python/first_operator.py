@@ -503,6 +503,8 @@ def check_arguments(image: Tensor, size: Sequence[int]) -> None:
 @torch.library.custom_op("my_ops::median_filter", mutates_args=(), device_types="cpu")
 def median_filter(image: Tensor, size: Sequence[int], fill: float | None = None) -> Tensor:
     check_arguments(image, size)
+    if image.isnan().any():  # SciPy would return some other value of the window
+        raise ValueError("median_filter: the image holds NaN")
     edge = {"mode": "nearest"} if fill is None else {"mode": "constant", "cval": fill}
     result = image.new_empty(image.shape)
     scipy.ndimage.median_filter(image.numpy(force=True), size, output=result.numpy(), **edge)

@@ -380,6 +380,8 @@ def _(length: int, device: torch.device) -> Tensor:
 
 
 def hann(length: int, device: torch.device | str | None = None) -> Tensor:
+    """Return the window in float32."""
+    torch._check(length >= 0, lambda: "hann: the length must not be negative")
     # This finds the default device if there is none. torch.get_default_device() does not compile.
     return hann_operator(length, torch.empty(0, device=device).device)
 
@@ -424,6 +426,7 @@ torch.library.opcheck(noise_from_seed, (x, torch.tensor(7, device=device)))
 torch.library.opcheck(record, (one, count.clone()))
 torch.library.opcheck(hann_operator, (9, torch.device(device)))
 
+torch.manual_seed(0)
 sample = noise(torch.zeros(100_000, device=device))
 assert abs(sample.mean()) < 0.02 and abs(sample.std() - 1) < 0.02
 print(f"mean {sample.mean():.3f}, expected 0")

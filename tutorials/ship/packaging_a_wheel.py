@@ -231,13 +231,13 @@ plt.show()
 #
 # Ready for PyPI
 # --------------
-# The first command makes twine's checks, and uploads nothing. The second deletes the practice
-# wheel, which has no CUDA kernels and must not be published.
+# The first command makes twine's checks, and uploads nothing. The second moves the practice wheel
+# out of the way, because it has no CUDA kernels and must not be published.
 
 output = terminal.run(
     """
 twine check --strict dist/*.whl
-rm -r dist unpacked
+mv dist build/practice
 """
 )
 assert "PASSED" in output

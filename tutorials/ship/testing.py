@@ -418,8 +418,8 @@ def my_silu(x: Tensor) -> Tensor:
         raise TypeError(f"silu: expected a floating-point tensor, got {x.dtype}")
     if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would give a tangent of zero
         raise NotImplementedError("silu has no forward-mode derivative")
-    values = x.numpy(force=True)
-    return torch.from_numpy(np.array(values / (1 + np.exp(-values)), order="C")).to(x.device)
+    values = x.double().numpy(force=True)  # in float16, exp(12) is already infinite
+    return x.new_empty(x.shape).copy_(torch.as_tensor(values / (1 + np.exp(-values))))
 
 
 @my_silu.register_fake

@@ -509,6 +509,11 @@ def deposit_operator(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tens
         raise TypeError("deposit: expected float32 tensors and int64 slots")
     if not cache.device == slots.device == values.device:
         raise ValueError("deposit: expected all tensors on one device")
+    if cache.shape[1] == 0:
+        raise ValueError("deposit: an empty row has no smallest value")
+    # The compiler can send a write to a view, such as caches[layer], to the wrong place.
+    if torch.compiler.is_compiling() and (cache.storage_offset() != 0 or not cache.is_contiguous()):
+        raise ValueError("deposit: in compiled code, pass a whole, contiguous cache")
     # The body cannot read the slots. This raises at once on a CPU, and later on a GPU.
     torch._assert_async(((slots >= 0) & (slots < cache.shape[0])).all(), "deposit: bad slot")
     low, high = values.new_empty(slots.shape), values.new_empty(slots.shape)
@@ -538,7 +543,7 @@ def deposit_reference(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Ten
 # The audit tries sizes up to 65,539, and the emulator needs milliseconds for each program. With a
 # program for each row, that would take many minutes. A function as the sample sets a limit.
 def deposit_sample(rows: int = 7, count: int = 5, width: int = 3) -> tuple[Tensor, ...] | None:
-    if count > 40 or rows == 0:
+    if count > 40 or rows == 0 or width == 0:
         return None
     made = torch.randn(rows, width), torch.randint(rows, (count,)), torch.randn(count, width)
     return tuple(t.to(device) for t in made)
@@ -559,6 +564,16 @@ with gpu():
     cache, slots, values = deposit_sample()
     values[1, 2] = torch.nan
     assert_close(deposit(cache, slots, values), (values.amin(1), values.amax(1)), equal_nan=True)
+
+    into_a_view = torch.compile(
+        lambda c: deposit(c[1], slots, values), fullgraph=True, dynamic=True
+    )
+    try:
+        into_a_view(torch.stack([cache, cache]))
+    except RuntimeError as error:
+        assert "pass a whole, contiguous cache" in str(error)
+    else:
+        raise AssertionError("compiled code wrote to a view")
 
 # %%
 # An operator that writes to an argument cannot have a backward. For one that does not write:

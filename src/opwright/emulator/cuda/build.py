@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import re
 import shlex
@@ -49,6 +50,8 @@ CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-threa
 CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
 # On torch's headers GCC would spend a quarter of its time collecting garbage, and free little.
 COLLECT_RARELY = ["--param=ggc-min-heapsize=1048576"]  # in kB
+# Taken at import, since it is the code in memory that rewrites a source.
+_EMULATOR = unchanged.stamps(sorted([*HERE.glob("*.py"), *HERE.glob("include/**/*")]))
 
 
 @dataclass(frozen=True)
@@ -162,19 +165,21 @@ def _compile(source: Source, root: Path) -> Object:
     first = "cuda_runtime.h" if is_cuda else "opwright/tensors.h"
     flags = [*COMMON, *_includes(), "-D__OPWRIGHT_EMULATOR__", *(AS_CUDA if is_cuda else [])]
     flags += ["-include", first, *source.flags, "-E", "-x", "c++", str(source.path)]
-    emulator = unchanged.stamps(sorted(HERE.glob("*.py")))
-    from_environment = [os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH")]
-    note = _in_cache("note.json", (compiler(), flags, root, emulator, from_environment))
+    # The compiler looks for the file of an `-include` in the current folder first.
+    forced = [name for flag, name in itertools.pairwise(flags) if flag == "-include"]
+    nearby = [os.path.abspath(name) for name in forced if os.path.exists(name)]
+    paths = [os.environ.get(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")]
+    note = _in_cache("note.json", (compiler(), flags, root, nearby, paths, _EMULATOR))
     if (known := unchanged.recall(note)) and Path(known[0]).exists():
         return Object(Path(known[0]), frozenset(known[1]), is_cuda, known[2])
 
     began, text = time.time_ns(), _run(*flags)
     result = _compile_text(text, source.path, root)
-    read = {part.file: part.is_users for part in stretches(text) if part.file[:1] != "<"}
-    searched = [flag[2:] for flag in source.flags if flag.startswith("-I")] + _includes()[1::2]
-    searched += filter(None, os.pathsep.join(from_environment).split(os.pathsep))
-    known = [str(result.path), sorted(result.files), result.module]
-    unchanged.remember(note, known, began, {*read}, {*filter(read.get, read)}, searched)
+    if not any(paths) and len(compiler()) == 1:  # or there may be folders that no flag names
+        read = {part.file: part.is_users for part in stretches(text) if part.file[:1] != "<"}
+        searched = [flag[2:] for flag in source.flags if flag.startswith("-I")]
+        known = [str(result.path), sorted(result.files), result.module]
+        unchanged.remember(note, known, began, read, searched)
     return result
 
 

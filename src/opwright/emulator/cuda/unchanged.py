@@ -1,19 +1,23 @@
 """Tells that preprocessing a source again would give the same text, without running the compiler.
 
-A note lists the files that were read, and the folders where a new header could take the place of
-one of them. It holds for as long as none of those changes. In any doubt, no note is written.
+A note holds for as long as nothing changes in the libraries' headers that were read, or anywhere in
+the folders where the user's own headers could be. In any doubt, no note is written.
 """
 
 import hashlib
+import itertools
 import json
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 CLOCK_STEP = 2 * 10**9  # in nanoseconds. Two edits this close may leave a file with the same date
+MOST_FILES = 2000  # in the user's folders. With more, preprocessing is as quick as looking at them
+_LEAVES_ITS_FOLDER = re.compile(rb'include\W*["<](/|[^">]*\.\./)')
 
 
 def stamps(paths: Iterable[str | Path]) -> list[tuple[int, ...]]:
@@ -21,39 +25,41 @@ def stamps(paths: Iterable[str | Path]) -> list[tuple[int, ...]]:
     return [(s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino) for s in map(os.stat, paths)]
 
 
-def _digest(found: list[tuple[int, ...]]) -> str:
-    return hashlib.sha256(repr(found).encode()).hexdigest()
+def _state(files: list[str], folders: list[str]) -> tuple[str, int]:
+    """Return a digest of the files and of all that is in the folders, and the last edit's time."""
+    inside = (
+        os.path.join(parent, name)
+        for folder in folders
+        for parent, _, names in os.walk(folder, followlinks=True)
+        for name in ("", *names)
+    )
+    if len(paths := sorted(itertools.islice(inside, MOST_FILES))) == MOST_FILES:
+        raise ValueError("too many files to watch")
+    found = stamps(files + paths)
+    return hashlib.sha256(repr(found).encode()).hexdigest(), max(found)[0]
 
 
 def recall(note: Path) -> Any:
     """Return what was given to `remember`, or None if the note is missing or no longer holds."""
-    with suppress(OSError):
-        paths, digest, result = json.loads(note.read_text())
-        if _digest(stamps(paths)) == digest:
+    with suppress(OSError, ValueError):
+        files, folders, digest, result = json.loads(note.read_text())
+        if _state(files, folders)[0] == digest:
             return result
     return None
 
 
 def remember(
-    note: Path, result: Any, began: int, read: set[str], own: set[str], searched: Sequence[str]
+    note: Path, result: Any, began: int, read: dict[str, bool], searched: Iterable[str]
 ) -> None:
-    """The compiler started at the time `began`. Of the files that it `read`, `own` are the user's.
-    It looked for headers in the folders `searched`, and beside each file."""
-    folders = {*searched, *map(os.path.dirname, own)}
-    parents = set(map(os.path.dirname, read))
-    below = {p[len(f) + 1 :] for p in parents for f in folders if f"{p}/".startswith(f"{f}/")}
-    rivals = {os.path.join(folder, name) for folder in folders for name in {"", *below}}
-    paths = sorted({*read, *filter(os.path.isdir, rivals)})
-    with suppress(OSError):  # as when `#line` names a file that does not exist
-        # What `__has_include` looked for in vain, or in a folder not yet made, leaves no trace.
-        if not all(map(os.path.isdir, searched)) or any(map(_looks_for_headers, own)):
+    """The compiler started at the time `began`, and `read` files, each with whether it is the
+    user's. The user told it to look in the folders `searched`. It also looks beside each file."""
+    own = list(filter(read.get, read))
+    files, folders = sorted(read), sorted({*searched, *(os.path.dirname(p) or "." for p in own)})
+    with suppress(OSError, ValueError):  # as when `#line` names a file that does not exist
+        if any(_LEAVES_ITS_FOLDER.search(Path(path).read_bytes()) for path in own):
             return
-        found = stamps(paths)
-        if max(found)[0] < began - CLOCK_STEP:
+        digest, last_edit = _state(files, folders)
+        if last_edit < began - CLOCK_STEP:
             with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as file:
-                json.dump([paths, _digest(found), result], file)
+                json.dump([files, folders, digest, result], file)
             os.replace(file.name, note)
-
-
-def _looks_for_headers(path: str) -> bool:
-    return b"__has_include" in Path(path).read_bytes()
