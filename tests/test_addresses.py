@@ -114,6 +114,7 @@ def test_each_name_that_links_to_pytorch_exists():
         ("func.grad", "", "torch.func.grad"),
         ("ops.rms_norm", "extension_triton", "extension_triton.ops.rms_norm"),
         ("ops.rms_norm", "extension_cpp", "extension_cpp.ops.rms_norm"),
+        ("ops.rms_norm", "extension_cpp, extension_cpp and extension_triton", None),
         ("rms_norm", "", None),  # which could be the page's own
         ("grad", "", None),
         ("load", "", None),
@@ -121,4 +122,4 @@ def test_each_name_that_links_to_pytorch_exists():
 )
 def test_a_short_name_links_only_if_it_is_clear(name, page, expected):
     names = [*torch_names(), "extension_cpp.ops.rms_norm", "extension_triton.ops.rms_norm"]
-    assert Linker({name: name for name in names}, page).address(name) == expected
+    assert Linker({name: name for name in names}, page, "index").address(name) == expected
