@@ -512,7 +512,8 @@ def deposit_operator(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tens
     if cache.shape[1] == 0:
         raise ValueError("deposit: an empty row has no smallest value")
     # The compiler can send a write to a view, such as caches[layer], to the wrong place.
-    if torch.compiler.is_compiling() and (cache.storage_offset() != 0 or not cache.is_contiguous()):
+    is_traced = cache.untyped_storage().device.type == "meta"  # its tensors have no real memory
+    if is_traced and (cache.storage_offset() != 0 or not cache.is_contiguous()):
         raise ValueError("deposit: in compiled code, pass a whole, contiguous cache")
     # The body cannot read the slots. This raises at once on a CPU, and later on a GPU.
     torch._assert_async(((slots >= 0) & (slots < cache.shape[0])).all(), "deposit: bad slot")
