@@ -509,6 +509,8 @@ def deposit_operator(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Tens
         raise TypeError("deposit: expected float32 tensors and int64 slots")
     if not cache.device == slots.device == values.device:
         raise ValueError("deposit: expected all tensors on one device")
+    if values.untyped_storage() is cache.untyped_storage():  # or one program reads another's sums
+        raise ValueError("deposit: values must not be a view of the cache")
     if cache.shape[1] == 0:
         raise ValueError("deposit: an empty row has no smallest value")
     # The compiler can send a write to a view, such as caches[layer], to the wrong place.
@@ -544,7 +546,7 @@ def deposit_reference(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Ten
 # The audit tries sizes up to 65,539, and the emulator needs milliseconds for each program. With a
 # program for each row, that would take many minutes. A function as the sample sets a limit.
 def deposit_sample(rows: int = 7, count: int = 5, width: int = 3) -> tuple[Tensor, ...] | None:
-    if count > 40 or rows == 0 or width == 0:
+    if count > 40 or rows == 0:
         return None
     made = torch.randn(rows, width), torch.randint(rows, (count,)), torch.randn(count, width)
     return tuple(t.to(device) for t in made)
@@ -565,6 +567,13 @@ with gpu():
     cache, slots, values = deposit_sample()
     values[1, 2] = torch.nan
     assert_close(deposit(cache, slots, values), (values.amin(1), values.amax(1)), equal_nan=True)
+
+    try:
+        deposit(cache, slots, cache[: len(slots)])
+    except ValueError as error:
+        assert "must not be a view" in str(error)
+    else:
+        raise AssertionError("values that overlap the cache were accepted")
 
     into_a_view = torch.compile(
         lambda c: deposit(c[1], slots, values), fullgraph=True, dynamic=True
