@@ -119,9 +119,7 @@ def missing_library(wording, folder):
     needs_linux()
     name = wording.split(":")[0]
     assert "cuda" in name and not torch.version.cuda or (TORCH / "lib" / name).is_file()
-    (folder / "gone").mkdir()
-    Path(library(folder / "gone", "")).rename(folder / "gone" / name)
-    library(folder, "", "-Lgone", "-Wl,--no-as-needed", f"-l:{name}")
+    linked_to_a_missing(folder, name)
     return python("-c", "import ops", cwd=folder, LD_LIBRARY_PATH="")
 
 

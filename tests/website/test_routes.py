@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="make_wheel.py needs Linux"),
 ]
 
-# The kernel of the CUDA page, changed as two rows of its last table say. It adds up u.
+# The kernel of the CUDA page, changed as two rows of its last table say. It adds up x.
 ROWS = [
     ("T* u, T* v, int64_t n) {", "T* u, T* v, void* total, int64_t n) {"),
     ("  if (i >= n) return;  // a spare thread of the last block\n", ""),

@@ -178,8 +178,7 @@ assert reached["a backend"][0] == 1
 #
 # :term:`Inductor` has a matcher that works later, when both spellings have become the same
 # :term:`ATen` operators. You spell the pattern in those operators, and it asks you about each
-# match.
-# **Its names are private**, and may change in any release.
+# match. **Its names are private**, and may change in any release.
 
 from torch._inductor import pattern_matcher
 from torch._inductor.pattern_matcher import CallFunction, KeywordArg
