@@ -16,6 +16,7 @@ ORDER = [
     {"__init__"},
     {"auditing"},
     {"emulator"},
+    {"overrides"},
     {"events", "internals", "processes", "templates"},
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}

@@ -17,7 +17,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.library import Library
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "is_fake", "pytree"]
 
@@ -65,25 +65,22 @@ def is_fallthrough(name: str, key: str) -> bool:
     return torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, parsed)
 
 
+def is_from_python(name: str, key: str) -> bool:
+    """Whether anyone but `override` has registered a Python function under `key`."""
+    return f"{name.replace('::', '/')}/{key}" in torch.library._impls
+
+
 def override(name: str, key: str, kernel: Callable[..., Any]) -> Library:
-    """Put `kernel`, which takes a set of dispatch keys first, in front of an operator's own. It
-    stays for as long as the library that is returned."""
-    library = Library(name.partition("::")[0], "IMPL")
+    """For overrides.py. `kernel` stays for as long as the library that is returned."""
+    library: Any = Library(name.partition("::")[0], "IMPL")
+    # `Library.impl` would keep a record, by which PyTorch refuses another kernel from Python.
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-        library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+        library.m.impl(name, key, kernel, True)
     return library
 
 
 def destroy(library: Library) -> None:
     library._destroy()
-
-
-@contextmanager
-def unrecorded_kernels() -> Iterator[None]:
-    """PyTorch refuses a second kernel from Python. Have it forget those registered in the block."""
-    before = set(torch.library._impls)
-    yield
-    torch.library._impls.intersection_update(before)
 
 
 _PYTHON_KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
@@ -110,12 +107,19 @@ def remember_python_kernels() -> None:
     Library.impl = impl  # type: ignore[method-assign, assignment]
 
 
-def original(op: OpOverload, key: str) -> Callable[..., Any]:
+def original(name: str, key: str) -> Callable[..., Any]:
     """Return the kernel under `key`, as a function of a set of dispatch keys and the arguments."""
-    if kernel := _PYTHON_KERNELS.get((op.name(), key)):
+    if kernel := _PYTHON_KERNELS.get((name, key)):
         return kernel
+    handle = kernel_handle(name, key)
+    # With no mode on, the handle calls its own function.
+    return _disable_current_modes()(handle) if is_from_python(name, key) else handle
+
+
+def kernel_handle(name: str, key: str) -> Callable[..., Any]:
     # A kernel for any device is what serves a device that nobody writes one for.
-    return torch.library.get_kernel(op, "Lazy" if key.startswith("Composite") else key).call_boxed
+    asked = "Lazy" if key.startswith("Composite") else "AutogradLazy" if key == "Autograd" else key
+    return torch.library.get_kernel(overload(name), asked).call_boxed
 
 
 # Tensors

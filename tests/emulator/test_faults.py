@@ -23,13 +23,18 @@ FAULTS = {
         no_second_barrier lanes_in_step syncwarp_between_warps syncwarp_of_half_a_warp
         different_values neighbour_in_another_block zeroed_by_one_block read_before_all_have_added
         counter_without_fence counter_with_block_fence byte_inside_a_word device_variable
-        structs_through_a_call maximum_by_exchange""",
+        structs_through_a_call maximum_by_exchange shuffle_as_barrier
+        atomic_of_a_block_between_blocks flag_at_another_address""",
     "out_of_bounds": """one_read_too_many one_write_too_many before_the_start far_away null_pointer
-        long_memcpy past_shared past_dynamic_shared atomic_past_the_end""",
+        long_memcpy past_shared past_dynamic_shared atomic_past_the_end past_a_local_array
+        past_a_constant_array""",
     "misaligned": "misaligned_load misaligned_store",
-    "uninitialized": "half_written_shared written_by_the_first_block_only histogram_not_zeroed",
+    "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed
+        unset_sum unset_minimum unset_count""",
     "barrier": """barrier_in_a_branch shuffle_in_a_branch shuffle_from_a_lane_that_returned
-        mask_without_own_lane""",
+        mask_without_own_lane maximum_with_a_lane_that_returned shuffle_of_width_12
+        two_barriers_on_one_line""",
+    "undefined": "wide_cast wide_shift",
 }
 
 
@@ -124,13 +129,17 @@ def test_a_missing_return(run):
         run("no_return")
 
 
-@pytest.mark.parametrize(
-    ("kernel", "words"), [("wide_cast", "saturate"), ("wide_shift", "bits out")]
-)
-def test_where_a_gpu_computes_otherwise_there_is_one_warning(run, kernel, words):
-    with pytest.warns(RuntimeWarning, match=words) as caught:
-        run(kernel)
-    assert len(caught) == 1 and marked_lines(kernel)[0] in str(caught[0].message)
+def test_a_kernel_may_not_call_host_code(run):
+    with pytest.raises(KernelFault, match=r"(?s)calls `twice`.*faulty.cu:\d+: float twice"):
+        run("calls_host_code")
+
+
+def test_a_kernel_may_read_between_the_elements_of_a_view_but_not_write_there(run):
+    whole = torch.zeros(256)
+    assert run("copy", x=torch.ones(256)[::2]).eq(1).all()
+    with pytest.raises(KernelFault, match="writes byte 4 .* between that view's elements"):
+        run("copy", out=whole[::2])
+    assert not whole[1::2].any()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps a division by zero")

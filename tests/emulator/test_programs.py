@@ -3,10 +3,13 @@
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from opwright.cli import main
+
+CSRC = Path(__file__).parent / "kernels" / "launchers"
 
 # Each test in here asks for a GPU, as any project's would.
 GPU_TESTS = """
@@ -19,8 +22,51 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 GPU = torch.device("cuda:0")
 
 
-def test_nothing_is_on_the_gpu_at_first():
-    assert not (torch.ones(2) + 1).is_cuda
+def test_each_result_is_where_its_arguments_are():
+    gpu, host = torch.ones(2, device="cuda", requires_grad=True), torch.ones(2)
+    assert (gpu * 3).is_cuda and (host * 3).is_cpu and (gpu * host[0]).is_cuda
+    gpu[torch.tensor([1])].sum().backward()
+    assert gpu.grad.device == GPU
+    second = gpu.to("cuda:1")
+    assert (second + 1).device == torch.device("cuda:1")
+    for mixed in (lambda: gpu + host, lambda: gpu + second, lambda: host[0].add_(gpu[0])):
+        with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
+            mixed()
+    with pytest.raises(TypeError, match="can't convert cuda:0 device type tensor to numpy"):
+        gpu.detach().numpy()
+    out = torch.empty(0, device="cuda")
+    assert torch.add(gpu.detach(), 1, out=out).tolist() == [2, 2] and out.is_cuda
+    with pytest.raises(RuntimeError, match="single memory location"):
+        out[:1].expand(2).add_(1)
+
+
+def test_built_ins_that_need_more_than_a_cpu_kernel():
+    sparse = nn.Embedding(4, 6, sparse=True)
+    for layer in nn.LSTM(6, 3), nn.GRU(6, 3), nn.Conv1d(5, 2, 3), nn.RMSNorm(6), nn.Identity():
+        results = []
+        for device in ("cpu", "cuda"):
+            model = copy.deepcopy(nn.Sequential(sparse, layer)).to(device)
+            y = model(torch.arange(10, device=device).view(2, 5) % 4)
+            y = y[0] if isinstance(y, tuple) else y
+            nn.functional.scaled_dot_product_attention(y, y, y).square().sum().backward()
+            results.append((y, model[0].weight.grad.to_dense()))
+        assert_close(*results, check_device=False, rtol=1e-4, atol=1e-4)
+    with pytest.raises(NotImplementedError, match="aten::mm.dtype is not emulated"):
+        torch.mm(y[0].half(), y[0].T.half(), out_dtype=torch.float32)
+
+
+def test_random_numbers_come_from_the_gpus_own_generator():
+    def draw():
+        return nn.functional.dropout(torch.rand(50, device="cuda"))
+
+    torch.manual_seed(1)
+    state, first = torch.cuda.get_rng_state(), draw()
+    host = torch.rand(50)
+    assert not (host * 2 == first.cpu()).any()
+    torch.cuda.set_rng_state(state)
+    assert torch.equal(draw(), first) and torch.cuda.initial_seed() == 1
+    with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator"):
+        torch.rand(1, device="cuda", generator=torch.Generator())
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:0", 0, torch.device("cuda")])
@@ -56,10 +102,11 @@ def test_other_ways_there():
     assert nn.LazyLinear(1).cuda()(torch.ones(1, 1, device="cuda")).is_cuda
     assert isinstance(torch.default_generator, torch.Generator)
     torch.save(torch.ones(1).cuda(), file := io.BytesIO())
-    for place in ("cuda", "cpu"):
-        assert torch.load(io.BytesIO(file.getvalue()), map_location=place).device.type == place
+    for place in (None, "cuda", "cpu"):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
+        assert (loaded.device.type, loaded.item()) == (place or "cuda", 1)
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
-        torch.ones(1, device="cuda:1")
+        torch.ones(1, device="cuda:2")
 
 
 def test_a_move_copies():
@@ -92,16 +139,12 @@ def test_in_backward_and_in_threads():
 def test_the_device():
     cuda = torch.cuda
     assert "emulator" in cuda.get_device_name() and cuda.get_device_capability(0) == (8, 0)
-    assert cuda.device_count() == 1 and torch.accelerator.current_accelerator().type == "cuda"
-    start, end, side = cuda.Event(enable_timing=True), cuda.Event(), cuda.Stream()
+    assert cuda.device_count() == 2 and torch.accelerator.current_accelerator().type == "cuda"
+    start, end, side = cuda.Event(enable_timing=True), cuda.Event(True), cuda.Stream()
     with cuda.device(GPU), cuda.stream(side), cuda.nvtx.range("step"):
-        assert cuda.current_stream() is side
+        assert cuda.current_stream() == side != cuda.default_stream()
         start.record(), cuda.synchronize(), torch.accelerator.synchronize(), end.record()
     assert start.elapsed_time(end) > 0 and cuda.max_memory_allocated() == 0
-    cuda.manual_seed_all(1)
-    first = torch.rand(2, device="cuda")
-    cuda.manual_seed(1)
-    assert_close(torch.rand(2, device="cuda"), first)
     with pytest.raises(NotImplementedError, match="CUDA graphs are not emulated"):
         cuda.CUDAGraph()
 
@@ -117,6 +160,7 @@ def test_training_with_autocast():
         with torch.autocast("cuda"):
             y = model(x)
             assert y.dtype == torch.float16 and torch.is_autocast_enabled("cuda")
+            assert y.softmax(0).dtype == torch.float32 == (x.cpu() @ x.cpu().T).dtype
         losses.append((y.float() - 1).square().mean())
         scaler.scale(losses[-1]).backward(), scaler.step(optimizer), scaler.update()
     assert scaler.is_enabled() and losses[-1] < losses[0] / 4
@@ -161,6 +205,7 @@ def test_a_compiled_cpu_kernel_does_not_stand_in():
 def test_no_run_is_recorded_as_on_a_gpu():
     from extension_cpp import kernel_device
     from opwright import events
+    from opwright.kernels import states
     from opwright.kernels.watch import Run, Watcher
 
     copied = torch.library.custom_op(
@@ -171,7 +216,7 @@ def test_no_run_is_recorded_as_on_a_gpu():
     watcher = Watcher()
     watcher.dispatcher("watched")
     copied(torch.ones(1, device="cuda"))
-    assert [(run.kernel.kind, run.states) for run in runs] == [("CUDA", {"ran on the CPU"})]
+    assert [(run.kernel.kind, run.states) for run in runs] == [("CUDA", {states.EMULATED})]
     assert kernel_device() == "cpu"
 
 
@@ -184,9 +229,12 @@ def test_compile():
             return linear(x) + torch.ones(4, device="cuda") + torch.arange(4).cuda()
 
     x = torch.randn(2, 4, device="cuda")
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(model, fullgraph=True)
     assert_close(compiled(x), model(x))
     compiled(x).sum().backward()
+    assert linear.weight.grad.device == GPU
+    torch.export.save(torch.export.export(linear, (x,)), file := io.BytesIO())
+    assert_close(torch.export.load(file).module()(x), linear(x))
 
 
 def test_triton():
@@ -204,6 +252,14 @@ def test_triton():
     out = torch.empty_like(x)
     times = triton.testing.do_bench(lambda: double[(2,)](x, out, 100, 64), quantiles=[0.5, 0.2])
     assert len(times) == 2 and out.device == GPU and torch.equal(out, 2 * x)
+    with pytest.raises(ValueError, match=r"\\(out\\) cannot be accessed from Triton"):
+        double[(2,)](x, out.cpu(), 100, 64)
+    with torch.cuda.device(1), pytest.raises(RuntimeError, match="x is on cuda:0, but"):
+        double[(2,)](x, out, 100, 64)
+
+    from extension_triton import kernel_device, ops
+
+    assert_close(ops.mymuladd(x.to(kernel_device()), x, 1.0), x * x + 1)
 """
 
 # The CPU kernel is wrong on purpose, so that the result shows which kernel ran.
@@ -275,11 +331,18 @@ def test_the_command_line_needs_no_torch():
 @pytest.mark.slow
 def test_tests_that_need_a_gpu_run_and_none_is_recorded_as_on_one(tmp_path):
     (tmp_path / "test_gpu.py").write_text(GPU_TESTS)
-    done = emulate(tmp_path, "-m", "pytest", "-q", "test_gpu.py")
+    done = emulate(tmp_path, "--gpus=2", "-m", "pytest", "-q", "-n1", "test_gpu.py")
     assert done.returncode == 0, done.stdout + done.stderr
     triton = int(find_spec("triton") is not None)
-    assert f"{14 + triton} passed" in done.stdout
-    assert f"nothing ran on a GPU. Kernel launches: 0 CUDA, {triton} Triton." in done.stderr
+    assert f"{16 + triton} passed" in done.stdout
+    assert f"nothing ran on a GPU. Kernel launches: 0 CUDA, {2 * triton} Triton." in done.stderr
+
+
+@pytest.mark.slow
+def test_launchers_on_two_gpus():
+    options = ["--gpus=2", f"--csrc={CSRC}", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    done = emulate(CSRC.parents[1], *options, "test_devices.py")
+    assert done.returncode == 0 and "15 passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow

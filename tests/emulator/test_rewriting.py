@@ -114,7 +114,7 @@ def test_each_launch_is_found_whole_and_no_line_moves(seed):
     rng = random.Random(seed)
     launches = [launch(rng) for _ in range(10)]
     text = "".join(f"{rng.choice(DECOYS)} {line} mark{i};" for i, (line, *_) in enumerate(launches))
-    result = rewritten(text)
+    result = rewritten(f"void f() {{ {text} }}")
     for _, kernel, configuration in launches:
         assert squeezed(f"{{ {kernel}(__a...); }}") in squeezed(result)
         assert squeezed(f"configure({{}}, {configuration}))(1)") in squeezed(result)

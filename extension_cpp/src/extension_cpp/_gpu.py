@@ -2,10 +2,16 @@
 """Tells whether there are kernels for this machine's GPU. `torch.cuda.is_available()` does not:
 it is true on a V100 or a GTX 1080, even if torch was compiled only for later cards."""
 
+import os
 import re
 from collections.abc import Sequence
 
 import torch
+
+
+def is_emulated() -> bool:
+    """Whether the GPU is one that `opwright emulate` has made from the CPU."""
+    return "OPWRIGHT_EMULATED_GPUS" in os.environ and torch.cuda.is_available()
 
 
 def lacks_kernels(architectures: Sequence[str] = ()) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 import torch  # import first: our libraries need the shared libraries that torch loads
 
 from ._compile_cache import add_package_to_key
-from ._gpu import lacks_kernels
+from ._gpu import is_emulated, lacks_kernels
 
 _FOLDER = Path(__file__).resolve().parent
 
@@ -37,7 +37,7 @@ def kernel_device() -> Literal["cuda", "cpu"]:
     package was built without its CUDA kernels. If torch or this package was not compiled for the
     GPU, a warning says so.
     """
-    if _CUDA_STATUS != "loaded" or not torch.cuda.is_available():
+    if _CUDA_STATUS != "loaded" or not torch.cuda.is_available() or is_emulated():
         return "cpu"
     if reason := lacks_kernels(_INFO.get("architectures", ())):
         warnings.warn(f"extension_cpp uses the CPU, because {reason}", RuntimeWarning, stacklevel=2)
@@ -74,6 +74,11 @@ def explain_missing_kernels(op: Any) -> None:
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+        if any(t.is_cuda for t in tensors) and is_emulated():
+            raise NotImplementedError(
+                f"{op.name()}: got a tensor on the emulated GPU. Pass the CUDA sources: "
+                "`opwright emulate --csrc DIR --import extension_cpp ...`."
+            )
         if any(t.is_cuda for t in tensors) and _CUDA_STATUS != "loaded":
             raise NotImplementedError(
                 f"{op.name()}: got a CUDA tensor, but the CUDA kernels were {_CUDA_STATUS}. "

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from ._checks import message
 from ._compile_cache import add_package_to_key
-from ._gpu import lacks_kernels
+from ._gpu import is_emulated, lacks_kernels
 
 # triton_op registers its own kernel for the Autograd dispatch key. These keys take priority.
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
@@ -34,9 +34,10 @@ def kernel_mode() -> Literal["native", "interpreted"]:
 
 def kernel_device() -> Literal["cuda", "cpu"]:
     """Return the device that the kernels run on: "cpu" if they are interpreted, even if there is
-    a GPU, and otherwise "cuda". Raise a RuntimeError if they cannot run on this machine."""
+    a GPU, and otherwise "cuda", as also under `opwright emulate`. Raise a RuntimeError if they
+    cannot run on this machine."""
     if _INTERPRETED:
-        return "cpu"
+        return "cuda" if is_emulated() else "cpu"
     if reason := lacks_kernels() if torch.cuda.is_available() else "torch sees no GPU":
         raise RuntimeError(
             f"extension_triton cannot run its kernels, because {reason}. Set TRITON_INTERPRET=1 "

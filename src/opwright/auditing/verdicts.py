@@ -80,7 +80,8 @@ class Fault(Failed):
     """The emulator stopped a kernel."""
 
     def __init__(self, kind: str, kernel: str, detail: str, call: Call) -> None:
-        message = f"the emulator found a fault of kind {kind} in kernel {kernel}"
+        place = f"kernel {kernel}" if kernel else "host code"
+        message = f"the emulator found a fault of kind {kind} in {place}"
         super().__init__(message, call, Mismatch("a launch with no fault", detail))
         self.kind = kind
 

@@ -2,7 +2,16 @@
 
 from typing import Any, Literal
 
-Kind = Literal["race", "out_of_bounds", "misaligned", "uninitialized", "barrier", "launch"]
+Kind = Literal[
+    "race",
+    "out_of_bounds",
+    "misaligned",
+    "uninitialized",
+    "barrier",
+    "launch",
+    "wrong_device",
+    "undefined",
+]
 
 
 class KernelFault(RuntimeError):
@@ -12,7 +21,7 @@ class KernelFault(RuntimeError):
     """
 
     def __init__(self, kind: Kind, kernel: str, detail: str) -> None:
-        super().__init__(f"{kind} in kernel {kernel}: {detail}")
+        super().__init__(f"{kind} in {f'kernel {kernel}' if kernel else 'host code'}: {detail}")
         self.kind, self.kernel, self.detail = kind, kernel, detail
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -20,7 +29,7 @@ class KernelFault(RuntimeError):
 
 
 class StreamWarning(RuntimeWarning):
-    """A kernel was launched on another stream than PyTorch's current one."""
+    """A launch, a copy or a memset used another stream than PyTorch's current one."""
 
 
 class BuildError(RuntimeError):

@@ -16,7 +16,10 @@ class Effort:
 
 @dataclass(frozen=True)
 class Warned:
-    """A launch has ended without a fault, but may go wrong on a GPU."""
+    """A launch has ended without a fault, but may go wrong on a GPU.
+
+    An overflowing cast or shift is a fault, unless someone listens for this and judges it instead.
+    """
 
     kernel: str
     message: str

@@ -32,12 +32,19 @@ def emulate(
     :param module: the name by which the sources' pybind11 module is imported, such as `my_ops._C`.
     """
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(STATE, "reverse", reverse))
-        if all(map(importlib.util.find_spec, ["triton", "numpy"])):  # the interpreter needs NumPy
-            from opwright.emulator.triton import interpret
-
-            stack.enter_context(interpret())
+        stack.enter_context(mock.patch.multiple(STATE, reverse=reverse, takes_cpu_tensors=True))
+        stack.enter_context(interpreting())
         if csrc is None:
             yield Counter()
         else:
-            yield stack.enter_context(serving(Path(csrc).resolve(), flags, namespaces, module))
+            sources = serving(Path(csrc).resolve(), flags, namespaces, module, on_cpu=True)
+            yield stack.enter_context(sources)
+
+
+def interpreting() -> contextlib.AbstractContextManager[None]:
+    """Triton's side of the emulator, where there is a Triton."""
+    if not all(map(importlib.util.find_spec, ["triton", "numpy"])):  # the interpreter needs NumPy
+        return contextlib.nullcontext()
+    from opwright.emulator.triton import interpret
+
+    return interpret()

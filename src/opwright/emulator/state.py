@@ -9,6 +9,8 @@ from unittest import mock
 
 @dataclass
 class State:
+    gpus: int = 0  # how many `opwright emulate` has given this process
+    takes_cpu_tensors: bool = False  # Triton's launches do, as inside `emulate()`
     reverse: bool = False  # run blocks, warps and lanes from the last to the first
     far_end: bool = False  # run only the last block of each grid
     most_accesses: int = 0  # see `stopping_after`; 0 is no limit

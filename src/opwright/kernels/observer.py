@@ -13,8 +13,8 @@ from _pytest.runner import runtestprotocol
 
 from opwright import events
 from opwright.auditing.session import Judged, Session, Working
-from opwright.emulator.cuda.operators import is_emulated
 from opwright.emulator.cuda.project import registered_names
+from opwright.emulator.state import STATE
 from opwright.kernels import faults, states
 from opwright.kernels.record import Audit, Entry, Record
 from opwright.kernels.watch import ANY_DEVICE, TRITON, Kernel, Run, Watcher, overloads
@@ -65,10 +65,6 @@ class Observer:
     def test(self, item: pytest.Item, following: pytest.Item | None) -> Iterator[None]:
         """Stand round one test. If it is a kernel test that passes, find out what that proves."""
         self.reports, self._values = [], {}
-        if item.get_closest_marker("audit"):
-            for op in overloads(self.package):
-                if not is_emulated(op.name()):
-                    self._watcher.renew(op.name())
         yield
         seen, passed = self._values, all(report.passed for report in self.reports)
         for name, value in item.user_properties:
@@ -139,5 +135,6 @@ class Observer:
         tensors = session.subject.samples[0].tensors.values()
         device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
         emulates_cuda = (session.options.emulator() or {}).get("csrc")
+        emulates_cuda = emulates_cuda or (device == "cuda" and STATE.gpus)
         key = session.operator, "emulated" if emulates_cuda else device
         return self.record.audits.setdefault(key, Audit(*key))

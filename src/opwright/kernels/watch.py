@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opwright import events, internals
+from opwright import events, internals, overrides
 from opwright.emulator.news import Called
-from opwright.internals import OpOverload, is_fake, original, overload, tensors_in
+from opwright.emulator.state import STATE
+from opwright.internals import OpOverload, is_fake, overload, tensors_in
 from opwright.kernels import states
 
 DEVICE_KEYS = tuple(
@@ -56,8 +57,6 @@ class Watcher:
     """Each method starts a watch, and returns the kernels that it knows of."""
 
     def __init__(self) -> None:
-        self._libraries: list[torch.library.Library] = []
-        self._on_the_cpu: dict[str, Callable[..., Any]] = {}  # our stand-ins, by operator
         self._launchers: set[Kernel] = set()
         self._thread = threading.local()
 
@@ -70,22 +69,9 @@ class Watcher:
                 if not internals.has_kernel(op.name(), key):
                     continue
                 kernel = Kernel(op.name(), key if key in DEVICE_KEYS else ANY_DEVICE)
-                call = functools.partial(self._dispatch, kernel, original(op, key))
-                self._register(op.name(), key, call)
-                if key == "CPU":
-                    self._on_the_cpu[op.name()] = call
+                overrides.watch(op.name(), key, functools.partial(self._dispatch, kernel))
                 kernels.append(kernel)
         return kernels
-
-    def renew(self, name: str) -> None:
-        """Stand in front of a CPU kernel again, once the emulator has left. While PyTorch traces,
-        it calls the Python kernel that was registered last, even one that has been removed."""
-        if name in self._on_the_cpu:
-            self._register(name, "CPU", self._on_the_cpu[name])
-
-    def _register(self, name: str, key: str, call: Callable[..., Any]) -> None:
-        with internals.unrecorded_kernels():  # or the emulator could not override it in turn
-            self._libraries.append(internals.override(name, key, call))
 
     def emulator(self) -> None:
         def hear(called: Called) -> None:
@@ -147,7 +133,8 @@ class Watcher:
         if kernel in self._launchers or (kernel.kind == ANY_DEVICE and is_empty):
             where = {state for launch in launches for state in launch.states}
         elif gpu := next((t.device for t in tensors if t.is_cuda), None):
-            where = {states.on_gpu(torch.cuda.get_device_name(gpu))}
+            name = torch.cuda.get_device_name(gpu)
+            where = {states.EMULATED if STATE.gpus else states.on_gpu(name)}
         else:
             where = {states.ON_THE_CPU}
         return self._finish(Run(kernel, where, result=result, launches=launches), args, kw)

@@ -206,6 +206,75 @@ KERNEL(shuffle_from_a_lane_that_returned) {
   atomicAdd(out, 2 * other + 1);  // !
 }
 
+KERNEL(maximum_with_a_lane_that_returned) {
+  if (TID >= 20) return;
+  out[GID] = fmaxf(x[GID], __shfl_down_sync(~0u, x[GID], 16));  // !
+}
+
+KERNEL(shuffle_of_width_12) {
+  out[GID] = __shfl_down_sync(~0u, x[GID], 1, 12);  // !
+}
+
+KERNEL(two_barriers_on_one_line) {
+  if (TID < 32) __syncthreads(); else __syncthreads();  // !
+}
+
+KERNEL(shuffle_as_barrier) {
+  __shared__ float s[64];
+  s[TID] = x[GID];  // !
+  const float first = __shfl_sync(~0u, x[GID], 0) + __ballot_sync(~0u, 1);
+  out[GID] = first + s[TID ^ 1];  // !
+}
+
+KERNEL(atomic_of_a_block_between_blocks) {
+  atomicAdd_block(out, x[GID]);  // !
+}
+
+KERNEL(flag_at_another_address) {
+  if (TID) return;
+  out[blockIdx.x] = 1;  // !
+  __threadfence();
+  atomicAdd(&out[2 + blockIdx.x], 1);
+  out[4 + blockIdx.x] = out[1 - blockIdx.x];  // !
+}
+
+KERNEL(unset_sum) {
+  float sum;  // !
+  for (int i = 0; i < n; ++i) sum += x[i];
+  out[GID] = sum;  // !
+}
+
+KERNEL(unset_minimum) {
+  float first = x[0], least;  // !
+  for (int i = 0; i < n; ++i) least = fminf(least, -x[i]);
+  out[GID] = least + first;  // !
+}
+
+KERNEL(unset_count) {
+  unsigned int counts[2];  // !
+  counts[0] = 0;
+  for (int i = 0; i < n; ++i) counts[i % 2] += x[i] > 3;
+  atomicAdd(out, counts[0] + counts[1]);  // !
+}
+
+KERNEL(past_a_local_array) {
+  float own[4] = {};
+  for (int i = 0; i <= n / 32; ++i) own[i] = x[i];  // !
+  out[GID] = own[TID % 4];
+}
+
+__constant__ float weights[4][2];
+KERNEL(past_a_constant_array) {
+  out[GID] = weights[TID % 5][1];  // !
+}
+
+#ifdef __OPWRIGHT_EMULATOR__  // nvcc refuses it
+float twice(float value) { return 2 * value; }
+KERNEL(calls_host_code) {
+  out[GID] = twice(x[GID]);
+}
+#endif
+
 KERNEL(mask_without_own_lane) {
   out[GID] = __shfl_sync(0xffff, x[GID], 0);  // !
 }

@@ -144,6 +144,33 @@ KERNEL(sum_of_padded_structs) {
   if (other.valid) atomicAdd(out, float(other.value));
 }
 
+// Its arrays are set only in part, and a lane that takes no part is read, but nothing uses either.
+struct Loader {
+  __device__ static float get(const float* x, int i);
+};
+float Loader::get(const float* x, int i) { return x[i]; }
+constexpr int half_of(int n) { return n / 2; }
+KERNEL(sum_beside_undefined_values) {
+  float items[4], sum = 0;
+  Padded last;
+  if (TID % 32 >= 16) return;
+  for (int i = 0; i < half_of(n) / 64; ++i) items[i] = Loader::get(x, GID + 16 * i);
+  for (int i = 0; i < 4; ++i) sum += i < 2 ? items[i] : 0;
+  const float other = __shfl_down_sync(~0u, sum, 8);
+  if (TID % 32 < 8) atomicAdd(out, sum + other);
+  last.valid = true, last.value = sum;
+  if (GID == 0) reinterpret_cast<Padded*>(out)[1] = last;
+}
+
+// A store may follow a reduction of what was loaded, and a fence makes a shuffle order a store.
+KERNEL(sum_over_what_was_shuffled) {
+  float v = x[GID];
+  for (int d = 16; d; d /= 2) v += __shfl_xor_sync(~0u, v, d);
+  x[GID ^ 1] = v;
+  __threadfence_block();
+  if (__shfl_sync(~0u, TID, 0) == TID) atomicAdd(out, x[GID]);
+}
+
 KERNEL(flag_of_one_value) {
   __shared__ float any;
   any = 1;
@@ -170,6 +197,8 @@ KERNEL(opted_in) {
 }
 
 KERNEL(prints) {
-  if (GID == 65) printf("thread %d of block %d has %.1f\n", TID, blockIdx.x, x[GID]);
+  float value;  // so that the emulator repeats the launch
+  for (int i = 0; i < n / 256; ++i) value = x[GID];
+  if (GID == 65) printf("thread %d of block %d has %.1f\n", TID, blockIdx.x, value);
 }
 // clang-format on

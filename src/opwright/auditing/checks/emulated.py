@@ -20,7 +20,11 @@ FAULT_HINTS: dict[str, str] = {
     "out_of_bounds": "Compare the index with the size before the access, or mask it, and check on "
     "the host that the tensors have the shapes and strides that the kernel assumes.",
     "misaligned": "Use the wide type only if the pointer and the row length allow it.",
-    "uninitialized": "Write the shared memory, and wait at a barrier, before any thread reads it.",
+    "uninitialized": "Give the variable a value. If it is in shared memory, write it and wait at a "
+    "barrier before any thread reads it.",
+    "wrong_device": "Host code may use only the host's memory, and a kernel only the memory of its "
+    "own GPU and functions that are marked __device__.",
+    "undefined": "Clamp the value before the cast or the shift.",
     "barrier": "Every thread of a block must reach the same barrier, and every lane in a shuffle's "
     "mask the shuffle.",
     "launch": "Return before the launch if there is no work, and keep the grid, the block and the "

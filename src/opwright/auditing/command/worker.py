@@ -1,6 +1,5 @@
 """The process in which `opwright audit` runs operators. It logs each step before it takes it."""
 
-import contextlib
 import ctypes
 import inspect
 import json
@@ -33,19 +32,19 @@ def open_session(case: dict[str, Any], options: dict[str, Any]) -> "Session":
     return Session(**merged)
 
 
-def work(job: dict[str, Any], emit: Emit, stack: contextlib.ExitStack) -> None:
+def work(job: dict[str, Any], emit: Emit) -> None:
     # The cases come first: their module may set a variable that torch reads on import.
     emulator = job["emulator"]
     if emulator is not None:
-        from opwright.emulator.program import command as emulating
+        from opwright.emulator.program import setting_up
 
-        emulating.pretend()
+        setting_up.add_gpus(1)
     # A pybind11 module must be there to be imported, and an operator must be defined to be served.
     if emulator is not None and (emulator["module"] or not emulator["csrc"]):
-        emulating.start(stack, **emulator)
+        setting_up.add_kernels(**emulator)
     cases = load_cases(job["target"])
     if emulator is not None and emulator["csrc"] and not emulator["module"]:
-        emulating.start(stack, **emulator)
+        setting_up.add_kernels(**emulator)
 
     sessions = []
     for number, case in enumerate(cases):
@@ -114,8 +113,7 @@ def main() -> None:
         # PyTorch imports much of itself in the middle of a first call, which can take seconds.
         sys.addaudithook(watch)
         try:
-            with contextlib.ExitStack() as stack:
-                work(job, emit, stack)
+            work(job, emit)
         except (ValueError, BuildError) as error:
             emit(error=str(error))
 

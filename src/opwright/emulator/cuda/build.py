@@ -1,5 +1,6 @@
 """Compiles and links. Each product is named after all that went into it, and is made only once."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -20,7 +21,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock  # which torch depends on
 
-from opwright.emulator.cuda import unchanged
+from opwright.emulator.cuda import architecture, nvcc, unchanged
+from opwright.emulator.cuda.functions import DEVICE, HOST
 from opwright.emulator.cuda.headers import HEADERS
 from opwright.emulator.cuda.rewrite import REFUSAL, feature_of, rewrite, stretches, unsupported
 from opwright.emulator.faults import BuildError
@@ -31,10 +33,10 @@ COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", 
 COMMON += ["-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer", "-fno-stack-protector", "-Wno-narrowing"]
 if MACOS:  # before any header, or ucontext_t has no room for the registers
     COMMON += ["-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
-AS_CUDA = ["-D__CUDACC__", "-D__CUDA_ARCH__=800", "-D__CUDACC_VER_MAJOR__=12"]
-AS_CUDA += ["-D__CUDACC_VER_MINOR__=8"]
+AS_CUDA = ["-D__CUDACC__", "-D__NVCC__", "-D__CUDACC_VER_MAJOR__=12", "-D__CUDACC_VER_MINOR__=8"]
+AS_CUDA += ["-D__CUDA_ARCH__=800", f"-D__host__={HOST}", f"-D__device__={DEVICE}"]
 # torch's build defines these, so that a half is never converted by accident.
-AS_CUDA += [
+NO_HALF_OPERATORS = [
     f"-D__CUDA_NO_{what}__"
     for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 ]
@@ -44,20 +46,26 @@ CHECKED += ["-fsanitize=thread,alignment,return,float-cast-overflow,shift-expone
 CHECKED += ["-fno-optimize-sibling-calls", "-fno-math-errno", "-ffp-contract=off"]
 CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
 CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]
-CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0"]
+CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0", "-fsanitize=object-size"]
 CHECKED_BY_GCC += ["-fno-tree-sra"]  # or it splits the load of a float4, which then counts as four
 CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
 CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
+# In a C++ file, all that can go wrong is that the host uses the GPU's memory.
+WATCHED = ["-O0", "-gdwarf-4", "-g1", "-fsanitize=thread"]
 # On torch's headers GCC would spend a quarter of its time collecting garbage, and free little.
 COLLECT_RARELY = ["--param=ggc-min-heapsize=1048576"]  # in kB
 # Taken at import, since it is the code in memory that rewrites a source.
 _EMULATOR = unchanged.stamps(sorted([*HERE.glob("*.py"), *HERE.glob("include/**/*")]))
+# A source with an error is not compiled again, but a full disk or a killed compiler may pass.
+_ABOUT_THE_SOURCE = re.compile(r":\d+:\d+: error: |: the emulator does not support ")
+_REJECTED: dict[Path, str] = {}
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     flags: tuple[str, ...] = ()  # for the preprocessor
+    on_cpu: bool = True  # make it take CPU tensors for the GPU's
 
 
 @dataclass(frozen=True)
@@ -90,11 +98,18 @@ def _in_cache(name: str, ingredients: object) -> Path:
 def _cached(name: str, ingredients: object, make: Callable[[Path], object]) -> Path:
     product = _in_cache(name, ingredients)
     folder = product.parent
+    if product in _REJECTED:
+        raise BuildError(_REJECTED[product])
     if not product.exists():
         # The system frees the lock of a process that dies, and nobody sees half of a file.
         with FileLock(f"{product}.lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
             if not product.exists():
-                make(Path(scratch, product.name))
+                try:
+                    make(Path(scratch, product.name))
+                except BuildError as error:
+                    if _ABOUT_THE_SOURCE.search(str(error)):
+                        _REJECTED[product] = str(error)
+                    raise
                 Path(scratch, product.name).replace(product)
     return product
 
@@ -132,9 +147,10 @@ def folder_of(name: str, files: dict[str, str]) -> Path:
     return _cached(name, files, write)
 
 
-def _includes() -> list[str]:
-    folders = [HERE / "include", folder_of("include", HEADERS), TORCH / "include"]
-    folders += [TORCH / "include/torch/csrc/api/include", Path(sysconfig.get_path("include"))]
+def _includes(ours: bool = True) -> list[str]:
+    folders = [HERE / "include", folder_of("include", HEADERS)] if ours else []
+    folders += [TORCH / "include", TORCH / "include/torch/csrc/api/include"]
+    folders += [Path(sysconfig.get_path("include"))]
     return [flag for folder in folders for flag in ("-isystem", str(folder))]
 
 
@@ -142,20 +158,28 @@ def _libraries(*names: str) -> list[str]:
     return [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", *(f"-l{name}" for name in names)]
 
 
+def _own_library(name: str, sources: list[Path], optimisation: str) -> Path:
+    units = [source for source in sources if source.suffix == ".cpp"]
+
+    def make(product: Path) -> None:
+        own = f"-Wl,-install_name,@rpath/{product.name}" if MACOS else f"-Wl,-soname,{product.name}"
+        _run(*options, *_includes(), "-shared", own, *units, *libraries, "-o", product)
+
+    options = [*COMMON, optimisation, "-DNDEBUG"]  # without which some of torch's classes differ
+    libraries = [*_libraries("c10", "torch_cpu"), "-ldl", "-pthread"]
+    return _cached(name, [options, *(source.read_bytes() for source in sources)], make)
+
+
 @functools.cache
 def runtime() -> Path:
     """The library of runtime/. A process has one, which all kernels share."""
     sources = sorted([*HERE.glob("runtime/*"), HERE / "include/opwright/runtime.h"])
-    units = [source for source in sources if source.suffix == ".cpp"]
+    return _own_library("runtime.so", sources, "-O2")
 
-    def make(product: Path) -> None:
-        name = (
-            f"-Wl,-install_name,@rpath/{product.name}" if MACOS else f"-Wl,-soname,{product.name}"
-        )
-        _run(*COMMON, "-O2", *_includes(), "-shared", name, *units, *libraries, "-o", product)
 
-    libraries = [*_libraries("c10"), "-ldl", "-pthread"]
-    return _cached("runtime.so", [source.read_bytes() for source in sources], make)
+def device() -> Path:
+    """The library that gives PyTorch the GPUs of `opwright emulate`."""
+    return _own_library("device.so", sorted(HERE.parent.glob("program/device/*")), "-O1")
 
 
 def _compile(source: Source, root: Path) -> Object:
@@ -163,36 +187,67 @@ def _compile(source: Source, root: Path) -> Object:
     if not source.path.is_file():
         raise FileNotFoundError(f"there is no source file {source.path}")
     first = "cuda_runtime.h" if is_cuda else "opwright/tensors.h"
-    flags = [*COMMON, *_includes(), "-D__OPWRIGHT_EMULATOR__", *(AS_CUDA if is_cuda else [])]
+    flags = [
+        *COMMON,
+        *_includes(),
+        "-D__OPWRIGHT_EMULATOR__",
+        *(AS_CUDA + NO_HALF_OPERATORS) * is_cuda,
+    ]
+    flags += [f"-D__opwright_on_cpu={source.on_cpu:d}"]
     flags += ["-include", first, *source.flags, "-E", "-x", "c++", str(source.path)]
     # The compiler looks for the file of an `-include` in the current folder first.
     forced = [name for flag, name in itertools.pairwise(flags) if flag == "-include"]
     nearby = [os.path.abspath(name) for name in forced if os.path.exists(name)]
     paths = [os.environ.get(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH")]
-    note = _in_cache("note.json", (compiler(), flags, root, nearby, paths, _EMULATOR))
+    judge = nvcc.find() if is_cuda and not source.on_cpu else None
+    note = _in_cache("note.json", (compiler(), flags, root, nearby, paths, judge, _EMULATOR))
     if (known := unchanged.recall(note)) and Path(known[0]).exists():
         return Object(Path(known[0]), frozenset(known[1]), is_cuda, known[2])
 
     began, text = time.time_ns(), _run(*flags)
-    result = _compile_text(text, source.path, root)
-    if not any(paths) and len(compiler()) == 1:  # or there may be folders that no flag names
-        read = {part.file: part.is_users for part in stretches(text) if part.file[:1] != "<"}
-        searched = [flag[2:] for flag in source.flags if flag.startswith("-I")]
-        known = [str(result.path), sorted(result.files), result.module]
-        unchanged.remember(note, known, began, read, searched)
+    read = _files_in(text)
+    own = [Path(file) for file, is_users in read.items() if is_users and os.path.isfile(file)]
+    if is_cuda and any(b"__CUDA_ARCH__" in path.read_bytes() for path in own):
+        with contextlib.suppress(SyntaxError):  # the compiler will name a lost bracket
+            for_host = _run(*flags, "-U__CUDA_ARCH__")
+            text, read = architecture.merged(text, for_host), _files_in(for_host) | read
+    with ThreadPoolExecutor(1) as pool:
+        verdict = pool.submit(_ask_nvcc, judge, source, text)
+        result = _compile_text(text, source, root)
+        verdict.result()
+    searched = [flag[2:] for flag in source.flags if flag.startswith("-I")]
+    known = [str(result.path), sorted(result.files), result.module]
+    # With these set, there may be folders that no flag names.
+    lasts = not any(paths) and len(compiler()) == 1
+    unchanged.remember(note, known, began, read, searched, lasts)
     return result
 
 
-def _compile_text(text: str, source: Path, root: Path) -> Object:
+def _files_in(text: str) -> dict[str, bool]:
+    """The files that the preprocessor has read, each with whether it is the user's."""
+    return {part.file: part.is_users for part in stretches(text) if part.file[:1] != "<"}
+
+
+def _ask_nvcc(judge: str | None, source: Source, text: str) -> None:
+    def ask(verdict: Path) -> None:
+        arguments = [*_includes(ours=False), *NO_HALF_OPERATORS, *source.flags, str(source.path)]
+        verdict.write_text(nvcc.objections(str(judge), arguments))
+
+    if judge and (objections := _cached("nvcc.txt", (judge, text), ask).read_text()):
+        raise BuildError(f"nvcc refuses the source.\n{objections}")
+
+
+def _compile_text(text: str, source: Source, root: Path) -> Object:
     """Compile what the preprocessor has made of `source`."""
-    is_cuda = source.suffix == ".cu"
+    is_cuda = source.path.suffix == ".cu"
     # Without the root's name in it, a copy of the project shares the cache.
     escaped = f"{root}/".replace("\\", "\\\\").replace('"', '\\"')
-    text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda)
+    text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda, source.on_cpu)
 
     is_clang = "clang" in _version(compiler())
+    checks = CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC
     options = (
-        [*CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)] if is_cuda else ["-O0"]
+        [*CHECKED, *checks] if is_cuda else [*WATCHED, *(c for c in checks if "object" not in c)]
     )
 
     def make(product: Path) -> None:
@@ -208,7 +263,7 @@ def _compile_text(text: str, source: Path, root: Path) -> Object:
         _run(*command, "-c", unit, "-o", product, folder=root)
 
     module = re.search(r"PyInit_(\w+)\s*\((void)?\)\s*\{", text)
-    path = _cached(f"{source.stem}.o", (options, text), make)
+    path = _cached(f"{source.path.stem}.o", (options, text), make)
     return Object(path, frozenset(files), is_cuda, module and module[1])
 
 

@@ -8,10 +8,11 @@ import inspect
 import os
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from opwright import internals
 from opwright.emulator.cuda import build, reports, runtime
@@ -23,6 +24,10 @@ class Library:
     path: Path
     suffix: str  # of the private namespaces that it has registered its operators in
     module_name: str | None
+    on_cpu: bool  # it was built to take CPU tensors for the GPU's
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return runtime.call(function, args, kwargs, self.on_cpu)
 
     @functools.cached_property
     def operators(self) -> list[str]:
@@ -42,42 +47,45 @@ class Library:
         spec = importlib.machinery.ModuleSpec(name, loader, origin=str(self.path))
         module = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
-        _wrap_functions(module)
+        _wrap_functions(module, self.call)
         return module
 
 
-def _wrap_functions(owner: ModuleType | type) -> None:
+def _wrap_functions(owner: ModuleType | type, call: Callable[..., Any]) -> None:
     for name, value in list(vars(owner).items()):
         if inspect.isbuiltin(value):
-            setattr(owner, name, functools.wraps(value)(functools.partial(runtime.call, value)))
+            setattr(owner, name, functools.wraps(value)(functools.partial(call, value)))
         elif type(value).__name__ == "instancemethod" and (name[0] != "_" or name == "__call__"):
-            setattr(owner, name, _method(value))
+            setattr(owner, name, _method(functools.partial(call, value)))
         elif isinstance(value, ModuleType | type) and not name.startswith("__"):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if isinstance(owner, ModuleType) and home.startswith(owner.__name__):
-                _wrap_functions(value)
+                _wrap_functions(value, call)
 
 
-def _method(function: object) -> object:
-    return lambda *args, **kwargs: runtime.call(function, *args, **kwargs)  # type: ignore[arg-type]
+def _method(function: Callable[..., Any]) -> object:
+    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 _LOADED: dict[Path, Library | str] = {}  # or why not, since a library registers only once
 _LOCK = threading.Lock()
 
 
-def load(objects: Sequence[build.Object], root: Path, flags: Sequence[str] = ()) -> Library:
+def load(
+    objects: Sequence[build.Object], root: Path, on_cpu: bool, flags: Sequence[str] = ()
+) -> Library:
     path = build.link(objects, flags)
     reports.SOURCES[str(path)] = root, frozenset().union(*(each.files for each in objects))
     with _LOCK:
         if path not in _LOADED:
-            _LOADED[path] = _open(path, next((o.module for o in objects if o.module), None))
+            module = next((each.module for each in objects if each.module), None)
+            _LOADED[path] = _open(path, module, on_cpu)
     if isinstance(loaded := _LOADED[path], str):
         raise BuildError(loaded)
     return loaded
 
 
-def _open(path: Path, module: str | None) -> Library | str:
+def _open(path: Path, module: str | None, on_cpu: bool) -> Library | str:
     native, _ = runtime.library()
     try:
         ctypes.CDLL(str(path), os.RTLD_NOW)
@@ -93,4 +101,4 @@ def _open(path: Path, module: str | None) -> Library | str:
     suffix = f"__emulated_{path.name.partition('_')[0]}"
     if problem := native.opwright_register(suffix.encode()):
         return f"The operators cannot be registered: {problem.decode()}"
-    return Library(path, suffix, module)
+    return Library(path, suffix, module, on_cpu)

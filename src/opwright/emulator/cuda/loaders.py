@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from opwright.emulator.cuda import build, library
-from opwright.emulator.cuda.operators import Overrides
+from opwright.emulator.cuda.operators import Service
 from opwright.emulator.faults import BuildError
+from opwright.emulator.state import STATE
 
 StrPath = str | os.PathLike[str]
-_KEPT: list[Overrides] = []
 
 
 def load(
@@ -33,8 +33,9 @@ def load(
 ) -> Any:
     """Build and load source files, as `torch.utils.cpp_extension.load` does, with no nvcc.
 
-    The CUDA kernels run on CPU tensors. Of the flags, those for the preprocessor are used. Builds
-    are kept in the emulator's cache, whatever `build_directory` says.
+    The CUDA kernels take CPU tensors, or CUDA tensors under `opwright emulate`. Of the flags, those
+    for the preprocessor are used. Builds are kept in the emulator's cache, whatever
+    `build_directory` says.
     """
     if with_sycl or is_standalone:
         raise BuildError("The emulator builds neither SYCL nor a standalone program.")
@@ -46,15 +47,17 @@ def load(
     common = [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
     common += [f"-I{shlex.quote(os.fspath(path))}" for path in extra_include_paths or ()]
 
+    on_cpu = not STATE.gpus
+
     def source(path: Path) -> build.Source:
         extra = extra_cuda_cflags if path.suffix == ".cu" else extra_cflags
-        return build.Source(path, tuple(preprocessor_flags([*common, *(extra or ())])))
+        return build.Source(path, tuple(preprocessor_flags([*common, *(extra or ())])), on_cpu)
 
     objects = [job.result() for job in build.compile_all([source(Path(p)) for p in paths], root)]
     words = [word for flag in extra_ldflags or () for word in shlex.split(flag)]
-    loaded = library.load(objects, root, [w for w in words if not re.match(r"-l(\w*cu|nv)", w)])
-    _KEPT.append(Overrides())
-    _KEPT[-1].serve(loaded, with_cpu_kernels=True)
+    words = [word for word in words if not re.match(r"-l(\w*cu|nv)", word)]
+    loaded = library.load(objects, root, on_cpu, words)
+    Service(on_cpu).serve(loaded, with_cpu_kernels=True)
     if verbose:
         print(f"Loaded {name} from {loaded.path}. Its CUDA kernels are emulated on the CPU.")
     return loaded.module if is_python_module else str(loaded.path)
@@ -84,8 +87,8 @@ def load_inline(
 ) -> Any:
     """Build and load source strings, as `torch.utils.cpp_extension.load_inline` does, with no nvcc.
 
-    The CUDA kernels run on CPU tensors. Reports call the strings `main.cpp` and `cuda.cu`, and
-    count lines from the start of each.
+    The CUDA kernels take CPU tensors, or CUDA tensors under `opwright emulate`. Reports call the
+    strings `main.cpp` and `cuda.cu`, and count lines from the start of each.
     """
     files = {"main.cpp": _joined(cpp_sources), "cuda.cu": _joined(cuda_sources or "")}
     if functions is not None:

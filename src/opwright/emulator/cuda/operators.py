@@ -1,4 +1,4 @@
-"""Puts a library's CUDA kernels where the dispatcher looks for CPU kernels.
+"""Hands a library's kernels to the dispatcher.
 
 The library has registered everything in private namespaces, so it clashes with nothing: neither
 with the real build of the same project, nor with another version of itself.
@@ -12,57 +12,41 @@ from typing import Any, NoReturn
 
 import torch
 
-from opwright import events, internals
-from opwright.emulator.cuda import runtime
+from opwright import events, internals, overrides
 from opwright.emulator.cuda.library import Library
 from opwright.emulator.faults import BuildError
 from opwright.emulator.news import Called
-from opwright.internals import OpOverload, has_kernel, overload
+from opwright.internals import has_kernel, overload
 
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd")
-# A private kernel's key: the public key that it serves, and a key under which to ask for it. A
-# kernel for all devices is what serves one that nobody writes a kernel for. Later rows win.
-_KEYS = {
-    **{key: (key, key) for key in ("CPU", "Meta", "AutogradCPU", "AutocastCPU", "BackendSelect")},
-    **{key: (key, key) for key in ("ADInplaceOrView", "FuncTorchBatched")},
-    **{key: (key, "Lazy") for key in _COMPOSITE},
-    "Autograd": ("Autograd", "AutogradLazy"),
-    "AutogradCUDA": ("AutogradCPU", "AutogradCUDA"),
-    "AutocastCUDA": ("AutocastCPU", "AutocastCUDA"),
-    "CUDA": ("CPU", "CUDA"),
-}
+# CUDA's come last, so that they win in a library that serves CPU tensors.
+_KEYS = ("CPU", "Meta", "AutogradCPU", "AutocastCPU", "BackendSelect", "ADInplaceOrView")
+_KEYS += ("FuncTorchBatched", *_COMPOSITE, "Autograd", "AutogradCUDA", "AutocastCUDA", "CUDA")
 _DEFINED: dict[str, torch.library.Library] = {}  # the schemas that we defined, which stay
-_SERVED: Counter[str] = Counter()
 
 
-def is_emulated(name: str) -> bool:
-    """Whether an operator, such as `my_ops::add.out`, now runs emulated code on CPU tensors."""
-    return _SERVED[name] > 0
+class Service:
+    """Emulated kernels, which stand in front of the real ones until `close`."""
 
-
-class Overrides:
-    """Kernels that stand in front of the real ones until `close`."""
-
-    def __init__(self) -> None:
+    def __init__(self, on_cpu: bool) -> None:
         self.calls: Counter[str] = Counter()
         self.served: list[str] = []
-        self._libraries: list[torch.library.Library] = []
+        self._device = "CPU" if on_cpu else "CUDA"
+        self._undo: list[Callable[[], None]] = []
 
     def serve(self, library: Library, with_cpu_kernels: bool) -> None:
         for private in library.operators:
             name = private.replace(library.suffix, "")
-            op = _match_schemas(name, private)
+            _match_schemas(name, private)
             keys = [key for key in _KEYS if has_kernel(private, key)]
-            is_gpu_code = not {"CUDA", *_COMPOSITE}.isdisjoint(keys)
             for key in keys:
                 if key != "CPU" or with_cpu_kernels:
-                    self._register(name, _KEYS[key][0], self._forward(name, op, key))
-            if is_gpu_code:
+                    self._replace(name, key, self._forward(library, name, private, key))
+            if not {"CUDA", *_COMPOSITE}.isdisjoint(keys):
                 self.served.append(name)
-                _SERVED[name] += 1
 
     def refuse_others(self, namespaces: set[str], error: Callable[[str], Exception]) -> None:
-        """Keep the other operators of these namespaces from quietly running their CPU kernels."""
+        """Keep the other operators of these namespaces from quietly running another kernel."""
 
         def refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
             raise error(name)
@@ -70,33 +54,35 @@ class Overrides:
         for name in internals.operator_names():
             if name.partition("::")[0] not in namespaces or not _schema(name):
                 continue
-            is_composite = has_kernel(name, *_COMPOSITE) and not has_kernel(name, "CPU")
-            if not is_composite and name not in self.served:
-                self._register(name, "CPU", functools.partial(refuse, name))
+            is_composite = has_kernel(name, *_COMPOSITE) and not has_kernel(name, "CPU", "CUDA")
+            is_pythons = self._device == "CUDA" and internals.is_from_python(name, "CUDA")
+            if not (is_composite or is_pythons or name in self.served):
+                self._replace(name, "CUDA", functools.partial(refuse, name))
 
     def close(self) -> None:
-        _SERVED.subtract(self.served)
-        for library in reversed(self._libraries):
-            internals.destroy(library)
+        while self._undo:
+            self._undo.pop()()
 
-    def _forward(self, name: str, op: OpOverload, key: str) -> Callable[..., Any]:
-        if internals.is_fallthrough(op.name(), key):
-            return torch.library.fallthrough_kernel
-        kernel = torch.library.get_kernel(op, _KEYS[key][1]).call_boxed
+    def _forward(self, library: Library, name: str, private: str, key: str) -> Callable[..., Any]:
+        def fall_through(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            below = keys.remove(keys.highestPriorityTypeId())
+            return overload(name).redispatch(below, *args, **kwargs)
+
+        if internals.is_fallthrough(private, key):
+            return fall_through
+        kernel = functools.partial(library.call, internals.kernel_handle(private, key))
 
         def run(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if key != "CUDA" and key not in _COMPOSITE:
-                return runtime.call(kernel, keys, *args, **kwargs)
             self.calls[name.partition("::")[2]] += 1
-            called = Called(name, args, kwargs, runtime.call(kernel, keys, *args, **kwargs))
+            called = Called(name, args, kwargs, kernel(keys, *args, **kwargs))
             if key == "CUDA":
                 events.send(called)
             return called.result
 
-        return run
+        return run if key == "CUDA" or key in _COMPOSITE else kernel
 
-    def _register(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
-        self._libraries.append(internals.override(name, key, kernel))
+    def _replace(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
+        self._undo.append(overrides.replace(name, key.replace("CUDA", self._device), kernel))
 
 
 def _schema(name: str) -> str | None:
@@ -108,8 +94,8 @@ def _schema(name: str) -> str | None:
     return re.sub(r"\(\$\d+! -> \)", "!", schema[schema.index("(") :])
 
 
-def _match_schemas(public: str, private: str) -> OpOverload:
-    """Give both operators the schema that one of them has, and return the private one."""
+def _match_schemas(public: str, private: str) -> None:
+    """Give both operators the schema that one of them has."""
     theirs, ours = _schema(public), _schema(private)
     if theirs and ours and theirs != ours:
         if public not in _DEFINED:
@@ -129,7 +115,6 @@ def _match_schemas(public: str, private: str) -> OpOverload:
             "package that does first (for `opwright emulate`, with --import NAME). If you have "
             "just added the operator, install the package again."
         )
-    return overload(private)
 
 
 def _define(name: str, schema: str, tags: list[torch.Tag]) -> None:

@@ -1,7 +1,6 @@
 """Builds the native sources of a project, for `emulate`."""
 
 import contextlib
-import functools
 import sys
 import warnings
 from collections import Counter
@@ -12,23 +11,19 @@ from unittest import mock
 
 from opwright.emulator.cuda import build, library
 from opwright.emulator.cuda.loaders import preprocessor_flags
-from opwright.emulator.cuda.operators import Overrides
+from opwright.emulator.cuda.operators import Service
 from opwright.emulator.cuda.tokens import Code
 from opwright.emulator.faults import BuildError
 
 
 @contextlib.contextmanager
 def serving(
-    csrc: Path, flags: Sequence[str], namespaces: Sequence[str], module: str | None
+    csrc: Path, flags: Sequence[str], namespaces: Sequence[str], module: str | None, on_cpu: bool
 ) -> Iterator[Counter[str]]:
     if not csrc.is_dir():
         raise FileNotFoundError(f"there is no folder {csrc}")
-    files = sorted(path for path in csrc.rglob("*") if path.is_file())
-    stamps = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in files)
     name = f"-DTORCH_EXTENSION_NAME={(module or '_C').rpartition('.')[2]}"
-    loaded, errors = _build(
-        csrc, stamps, tuple(preprocessor_flags([name, *flags])), build.compiler()
-    )
+    loaded, errors = _build(csrc, tuple(preprocessor_flags([name, *flags])), on_cpu)
     failures = "\n".join(map(str, errors))
     if not loaded and (module or not namespaces):
         raise BuildError(failures or f"there is no .cu file in {csrc}")
@@ -37,22 +32,22 @@ def serving(
         if errors:
             return BuildError(f"{name} has no emulated CUDA kernel. {failures}")
         return NotImplementedError(
-            f"{name} has no CUDA kernel in {csrc}, so it would fail on a GPU too. Inside "
-            "emulate(), its CPU kernel is not used."
+            f"{name} has no CUDA kernel in {csrc}, so it would fail on a GPU too. Its CPU kernel "
+            "is not used in its place."
         )
 
-    with contextlib.closing(Overrides()) as overrides, contextlib.ExitStack() as stack:
+    with contextlib.closing(Service(on_cpu)) as service, contextlib.ExitStack() as stack:
         if loaded:
-            overrides.serve(loaded, with_cpu_kernels=False)
-        ours = {name.partition("::")[0] for name in overrides.served} - {"aten"} | {*namespaces}
-        if not (ours or overrides.served or module):
+            service.serve(loaded, with_cpu_kernels=False)
+        ours = {name.partition("::")[0] for name in service.served} - {"aten"} | {*namespaces}
+        if not (ours or service.served or module):
             raise BuildError(
                 failures
                 or f"{csrc} registers no CUDA kernel with PyTorch. If it defines a pybind11 "
                 "module, pass that module's name as `module` (for `opwright emulate`, with "
                 "--pybind NAME)."
             )
-        overrides.refuse_others(ours, refusal)
+        service.refuse_others(ours, refusal)
         if errors and not namespaces:
             warnings.warn(f"Some of {csrc} is not emulated. {failures}", stacklevel=4)
         if loaded and module:
@@ -63,7 +58,7 @@ def serving(
             if package in sys.modules:
                 patch = mock.patch.object(sys.modules[package], attribute, native, create=True)
                 stack.enter_context(patch)
-        yield overrides.calls
+        yield service.calls
 
 
 def _swap_module(name: str, module: object) -> object:
@@ -73,23 +68,23 @@ def _swap_module(name: str, module: object) -> object:
     return before
 
 
-@functools.cache
 def _build(
-    csrc: Path, stamps: tuple[tuple[Path, int, int], ...], flags: tuple[str, ...], compiler: object
+    csrc: Path, flags: tuple[str, ...], on_cpu: bool
 ) -> tuple[library.Library | None, list[BaseException]]:
     """Build what can be built, so that one file with inline PTX does not stop the others."""
-    cuda = [path for path, *_ in stamps if path.suffix == ".cu"]
-    host = [path for path, *_ in stamps if path.suffix in (".cpp", ".cc", ".cxx")]
+    files = sorted(path for path in csrc.rglob("*") if path.is_file())
+    cuda = [path for path in files if path.suffix == ".cu"]
+    host = [path for path in files if path.suffix in (".cpp", ".cc", ".cxx")]
     # Bindings and registrations may lie in C++ files. Those in `cpu` are needed only by others.
     if not cuda or all("cpu" in path.relative_to(csrc).parts for path in host):
         host = []
     folders = [csrc, csrc / "include", csrc.parent / "include"]
     flags = ("-DUSE_CUDA", "-DWITH_CUDA", *flags, *(f"-I{f}" for f in folders if f.is_dir()))
-    jobs = build.compile_all([build.Source(path, flags) for path in cuda + host], csrc)
+    jobs = build.compile_all([build.Source(path, flags, on_cpu) for path in cuda + host], csrc)
     errors = [error for job in jobs if (error := job.exception())]
     objects = [job.result() for job in jobs if not job.exception()]
     try:
-        return library.load(objects, csrc) if objects else None, errors
+        return library.load(objects, csrc, on_cpu) if objects else None, errors
     except BuildError as error:
         return None, errors or [error]
 

@@ -5,12 +5,11 @@ user's code from the libraries', and no edit moves a line, so errors point into 
 """
 
 import bisect
+import contextlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from opwright.emulator.cuda import syntax
+from opwright.emulator.cuda import functions, syntax
 from opwright.emulator.cuda.tokens import Code
 from opwright.emulator.faults import BuildError
 
@@ -74,34 +73,43 @@ def stretches(text: str) -> list[Stretch]:
     ]
 
 
-def rewrite(text: str, is_cuda: bool = True) -> tuple[str, set[str]]:
+class UsersCode(Code):
+    """The tokens of the preprocessor's output that come from the user's files."""
+
+    def __init__(self, text: str) -> None:
+        self.own = [stretch for stretch in stretches(text) if stretch.is_users]
+        super().__init__(text, [(stretch.start, stretch.end) for stretch in self.own])
+
+    def place(self, i: int) -> str:
+        at = self.tokens[i].start
+        stretch = self.own[bisect.bisect(self.own, at, key=lambda s: s.start) - 1]
+        return f"{stretch.file}:{stretch.line + self.text.count(chr(10), stretch.start, at)}"
+
+
+def rewrite(text: str, is_cuda: bool = True, on_cpu: bool = True) -> tuple[str, set[str]]:
     """Return the C++, and the user's files that it came from."""
-    own = [stretch for stretch in stretches(text) if stretch.is_users]
-    code = Code(text, [(stretch.start, stretch.end) for stretch in own])
-
-    def place(i: int) -> str:
-        at = code.tokens[i].start
-        stretch = own[bisect.bisect(own, at, key=lambda s: s.start) - 1]
-        return f"{stretch.file}:{stretch.line + text.count(chr(10), stretch.start, at)}"
-
-    steps: list[Callable[[Code, int], None]] = [_move_to_cpu, partial(_refuse, place=place)]
-    steps += [partial(_refuse_ptx, place=place), _translate] if is_cuda else []
+    code = UsersCode(text)
+    steps = [_keep_private, *[_move_to_cpu] * on_cpu, _refuse, *[_refuse_ptx, _translate] * is_cuda]
     for step in steps:
         for i in range(len(code)):
             try:
                 step(code, i)
             except SyntaxError as error:
-                raise BuildError(f"{place(i)}: error: {error}") from None
-    return _report_tensors(code.edited()), {stretch.file for stretch in own}
+                raise BuildError(f"{code.place(i)}: error: {error}") from None
+    if is_cuda:
+        with contextlib.suppress(SyntaxError):  # the compiler has better words for a lost bracket
+            functions.add_checks(code)
+    text = code.edited().replace(functions.HOST, "").replace(functions.DEVICE, "")
+    return _report_tensors(text, on_cpu), {stretch.file for stretch in code.own}
 
 
-def _refuse(code: Code, i: int, place: Callable[[int], str]) -> None:
+def _refuse(code: UsersCode, i: int) -> None:
     is_variable = code[i] in _NAMESPACES and code[i + 1] != "::" and code[i - 1] != "namespace"
     if not is_variable and (feature := feature_of(code[i])):
-        raise unsupported(place(i), feature)
+        raise unsupported(code.place(i), feature)
 
 
-def _refuse_ptx(code: Code, i: int, place: Callable[[int], str]) -> None:
+def _refuse_ptx(code: UsersCode, i: int) -> None:
     if code[i] not in ("asm", "__asm", "__asm__"):
         return
     opening = i + 1 + (code[i + 1] != "(")
@@ -109,22 +117,24 @@ def _refuse_ptx(code: Code, i: int, place: Callable[[int], str]) -> None:
         # Headers often hold PTX that no kernel calls. The assembler sees only what is called.
         close = code.partner(opening)
         is_mma = re.search(r"\bw?g?mma\.", code.spelled(opening, close))
-        refusal = unsupported(place(i), "tensor cores (inline PTX)" if is_mma else "inline PTX")
+        refusal = unsupported(
+            code.place(i), "tensor cores (inline PTX)" if is_mma else "inline PTX"
+        )
         code.remove(opening + 1, close)
         code.replace(opening, f'(".error \\"{REFUSAL}{str(refusal).encode().hex()}\\""')
 
 
 def _move_to_cpu(code: Code, i: int) -> None:
-    """The CPU stands for the GPU, except where a kernel is registered."""
+    """Outside `opwright emulate`, the CPU stands for the GPU, except in a registration."""
     is_call = code[i - 1] in (".", "->") and code[i + 1] == "("
-    if is_call and code[i] in ("def", "impl"):
-        _registration(code, i + 2)
-    elif is_call and code[i] in ("is_cuda", "cuda"):
+    if is_call and code[i] in ("is_cuda", "cuda"):
         code.replace(i, code[i].replace("cuda", "cpu"))
         if code.reads(i - 5, ".", "type", "(", ")"):  # the old x.type().is_cuda()
             code.remove(i - 5, i - 1)
     elif is_call and code[i] == "is_cpu" and _chooses_a_branch(code, i):
         code.replace(i, "is_cuda")  # which is false
+    elif (code[i] == "kCPU" or code.reads(i - 2, "DeviceType", "::", "CPU")) and _selects(code, i):
+        code.replace(i, code[i].replace("CPU", "Meta"))  # which is false
     elif code[i] == "checkAllSameGPU":
         code.replace(i, "checkAllDefined")
     elif code[i] == "kCUDA" or code.reads(i - 2, "DeviceType", "::", "CUDA"):
@@ -140,10 +150,22 @@ def _chooses_a_branch(code: Code, i: int) -> bool:
     return code[first - 1] == "!" or (code.reads(first - 2, "if", "(") and code[i + 3] == ")")
 
 
-def _registration(code: Code, first: int) -> None:
+def _selects(code: Code, i: int) -> bool:
+    """True in `case kCPU:` and `if (device == kCPU)`, but not in the check of a host's tensor."""
+    k = i
+    while code[k - 1] == "::":
+        k -= 2
+    if code.reads(k - 2, "=", "=") and code[i + 1] == ")":
+        return code[code.partner(i + 1) - 1] == "if"
+    return code[k - 1] == "case"
+
+
+def _keep_private(code: Code, i: int) -> None:
     """The arguments of `m.def` or `m.impl`, which registers in a private namespace."""
+    if not (code[i - 1] in (".", "->") and code[i] in ("def", "impl") and code[i + 1] == "("):
+        return
     named = False
-    for k in range(first, code.partner(first - 1)):
+    for k in range(i + 2, code.partner(i + 1)):
         if code[k] == "{" or code[k] == "[":
             break  # a lambda
         if code[k] in ("kCUDA", "CUDA"):
@@ -164,14 +186,14 @@ def _translate(code: Code, i: int) -> None:
         code.replace(i, "")
 
 
-def _report_tensors(text: str) -> str:
+def _report_tensors(text: str, on_cpu: bool) -> str:
     """Make torch's accessors tell the runtime of the tensor. See include/opwright/tensors.h."""
     parts, done = [], 0
     for stretch in stretches(text):
         tensor = next((v for k, v in _TENSOR_CLASSES.items() if stretch.file.endswith(k)), None)
         for match in _ACCESSOR.finditer(text, stretch.start, stretch.end) if tensor else ():
             if match[2] == "{":
-                body = f"{{ ::opwright::saw_tensor({tensor});"
+                body = f"{{ ::opwright::saw_tensor({tensor}, {on_cpu:d});"
             elif tensor == "this":  # a typed one, whose own body is in libtorch
                 const = "const" if match[1] == "const_" else ""
                 body = (

@@ -5,6 +5,7 @@ import functools
 import gc
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ class _Link(ctypes.Structure):
         ("reverse", ctypes.c_bool),
         ("far_end", ctypes.c_bool),
         ("count", ctypes.c_bool),
+        ("has_gpus", ctypes.c_bool),
         ("most_accesses", ctypes.c_uint64),
         ("launches", ctypes.c_uint64),
         ("accesses", ctypes.c_uint64),
@@ -57,12 +59,21 @@ class _Pending(threading.local):
 
 _PENDING = _Pending()
 _totals, _totals_lock = (0, 0), threading.Lock()
+_UNDEFINED = (
+    "C++ leaves that undefined, and a GPU's answer is not the CPU's. Clamp the value first."
+)
+_WRONG_STREAM = "on PyTorch's current stream, so it is wrong on a side stream or in a CUDA graph."
 _WARNINGS = {
-    "differs": (RuntimeWarning, "may give another result here than on a GPU: "),
+    "differs": (RuntimeWarning, "kernel {} may give another result here than on a GPU: "),
     "stream": (
         StreamWarning,
-        "is not launched on PyTorch's current stream, so it is wrong on a side stream or in a CUDA "
-        "graph. Pass that stream, as in <<<grid, block, 0, at::cuda::getCurrentCUDAStream()>>>.",
+        f"kernel {{}} is not launched {_WRONG_STREAM} Pass that stream, as in "
+        "<<<grid, block, 0, at::cuda::getCurrentCUDAStream()>>>.",
+    ),
+    "transfer": (
+        StreamWarning,
+        f"{{0}} does not run {_WRONG_STREAM} Call {{0}}Async, with "
+        "at::cuda::getCurrentCUDAStream() as its last argument.",
     ),
 }
 
@@ -74,9 +85,11 @@ def _report(*texts: bytes) -> int:
         events.send(Reached(tuple(map(int, detail.split())), kind == "cut"))
         return 0
     detail = reports.with_source(detail)
+    if kind == "differs" and not events.is_heard(Warned):
+        kind, detail = "undefined", f"{detail}\n{_UNDEFINED}"
     if kind in _WARNINGS:
         category, text = _WARNINGS[kind]
-        message = f"kernel {kernel} {text}{detail}"
+        message = text.format(kernel) + detail
         _PENDING.warnings[message, category] = None
         events.send(Warned(kernel, message))
         return 0
@@ -100,39 +113,47 @@ def library() -> tuple[ctypes.CDLL, _Link]:
     runtime = ctypes.CDLL(str(build.runtime()))
     runtime.opwright_link.restype = ctypes.POINTER(_Link)
     runtime.opwright_register.restype = ctypes.c_char_p
+    runtime.opwright_end_call.restype = ctypes.c_char_p
     link = runtime.opwright_link().contents
+    link.has_gpus = STATE.gpus > 0
     link.report, link.counted = _report, _counted
     for i, name in enumerate(["PyGILState_Check", "PyEval_SaveThread", "PyEval_RestoreThread"]):
         link.gil_functions[i] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
     return runtime, link
 
 
-def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call compiled code that may launch kernels."""
-    return _call(function, args, kwargs)
-
-
 @internals.never_traced
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
+) -> Any:
+    """Call compiled code that may launch kernels, and that may take CPU tensors for the GPU's."""
     runtime, link = library()
     link.reverse, link.far_end, link.count = STATE.reverse, STATE.far_end, events.is_heard(Launch)
     link.most_accesses = STATE.most_accesses
+    given = [*args, *kwargs.values()]
+    values = [v for each in given for v in (each if isinstance(each, list | tuple) else [each])]
+    hidden, repeated = _behind_pointers(values), _given_twice(values) if on_cpu else []
     if not _PENDING.depth:
-        runtime.opwright_begin_call()
-    for tensor in _behind_pointers([*args, *kwargs.values()]):
-        runtime.opwright_saw_tensor(ctypes.c_void_p(internals.address_in_cpp(tensor)))
+        runtime.opwright_begin_call(on_cpu)
     _PENDING.depth += 1
     _PENDING.error = None
     try:
+        for tensor in repeated:
+            runtime.opwright_give_to_both(ctypes.c_void_p(internals.address_in_cpp(tensor)))
+        for tensor in hidden:
+            runtime.opwright_saw_tensor(ctypes.c_void_p(internals.address_in_cpp(tensor)), on_cpu)
         result = function(*args, **kwargs)
     except RuntimeError:
         if _PENDING.error is None:
             raise
     finally:
         _PENDING.depth -= 1
+        by_the_host = None if _PENDING.depth else runtime.opwright_end_call()
         events.send(_effort(link))
         error, _PENDING.error = _PENDING.error, None
         found, _PENDING.warnings = _PENDING.warnings, {}
+        if by_the_host:  # on a GPU it crashes, whatever else went wrong after it
+            raise KernelFault("wrong_device", "", reports.with_source(by_the_host.decode()))
     if error:  # also if the C++ caught it
         error.args = ("\n".join([str(error), *(t for t, kind in found if kind is RuntimeWarning)]),)
         ctypes.pythonapi.PyErr_CheckSignals()  # raises KeyboardInterrupt, if that was the cause
@@ -150,14 +171,20 @@ def _effort(link: _Link) -> Effort:
         return Effort("CUDA", _totals[0] - before[0], _totals[1] - before[1])
 
 
-def _behind_pointers(arguments: list[Any]) -> list[torch.Tensor]:
+def _given_twice(values: list[Any]) -> list[torch.Tensor]:
+    """With a GPU, one of the two may be a copy on the host, as `lengths.cpu()` would be."""
+    tensors = [value for value in values if type(value) is torch.Tensor]
+    times = Counter(map(id, tensors))
+    return [tensor for tensor in tensors if times[id(tensor)] > 1]
+
+
+def _behind_pointers(values: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `data_ptr()` Python took, so that the C++ sees only an integer."""
-    values = [v for each in arguments for v in (each if isinstance(each, list | tuple) else [each])]
     addresses = [v for v in values if type(v) is int and 1 << 40 < v < 1 << 48]
     if not addresses:
         return []
     tensors = [
         each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
     ]
-    dense = [t for t in tensors if internals.has_storage(t) and t.is_cpu and not t.is_nested]
+    dense = [t for t in tensors if internals.has_storage(t) and not (t.is_meta or t.is_nested)]
     return [t for t in dense if t.data_ptr() in addresses]

@@ -45,6 +45,9 @@ class Code:
         spans = [(0, len(text))] if spans is None else spans
         self.tokens = [token for span in spans for token in tokenize(text, *span)]
         self._edits: dict[int, str] = {}
+        self._resumes: dict[
+            int, int
+        ] = {}  # where the text goes on after an edit, if not right there
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -88,9 +91,17 @@ class Code:
     def append(self, i: int, text: str) -> None:
         self._edits[i] = self._edits.get(i, self[i]) + text
 
+    def between(self, first: int, last: int) -> str:
+        """The text between two tokens as it was, with its line breaks and directives."""
+        return self.text[self.tokens[first].end : self.tokens[last].start]
+
+    def replace_between(self, first: int, last: int, text: str) -> None:
+        self.append(first, text)
+        self._resumes[first] = self.tokens[last].start
+
     def edited(self) -> str:
         parts, done = [], 0
         for i, text in sorted(self._edits.items()):
             parts += [self.text[done : self.tokens[i].start], text]
-            done = self.tokens[i].end
+            done = self._resumes.get(i, self.tokens[i].end)
         return "".join([*parts, self.text[done:]])

@@ -2,6 +2,7 @@
 
 A note holds for as long as nothing changes in the libraries' headers that were read, or anywhere in
 the folders where the user's own headers could be. In any doubt, no note is written.
+The process then still remembers the user's files that were read, and which files lay beside them.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ from typing import Any
 CLOCK_STEP = 2 * 10**9  # in nanoseconds. Two edits this close may leave a file with the same date
 MOST_FILES = 2000  # in the user's folders. With more, preprocessing is as quick as looking at them
 _LEAVES_ITS_FOLDER = re.compile(rb'include\W*["<](/|[^">]*\.\./)')
+_IN_MEMORY: dict[Path, tuple[list[str], list[tuple[int, ...]], Any]] = {}
 
 
 def stamps(paths: Iterable[str | Path]) -> list[tuple[int, ...]]:
@@ -41,6 +43,10 @@ def _state(files: list[str], folders: list[str]) -> tuple[str, int]:
 
 def recall(note: Path) -> Any:
     """Return what was given to `remember`, or None if the note is missing or no longer holds."""
+    with suppress(OSError, KeyError):
+        paths, before, result = _IN_MEMORY[note]
+        if stamps(paths) == before:
+            return result
     with suppress(OSError, ValueError):
         files, folders, digest, result = json.loads(note.read_text())
         if _state(files, folders)[0] == digest:
@@ -49,14 +55,18 @@ def recall(note: Path) -> Any:
 
 
 def remember(
-    note: Path, result: Any, began: int, read: dict[str, bool], searched: Iterable[str]
+    note: Path, result: Any, began: int, read: dict[str, bool], searched: list[str], lasts: bool
 ) -> None:
     """The compiler started at the time `began`, and `read` files, each with whether it is the
-    user's. The user told it to look in the folders `searched`. It also looks beside each file."""
+    user's. The user told it to look in the folders `searched`. It also looks beside each file.
+    The note is written only if it `lasts`."""
     own = list(filter(read.get, read))
     files, folders = sorted(read), sorted({*searched, *(os.path.dirname(p) or "." for p in own)})
     with suppress(OSError, ValueError):  # as when `#line` names a file that does not exist
-        if any(_LEAVES_ITS_FOLDER.search(Path(path).read_bytes()) for path in own):
+        if not lasts or any(_LEAVES_ITS_FOLDER.search(Path(path).read_bytes()) for path in own):
+            watched = own + list(filter(os.path.isdir, folders))
+            if max(found := stamps(watched))[0] < began:
+                _IN_MEMORY[note] = watched, found, result
             return
         digest, last_edit = _state(files, folders)
         if last_edit < began - CLOCK_STEP:

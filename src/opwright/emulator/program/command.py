@@ -1,19 +1,17 @@
-"""The command line. The program runs in this process, and what is patched for it stays patched."""
+"""The command line. The program runs in this process."""
 
 import argparse
 import atexit
 import contextlib
-import importlib.util
+import importlib
 import os
 import sys
-from collections import Counter
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from opwright import events
 from opwright.emulator.faults import BuildError
-from opwright.emulator.news import Effort
-from opwright.emulator.program import running
+from opwright.emulator.program import running, setting_up
 
 
 def add_parser(subcommands: Any) -> None:
@@ -48,6 +46,9 @@ def add_parser(subcommands: Any) -> None:
         "--reverse", action="store_true", help="run blocks and threads from the last to the first"
     )
     parser.add_argument(
+        "--gpus", type=int, choices=range(1, 9), default=1, metavar="N", help="how many, up to 8"
+    )
+    parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, such as pytest"
     )
     parser.add_argument(
@@ -67,56 +68,29 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.pybind and not arguments.csrc:
         return _refuse("--pybind needs --csrc DIR")
 
-    pretend()
-    launches: Counter[str] = Counter()
-    events.listen(Effort, lambda effort: launches.update({effort.kind: effort.launches}))
-    running.prepare(argv, arguments.is_module)
-    for name in arguments.imports:
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            return _refuse(f"cannot import {name}: {error!r}")
-    # It is closed when Python exits, after the program's own threads and exit handlers.
-    stack = contextlib.ExitStack()
+    sources = {
+        "csrc": arguments.csrc and str(arguments.csrc.resolve()),
+        "flags": [arguments.flags],
+        "module": arguments.pybind,
+        "reverse": arguments.reverse,
+    }
+    with tempfile.NamedTemporaryFile(prefix="opwright-launches-", delete=False) as tally:
+        atexit.register(_say_what_ran, Path(tally.name), os.getpid(), started := list[bool]())
     try:
-        start(stack, arguments.csrc, [arguments.flags], arguments.pybind, arguments.reverse)
+        setting_up.add_gpus(arguments.gpus)
+        setting_up.tally_launches(tally.name)
+        running.prepare(argv, arguments.is_module)
+        for name in arguments.imports:
+            try:
+                importlib.import_module(name)
+            except Exception as error:
+                return _refuse(f"cannot import {name}: {error!r}")
+        setting_up.add_kernels(**sources)
     except BuildError as error:
         return _refuse(str(error))
-    atexit.register(_say_what_ran, launches)
-    atexit.register(stack.close)
+    setting_up.hand_down(imports=arguments.imports, tally=tally.name, **sources)
+    started.append(True)
     return running.run(argv[0], arguments.is_module)
-
-
-def pretend() -> None:
-    """Show the program a GPU, for the rest of the process."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that nothing runs on a GPU, even if there is one
-    os.environ["TRITON_INTERPRET"] = "1"
-    # This cache would file a graph that names "cuda" where a run on a real GPU could find it.
-    os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-    from opwright.emulator.program import compilers, gpu, operators, precision, tensors
-
-    # `compilers` imports Dynamo, which lists torch's functions and defines operators of its own.
-    for part in (tensors, gpu, precision, compilers, operators):
-        part.pretend()
-
-
-def start(
-    stack: contextlib.ExitStack,
-    csrc: Path | str | None,
-    flags: list[str],
-    module: str | None,
-    reverse: bool = False,
-) -> None:
-    from opwright.emulator import emulate
-    from opwright.emulator.program import operators
-
-    before = operators.namespaces()
-    with operators.keeping_cpu_kernels():
-        stack.enter_context(emulate(csrc, reverse=reverse, flags=flags, module=module))
-    # The package would define the same operators again, and that ends the process.
-    for name in sorted(operators.namespaces() - before - sys.modules.keys()):
-        if csrc and not module and importlib.util.find_spec(name):
-            raise BuildError(f"the package {name} must be imported first: pass --import {name}")
 
 
 def _refuse(reason: str) -> int:
@@ -124,12 +98,18 @@ def _refuse(reason: str) -> int:
     return 2
 
 
-def _say_what_ran(launches: Counter[str]) -> None:
+def _say_what_ran(tally: Path, process: int, started: list[bool]) -> None:
+    if os.getpid() != process:  # a fork
+        return
+    launches = tally.read_text()
+    tally.unlink()
+    if not started:
+        return
     with contextlib.suppress(OSError, ValueError):  # the program may have closed it
         sys.stdout.flush()
     print(
         "opwright emulate: this program was emulated on the CPU, and nothing ran on a GPU. "
-        f"Kernel launches: {launches['CUDA']} CUDA, {launches['Triton']} Triton. "
+        f"Kernel launches: {launches.count('C')} CUDA, {launches.count('T')} Triton. "
         "Any times that it measured are the CPU's, and mean nothing for a GPU.",
         file=sys.stderr,
     )

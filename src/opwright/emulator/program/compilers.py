@@ -1,72 +1,74 @@
-"""What the program finds of a GPU in `cpp_extension`, in Triton and inside `torch.compile`."""
+"""What the program finds of a GPU in `cpp_extension`, in Triton and in `torch.compile`."""
 
-import importlib.util
+import functools
 import inspect
-import logging
+import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._triton
 
 from opwright import emulator
-from opwright.emulator.program import gpu, operators, places, tensors
-from opwright.emulator.program.patching import Call, Function, answer, is_program, replace
+from opwright.emulator.program import gpu
+from opwright.emulator.program.startup.opwright_imports import after_import
 
 
-def pretend() -> None:
-    logger = logging.getLogger("torch.utils.cpp_extension")
-    logger.addFilter(lambda record: "No CUDA runtime" not in record.getMessage())
-    from torch.utils import cpp_extension
-
-    replace(cpp_extension, "load_inline load", _load)
-    if importlib.util.find_spec("triton"):
-        _pretend_in_triton()
-    _pretend_in_dynamo()
-
-
-def _load(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(call.original).bind(*args, **kwargs).arguments
-    sources = given.get("sources", [])
-    sources = sources if isinstance(sources, list | tuple) else [sources]
-    if given.get("cuda_sources") or any(str(path).endswith((".cu", ".cuh")) for path in sources):
-        with operators.keeping_cpu_kernels():
-            return getattr(emulator, call.original.__name__)(*args, **kwargs)
-    return call.original(*args, **kwargs)
+def install() -> None:
+    # A run on a real GPU must not find these graphs in the cache.
+    tag = os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", "").removesuffix("+emulated") + "+emulated"
+    torch.compiler.config.cache_key_tag = os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = tag
+    torch.utils._triton.has_triton = lambda: False  # type: ignore[assignment]
+    after_import("torch.utils.cpp_extension", _emulate_extensions)
+    after_import("triton", _answer_for_the_driver)
+    after_import("torch._inductor.lowering", _generate_cpp)
 
 
-def _pretend_in_dynamo() -> None:
-    """Dynamo reads these attributes for the program, and would skip its branches for a GPU."""
-    from torch._dynamo.variables import ConstantVariable, TensorVariable
-    from torch._subclasses import FakeTensor
+def _emulate_extensions(cpp_extension: Any) -> None:
+    def load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        sources = given.get("sources", [])
+        sources = sources if isinstance(sources, list | tuple) else [sources]
+        has_cuda = any(str(path).endswith((".cu", ".cuh")) for path in sources)
+        if has_cuda or given.get("cuda_sources") or given.get("with_cuda"):
+            original = getattr(emulator, original.__name__)
+        return original(*args, **kwargs)
 
-    def tell(name: str, on_gpu: Any) -> None:
-        def handler(call: Call, x: Any, tracer: Any) -> Any:
-            is_shown = is_program(tracer.f_globals.get("__name__")) and x.device == places.HOST
-            if is_shown and places.assumed() is places.GPU:
-                return ConstantVariable.create(on_gpu)
-            return call.original(x, tracer)
-
-        replace(TensorVariable, f"method_attr_{name}", handler)
-
-    tell("device", places.GPU)
-    tell("is_cuda", True)
-    tensors.tell_place(FakeTensor, "device", places.GPU)
+    for original in (cpp_extension.load, cpp_extension.load_inline):
+        wrapper = functools.wraps(original)(functools.partial(load, original))
+        setattr(cpp_extension, original.__name__, wrapper)
 
 
-def _pretend_in_triton() -> None:
-    import triton.testing
+def _generate_cpp(lowering: Any) -> None:
+    """Have Inductor write C++ for the GPU, as it does for the CPU. The memory is the same."""
+    from torch._inductor import config, utils
+    from torch._inductor.codegen import common, wrapper
+
+    def schedule(scheduler: Any) -> Any:
+        from torch._inductor.codegen.cpp import CppScheduling
+
+        return CppScheduling(scheduler)
+
+    common.register_backend_for_device("cuda", schedule, wrapper.PythonWrapperCodegen)
+    utils.GPU_TYPES.remove("cuda")
+    config.shape_padding = False  # which would time the CPU to choose
+    torch._C._dynamo.guards._empty_strided_cuda = (  # type: ignore[attr-defined]
+        lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device="cuda")
+    )
+
+
+def _answer_for_the_driver(triton: Any) -> None:
     from triton.backends.compiler import GPUTarget
 
     properties = gpu.PROPERTIES
 
     class Driver:
         utils = property(lambda self: self)
+        get_current_device = staticmethod(torch.cuda.current_device)
 
         def get_active_torch_device(self) -> torch.device:
-            return places.GPU
-
-        def get_current_device(self) -> int:
-            return 0
+            return torch.device("cuda", self.get_current_device())
 
         def get_current_target(self) -> Any:
             return GPUTarget("cuda", 10 * properties.major + properties.minor, properties.warp_size)
@@ -79,13 +81,13 @@ def _pretend_in_triton() -> None:
                 "warpSize": properties.warp_size,
             }
 
-    answer(type(triton.runtime.driver), "active", lambda config: Driver())
-    answer(triton.testing, "do_bench", _do_bench)
-    answer(triton.testing, "do_bench_cudagraph", lambda *a, **kw: gpu.refuse("CUDA graphs are"))
+    triton.runtime.driver.set_active(Driver())
+    triton.testing.do_bench = _do_bench
+    triton.testing.do_bench_cudagraph = functools.partial(gpu.refuse, "CUDA graphs are")
 
 
 def _do_bench(
-    fn: Function,
+    fn: Callable[[], object],
     warmup: int = 25,
     rep: int = 100,
     grad_to_none: Any = None,

@@ -1,21 +1,26 @@
-"""What the program finds in `torch.cuda` and `torch.accelerator`."""
+"""Installs the emulated GPUs, and puts `torch.cuda` on top of them.
 
-import contextlib
+`torch.accelerator` needs little help, since it asks the device that device/ makes. `torch.cuda`
+calls CUDA itself, through the functions of `torch._C` that are replaced here.
+"""
+
+import ctypes
+import functools
 import os
-import time
-import warnings
-from collections import defaultdict
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import torch
+from torch import _C, accelerator, cuda
 
-from opwright.emulator.program import places
-from opwright.emulator.program.patching import Call, answer, replace, returning
+from opwright.emulator.cuda import build
+from opwright.emulator.state import STATE
 
 # The limits are those of compute capability 8.0.
 PROPERTIES = SimpleNamespace(
     name="Opwright emulator on the CPU, not a GPU",
+    gcnArchName="",
     major=8,
     minor=0,
     total_memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
@@ -31,129 +36,109 @@ PROPERTIES = SimpleNamespace(
     is_integrated=0,
     is_multi_gpu_board=0,
 )
-_CONSTANTS = {
-    "is_initialized is_bf16_supported is_tf32_supported": True,
-    "device_count": 1,
-    "current_device current_device_index current_device_idx": 0,
-    "current_accelerator": torch.device("cuda"),
-    "get_device_name": PROPERTIES.name,
-    "get_device_properties": PROPERTIES,
-    "is_current_stream_capturing": False,
-    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved": 0,
-    "memory_stats": defaultdict(int),
-    "memory_summary": "Memory is not counted by the emulator.",
-    "mem_get_info get_memory_info": (PROPERTIES.total_memory, PROPERTIES.total_memory),
-    "init set_stream empty_cache ipc_collect set_per_process_memory_fraction": None,
-    "reset_peak_memory_stats reset_max_memory_allocated reset_accumulated_memory_stats": None,
-    "seed seed_all set_sync_debug_mode _sleep": None,
-}
-_NOT_EMULATED = {
-    "graph_pool_handle make_graphed_callables": "CUDA graphs are",
-    "cudart current_blas_handle caching_allocator_alloc _compile_kernel": "CUDA's libraries are",
-    "memory_snapshot utilization temperature power_draw clock_rate": "A GPU's counters are",
-}
 
 
-class Event:
-    """Work is done when its call returns, so an event only notes the CPU's time."""
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Self:
+        if identity:
+            return super().__new__(cls, **identity)  # type: ignore[call-arg]
+        index = cuda._utils._get_device_index(device, optional=True)
+        return super().__new__(cls, torch.device("cuda", index), priority=priority)  # type: ignore[call-arg]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time: float | None = None
-
-    def record(self, stream: Any = None) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, end_event: "Event") -> float:
-        if self._time is None or end_event._time is None:
-            raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return 1000 * (end_event._time - self._time)
-
-    query = returning(True)
-    synchronize = wait = returning(None)
+    cuda_stream = property(lambda self: _raw_stream(self.device_index))
+    priority = 0
 
 
-class Stream:
-    """All streams are one: work runs in the order in which it is given."""
-
-    device, device_index, cuda_stream, priority = places.GPU, 0, 0, 0
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __enter__(self) -> Self:
-        _streams.append(self)
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        _streams.pop()
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record()
-        return event
-
-    query = returning(True)
-    synchronize = wait_event = wait_stream = returning(None)
+class Event(torch.Event):
+    def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return torch.Event("cuda", enable_timing=enable_timing)  # whose methods refuse a subclass
 
 
-_streams = [Stream()]
+def install(count: int) -> None:
+    device = ctypes.CDLL(str(build.device()))
+    device.opwright_install(count)
+    STATE.gpus = count
+    free = PROPERTIES.total_memory, PROPERTIES.total_memory
+    cuda.Stream = cuda.streams.Stream = Stream  # type: ignore[misc, assignment]
+    cuda.Event = cuda.streams.Event = Event  # type: ignore[misc, assignment]
+    _set(torch.backends.cudnn, "is_available is_acceptable", _returning(False))
+    _set(torch.backends.cudnn, "version", _returning(None))
+    _set(cuda, "_initialized", True)
+    _set(cuda, "_cached_device_count", count)
+    _set(cuda, "_exchange_device", _exchange)
+    _set(cuda, "_maybe_exchange_device", _exchange_back)
+    _set(cuda, "_get_device_properties", _returning(PROPERTIES))
+    _set(cuda, "get_arch_list", _returning(["sm_80"]))
+    _set(cuda, "memory_summary", _returning("Memory is not counted by the emulator."))
+    _set(cuda, "mem_get_info", _returning(free))
+    _set(cuda.nvtx, "range_push range_pop range_start range_end mark", _returning(0))
+    _set(cuda.profiler, "start stop", _returning(None))
+
+    _set(_C, "_cuda_getDeviceCount", _returning(count))
+    _set(_C, "_cuda_getDevice", accelerator.current_device_index)
+    _set(_C, "_cuda_setDevice", accelerator.set_device_index)
+    _set(_C, "_cuda_getCurrentStream", _current_stream)
+    _set(_C, "_cuda_getDefaultStream", lambda index: (0, *_current_stream(index)[1:]))
+    _set(_C, "_cuda_getCurrentRawStream", _raw_stream)
+    _set(_C, "_cuda_setStream", lambda **identity: accelerator.set_stream(Stream(**identity)))
+    _set(_C, "_cuda_memoryStats _accelerator_getDeviceStats", lambda index: {})
+    _set(_C, "_accelerator_getMemoryInfo", _returning(free))
+    _set(_C, "_accelerator_isAllocatorInitialized _cuda_canDeviceAccessPeer", _returning(False))
+    _set(cuda.graphs, "_cuda_isCurrentStreamCapturing", _returning(False))
+    idle = "synchronize emptyCache ipc_collect sleep set_sync_debug_mode setMemoryFraction "
+    idle += "resetPeakMemoryStats resetAccumulatedMemoryStats clearCublasWorkspaces"
+    _set(_C, " ".join(f"_cuda_{name}" for name in idle.split()), _returning(None))
+    _set(_C, "_accelerator_resetPeakStats _accelerator_resetAccumulatedStats", _returning(None))
+    _set(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
+    _set(cuda, "default_generators", tuple(torch.Generator(f"cuda:{i}") for i in range(count)))
+    for generator in cuda.default_generators:
+        device.opwright_add_default_generator(ctypes.c_void_p(generator._cdata))
+
+    for owner, names, what in [
+        (cuda.CUDAGraph, "__new__", "CUDA graphs are"),
+        (cuda, "graph_pool_handle make_graphed_callables", "CUDA graphs are"),
+        (cuda, "cudart current_blas_handle caching_allocator_alloc", "CUDA's libraries are"),
+        (_C, "_cuda_jiterator_compile_and_launch_kernel", "The jiterator is"),
+        (cuda, "memory_snapshot utilization temperature power_draw", "A GPU's counters are"),
+    ]:
+        _set(owner, names, functools.partial(refuse, what))
 
 
-def pretend() -> None:
-    cuda = torch.cuda
-    for module in (cuda, torch.accelerator):
-        replace(module, "is_available", _is_available)
-        replace(module, "synchronize", returning(None))  # for all: a compiled graph may call it
-        for names, value in _CONSTANTS.items():
-            answer(module, names, returning(value))
-        answer(module, "set_device set_device_index set_device_idx", _check_device)
-        answer(module, "current_stream", lambda device=None: _streams[-1])
-    replace(cuda, "get_device_capability", returning((PROPERTIES.major, PROPERTIES.minor)))
-    answer(cuda, "default_stream", returning(_streams[0]))
-    answer(cuda, "stream", lambda stream: stream or contextlib.nullcontext())
-    cuda.Stream, cuda.Event = Stream, Event  # type: ignore[misc, assignment]
-    # The classes `device` and `device_index` switch with these.
-    replace(cuda, "_exchange_device _maybe_exchange_device", lambda call, index: _exchange(index))
-    replace(cuda.device, "__init__", _choose_device)
-    replace(torch.accelerator.device_index, "__enter__ __exit__", returning(None))
-
-    # There is one generator, the CPU's.
-    generator = torch.default_generator
-    answer(cuda, "manual_seed manual_seed_all", lambda seed: generator.manual_seed(int(seed)))
-    answer(cuda, "initial_seed", generator.initial_seed)
-    answer(cuda, "get_rng_state", lambda device=None: generator.get_state())
-    answer(cuda, "get_rng_state_all", lambda: [generator.get_state()])
-    answer(cuda, "set_rng_state", lambda new_state, device=None: generator.set_state(new_state))
-    answer(cuda, "set_rng_state_all", lambda new_states: generator.set_state(new_states[0]))
-
-    replace(cuda.nvtx, "range_push range_pop range_start range_end mark", returning(0))
-    replace(cuda.profiler, "start stop", returning(None))
-    warnings.filterwarnings("ignore", "'pin_memory' argument is set as true but no accelerator")
-    for names, what in _NOT_EMULATED.items():
-        answer(cuda, names, lambda *args, what=what, **kwargs: refuse(what))
-    replace(cuda.CUDAGraph, "__new__", lambda *args, **kwargs: refuse("CUDA graphs are"))
-
-
-def refuse(what: str) -> NoReturn:
+def refuse(what: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(f"{what} not emulated: this part of the program needs a real GPU")
 
 
-def _is_available(call: Call) -> bool:
-    # A template's tests report "ran on a GPU" on the word of its `kernel_device()`.
-    is_deceived = call.by_program and call.frame.f_code.co_name != "kernel_device"
-    return is_deceived or call.original()
+def _set(owner: Any, names: str, value: Any) -> None:
+    for name in names.split():
+        setattr(owner, name, value)
 
 
-def _check_device(device: Any) -> None:
-    if device != -1:
-        places.named(device)
-
-
-def _choose_device(call: Call, context: Any, device: Any) -> None:
-    _check_device(device)
-    call.original(context, -1)  # which switches to no device
+def _returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
 
 
 def _exchange(index: int) -> int:
-    _check_device(index)
-    return -1
+    before = accelerator.current_device_index()
+    accelerator.set_device_index(index)  # which ignores a negative one
+    return before if index >= 0 else -1
+
+
+def _exchange_back(index: int) -> int:
+    return _exchange(index)  # Dynamo needs two functions
+
+
+def _current_stream(index: int) -> tuple[int, int, int]:
+    stream = accelerator.current_stream(index)
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _raw_stream(index: int) -> int:
+    """To C++, all of a GPU's streams are its current one. See `current_stream` in the runtime."""
+    return 256 + index
+
+
+def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Loading and copying make storages, for which torch would use CUDA's allocator."""
+    if (device := kwargs.get("device")) is not None and torch.device(device).type == "cuda":
+        return torch.empty(*args or [0], dtype=torch.uint8, device=device).untyped_storage()
+    return _C.StorageBase.__new__(cls, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Sends the launches on CPU tensors to launch.py, and leaves the others to Triton."""
+"""Sends the launches on CPU tensors or emulated GPUs to launch.py, and leaves the others to Triton."""
 
 import copy
 import functools
@@ -11,6 +11,7 @@ import torch
 from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
+from opwright.emulator.faults import KernelFault
 from opwright.emulator.state import STATE
 from opwright.emulator.triton.arguments import tensors_in
 from opwright.emulator.triton.language import as_jit
@@ -49,6 +50,8 @@ def _interpreted_attribute(kernel: Any, name: str) -> Any:
 
 def _is_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     tensors = tensors_in((*args, *kwargs.values()))
+    if STATE.gpus:
+        return True
     if kwargs.get("warmup") and not tensors:  # it was given dtypes
         return not torch.cuda.is_available()
     return all(t.is_cpu for t in tensors)
@@ -65,7 +68,24 @@ def _run(native: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) 
             f"{kernel.__name__} was launched on tensors that PyTorch is tracing, which have no "
             f"data. Launch it as torch.library.wrap_triton({kernel.__name__})[grid](...)."
         )
+    if STATE.gpus:
+        _check_devices(kernel, args, kwargs)
     return launch(kernel, kwargs.pop("grid"), args, kwargs)
+
+
+def _check_devices(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for name, value in (dict(zip(kernel.arg_names, args, strict=False)) | kwargs).items():
+        for t in filter(torch.Tensor.numel, tensors_in(value)):
+            if not (t.is_cuda or STATE.takes_cpu_tensors or t.is_pinned()):
+                raise ValueError(
+                    f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)"
+                )
+            if t.is_cuda and t.device.index != (current := torch.cuda.current_device()):
+                detail = (
+                    f"{name} is on {t.device}, but Triton launches on the current GPU, which is "
+                    f"cuda:{current}. Launch inside `with torch.cuda.device({name}.device):`."
+                )
+                raise KernelFault("wrong_device", kernel.__name__, detail)
 
 
 @_outside_the_graph

@@ -7,6 +7,7 @@ import torch
 from triton.runtime import JITFunction
 
 from opwright import internals
+from opwright.emulator.state import STATE
 from opwright.emulator.triton.writes import written
 
 
@@ -14,7 +15,7 @@ def _mutated(
     analyse: Callable[..., Any], index: int, constants: int, kwargs: dict[str, Any], *rest: Any
 ) -> Any:
     tensors = {name: t for name, t in kwargs.items() if isinstance(t, torch.Tensor)}
-    if not all(t.is_cpu or t.is_meta for t in tensors.values()):
+    if not (STATE.gpus or all(t.is_cpu or t.is_meta for t in tensors.values())):
         return analyse(index, constants, kwargs, *rest)
     kernel = internals.triton_kernel(index)
     while not isinstance(kernel, JITFunction):

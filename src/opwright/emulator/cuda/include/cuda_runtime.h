@@ -1,4 +1,4 @@
-// CUDA's runtime API, for one device on which all work has ended when its call returns. As with
+// CUDA's runtime API, for devices on which all work has ended when its call returns. As with
 // nvcc, every .cu file gets this header, and with it the language.
 #pragma once
 
@@ -25,7 +25,12 @@
 #define cudaStreamPerThread (reinterpret_cast<cudaStream_t>(2))
 constexpr unsigned cudaStreamDefault = 0, cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2;
 
-enum cudaError { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation };
+enum cudaError {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorMemoryAllocation,
+  cudaErrorInvalidDevice = 101
+};
 using cudaError_t = cudaError;
 using cudaEvent_t = std::chrono::steady_clock::time_point*;
 
@@ -69,22 +74,25 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
   return *value = values[attribute], cudaSuccess;
 }
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) { return *p = {}, cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = opwright::current_device(), cudaSuccess; }
+inline cudaError_t cudaGetDeviceCount(int* count) { return *count = opwright::device_count(), cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) {
+  return device < opwright::device_count() ? (opwright::exchange_device(device), cudaSuccess) : cudaErrorInvalidDevice;
+}
 
 // A launch that fails throws, so no error is ever left to find.
 #define OPWRIGHT_SUCCEEDS(name) template <typename... A> cudaError_t name(A...) { return cudaSuccess; }
 OPWRIGHT_SUCCEEDS(cudaGetLastError) OPWRIGHT_SUCCEEDS(cudaPeekAtLastError)
-OPWRIGHT_SUCCEEDS(cudaSetDevice) OPWRIGHT_SUCCEEDS(cudaDeviceSynchronize)
-OPWRIGHT_SUCCEEDS(cudaStreamSynchronize) OPWRIGHT_SUCCEEDS(cudaStreamWaitEvent)
-OPWRIGHT_SUCCEEDS(cudaStreamQuery) OPWRIGHT_SUCCEEDS(cudaEventSynchronize)
+OPWRIGHT_SUCCEEDS(cudaStreamWaitEvent) OPWRIGHT_SUCCEEDS(cudaStreamQuery)
 OPWRIGHT_SUCCEEDS(cudaEventQuery) OPWRIGHT_SUCCEEDS(cudaFuncSetCacheConfig)
+#define OPWRIGHT_WAITS(name) template <typename... A> cudaError_t name(A...) { return opwright::wait_for_gpu(), cudaSuccess; }
+OPWRIGHT_WAITS(cudaDeviceSynchronize) OPWRIGHT_WAITS(cudaStreamSynchronize) OPWRIGHT_WAITS(cudaEventSynchronize)
 
 inline const char* cudaGetErrorString(cudaError_t e) {
-  return e == cudaSuccess ? "no error" : e == cudaErrorInvalidValue ? "invalid argument" : "out of memory";
+  return e == cudaSuccess ? "no error" : e == cudaErrorInvalidValue ? "invalid argument" : e == cudaErrorInvalidDevice ? "invalid device ordinal" : "out of memory";
 }
 inline const char* cudaGetErrorName(cudaError_t e) {
-  return e == cudaSuccess ? "cudaSuccess" : e == cudaErrorInvalidValue ? "cudaErrorInvalidValue" : "cudaErrorMemoryAllocation";
+  return e == cudaSuccess ? "cudaSuccess" : e == cudaErrorInvalidValue ? "cudaErrorInvalidValue" : e == cudaErrorInvalidDevice ? "cudaErrorInvalidDevice" : "cudaErrorMemoryAllocation";
 }
 
 // ---- Streams and events. An event's time is the CPU's. ----
@@ -100,31 +108,34 @@ inline cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t
 }
 
 // ---- Memory ----
-template <typename T> cudaError_t cudaMalloc(T** p, size_t n) {
-  return (*p = static_cast<T*>(opwright::allocate(n))) ? cudaSuccess : cudaErrorMemoryAllocation;
+template <typename T> cudaError_t cudaMalloc(T** p, size_t n, bool for_both = false) {
+  return (*p = static_cast<T*>(opwright::allocate(n, for_both))) ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 template <typename T> cudaError_t cudaMallocAsync(T** p, size_t n, cudaStream_t) { return cudaMalloc(p, n); }
-template <typename T> cudaError_t cudaMallocManaged(T** p, size_t n, unsigned = 1) { return cudaMalloc(p, n); }
-template <typename T> cudaError_t cudaMallocHost(T** p, size_t n, unsigned = 0) { return cudaMalloc(p, n); }
+template <typename T> cudaError_t cudaMallocManaged(T** p, size_t n, unsigned = 1) { return cudaMalloc(p, n, true); }
+template <typename T> cudaError_t cudaMallocHost(T** p, size_t n, unsigned = 0) { return cudaMalloc(p, n, true); }
 inline cudaError_t cudaFree(void* p) { return !p || opwright::release(p) ? cudaSuccess : cudaErrorInvalidValue; }
 inline cudaError_t cudaFreeAsync(void* p, cudaStream_t) { return cudaFree(p); }
 inline cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
 
-inline cudaError_t cudaMemcpy(void* to, const void* from, size_t n, cudaMemcpyKind) { return std::memmove(to, from, n), cudaSuccess; }
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t n, cudaMemcpyKind kind, cudaStream_t = nullptr) { return cudaMemcpy(to, from, n, kind); }
-inline cudaError_t cudaMemset(void* to, int byte, size_t n) { return std::memset(to, byte, n), cudaSuccess; }
-inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t n, cudaStream_t = nullptr) { return cudaMemset(to, byte, n); }
-
-template <typename T>
-cudaError_t cudaMemcpyToSymbol(T& symbol, const void* from, size_t n, size_t offset = 0, cudaMemcpyKind kind = {}, cudaStream_t = nullptr) {
-  return offset + n > sizeof symbol ? cudaErrorInvalidValue : cudaMemcpy((char*)&symbol + offset, from, n, kind);
+namespace opwright {
+// A copy that is given no stream makes the host wait.
+inline cudaError_t copy(void* to, const void* from, size_t n, cudaMemcpyKind kind, const cudaStream_t* stream, Site site) {
+  const auto way = kind == cudaMemcpyDeviceToHost ? Transfer::ToHost
+                   : kind == cudaMemcpyHostToDevice && !stream ? Transfer::BlockingFromHost : Transfer::Other;
+  const bool is_hosts = kind == cudaMemcpyHostToHost;
+  return transfer({"cudaMemcpy", to, from, n, way, is_hosts ? current_stream() : stream ? *stream : nullptr, site}), cudaSuccess;
 }
-template <typename T>
-cudaError_t cudaMemcpyFromSymbol(void* to, const T& symbol, size_t n, size_t offset = 0, cudaMemcpyKind kind = {}, cudaStream_t = nullptr) {
-  return offset + n > sizeof symbol ? cudaErrorInvalidValue : cudaMemcpy(to, (const char*)&symbol + offset, n, kind);
-}
-#define cudaMemcpyToSymbolAsync cudaMemcpyToSymbol
-#define cudaMemcpyFromSymbolAsync cudaMemcpyFromSymbol
+}  // namespace opwright
+#define OPWRIGHT_COPY(name, result, ...) \
+  inline cudaError_t name(__VA_ARGS__, opwright::Site site = {}) { const cudaStream_t* stream = nullptr; return result; } \
+  inline cudaError_t name##Async(__VA_ARGS__, cudaStream_t given = nullptr, opwright::Site site = {}) { const cudaStream_t* stream = &given; return result; }
+OPWRIGHT_COPY(cudaMemcpy, opwright::copy(to, from, n, kind, stream, site), void* to, const void* from, size_t n, cudaMemcpyKind kind)
+OPWRIGHT_COPY(cudaMemset, (opwright::transfer({"cudaMemset", to, nullptr, n, {}, stream ? *stream : nullptr, site}, byte), cudaSuccess), void* to, int byte, size_t n)
+OPWRIGHT_COPY(cudaMemcpyToSymbol, offset + n > sizeof symbol ? cudaErrorInvalidValue : opwright::copy((char*)&symbol + offset, from, n, kind, stream, site),
+              auto& symbol, const void* from, size_t n, size_t offset = 0, cudaMemcpyKind kind = cudaMemcpyHostToDevice)
+OPWRIGHT_COPY(cudaMemcpyFromSymbol, offset + n > sizeof symbol ? cudaErrorInvalidValue : opwright::copy(to, (const char*)&symbol + offset, n, kind, stream, site),
+              void* to, const auto& symbol, size_t n, size_t offset = 0, cudaMemcpyKind kind = cudaMemcpyDeviceToHost)
 template <typename T> cudaError_t cudaGetSymbolAddress(void** p, const T& symbol) { return *p = (void*)&symbol, cudaSuccess; }
 
 // ---- Kernels ----

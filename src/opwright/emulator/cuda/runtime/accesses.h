@@ -24,7 +24,7 @@ std::pair<uintptr_t, Page*> recent_pages[1024];
 Trace traces[1 << 16];  // a hash table, so that an Access can name its trace in two bytes
 std::vector<uint16_t> used_traces;
 
-// Four findings must wait, because what comes next decides whether they are faults:
+// Three findings must wait, because what comes next decides whether they are faults:
 // 1. A write beside another thread's write is sound if it turns out to store the same value.
 struct Rewrite {
   uintptr_t address;
@@ -38,16 +38,6 @@ std::map<uint16_t, Fault> reads_beside_atomics;
 std::bitset<1 << 16> peeks;
 // 3. A read of unwritten shared memory is a race if another thread writes before the next barrier.
 std::optional<Fault> unwritten_read;
-// 4. A shuffle from a lane that takes no part is sound if the value is not used. The thread gets a
-// NaN of our own, which survives arithmetic, and the block's later results are searched for it.
-constexpr uint64_t kUndefined = 0x7ffd7ea57ffd7ea5;
-struct Store {
-  uintptr_t address;
-  size_t bytes;
-  Access access;
-};
-std::optional<std::string> undefined_shuffle;
-std::optional<Store> last_store;
 
 inline uint16_t number_of(const Trace& trace) {
   const uint64_t mixed = trace[0] + 31 * trace[1] + 961 * trace[2] + 29791 * trace[3];
@@ -92,22 +82,8 @@ Fault race(uintptr_t address, const Access& a, const Access& b) {
   fail(race(address, a, b));
 }
 
-[[gnu::cold]] void check_defined(const Store& store) {
-  for (size_t i = 0; i + 4 <= store.bytes; i += 4) {
-    uint32_t word;
-    std::memcpy(&word, reinterpret_cast<char*>(store.address) + i, 4);
-    if ((word & INT32_MAX) != uint32_t(kUndefined)) continue;
-    busy = 1;
-    fail({"barrier",
-          text(*undefined_shuffle, "\nThat value is undefined, and ", who(),
-               " stores a result of it", where(traces[store.access.trace]),
-               "\nKeep all 32 lanes until after the shuffle, or leave the value unused.")});
-  }
-}
-
 // We are called before a store, so its value can be seen only later.
 inline void check_stored_values() {
-  if (last_store) check_defined(*std::exchange(last_store, std::nullopt));
   for (const Rewrite& r : rewrites) {
     if (std::memcmp(reinterpret_cast<void*>(r.address), r.before, r.bytes)) {
       fail_race(r.address, r.earlier, r.later);
@@ -189,6 +165,44 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
   cell.write = access;
 }
 
+// atomicAdd_block and its kin are atomic only among the threads of one block.
+void check_scope(const Cell& cell, uintptr_t address, const Access& access) {
+  for (const Access& other : cell.readers) {
+    if (other.kind != Kind::Atomic || other.block == block_number || !unordered(other)) continue;
+    busy = 1;
+    Fault found = race(address, other, access);
+    fail({found.kind, found.detail + " One whose name ends in _block is not enough."});
+  }
+}
+
+void check_owner(const Region& region, uintptr_t address, const Access& access) {
+  if (Use* use = use_at(address)) use->kernel = kernel_name;
+  if (region.owner < kHost || region.owner == current_device()) return;
+  const std::string what = text(who(), " ", verb(access.kind), " ", region.name, " that is on ");
+  if (region.owner == kHost) {
+    fail({"wrong_device", text(what, "the CPU", where(traces[access.trace]),
+                               "\nMove it to the GPU. If the launcher makes it, name the device, "
+                               "as in at::zeros({n}, x.options()).")});
+  }
+  fail({"wrong_device", text(what, "cuda:", region.owner, ", but the kernel runs on cuda:",
+                             current_device(), where(traces[access.trace]),
+                             "\nCheck that all tensors are on one GPU, and make that the current "
+                             "one with a device guard before the launch.")});
+}
+
+// A kernel may read between a view's elements, as a wide load does, but those bytes are not its
+// own.
+[[gnu::noinline]] void check_gaps(uintptr_t address, uintptr_t end, const Access& access) {
+  for (; address != end; ++address) {
+    const auto has_it = [=](const Allocation& known) { return known.has_element_at(address); };
+    if (std::any_of(allocations.rbegin(), allocations.rend(), has_it)) continue;
+    busy = 1;
+    fail({"out_of_bounds", text(who(), " writes ", place_of(address), ", which lies between that ",
+                                "view's elements", where(traces[access.trace]),
+                                "\nUse the tensor's strides, or check that it is contiguous.")});
+  }
+}
+
 [[gnu::noinline]] Page& find_page(uintptr_t address, size_t bytes, const Access& access) {
   const Busy busy;
   const uintptr_t number = address / kPageBytes;
@@ -208,7 +222,12 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
     fail({"out_of_bounds", text(who(), " ", verb(access.kind), " ", bytes, " bytes ",
                                 describe_stray(address), where(traces[access.trace]))});
   }
-  page.region = {region->begin, region->end, region->space, {}};
+  check_owner(*region, address, access);
+  page.region = {region->begin, region->end, region->space, {}, region->owner, region->has_gaps};
+  if (region->space == Space::Global) {
+    take_snapshot(std::max(number * kPageBytes, region->begin),
+                  std::min((number + 1) * kPageBytes, region->end));
+  }
   return page;
 }
 
@@ -228,7 +247,7 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
 }
 
 void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
-           Update update = Update::Adds) {
+           Update update = Update::Adds, Scope scope = Scope::Device) {
   if (kind == Kind::Write || kind == Kind::Atomic) check_stored_values();
   const Access access{block_number, now, number_of(trace), uint16_t(current), kind};
   for (uintptr_t at = address, end = address + bytes; at != end;) {
@@ -236,8 +255,10 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
     const bool known = recent && number == at / kPageBytes && recent->region.holds(at, end - at);
     Page& page = known ? *recent : find_page(at, end - at, access);
     if (page.region.space == Space::Unchecked) return;
-    if (undefined_shuffle && kind >= Kind::Atomic && page.region.space == Space::Global) {
-      last_store = {address, bytes, access};
+    if (kind == Kind::Write && page.region.has_gaps) check_gaps(at, end, access);
+    if (garbage && !suspect) {  // a repetition, of which only the results matter
+      at = std::min(end, (at / kPageBytes + 1) * kPageBytes);
+      continue;
     }
     const unsigned shift = std::countr_zero(address | bytes);
     if (page.block != block_number || shift < page.shift) prepare_cells(page, shift);
@@ -255,6 +276,7 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
         if (!cell.write && at == address && page.region.space == Space::Shared) {
           note_unwritten(at, access);
         }
+        if (scope == Scope::Block) check_scope(cell, at, access);
         check_read(cell, at, access, update == Update::Compares);
       }
       at += step;

@@ -15,17 +15,19 @@ uint64_t last_access;       // the count at which the running launch is cut shor
 }
 
 [[gnu::always_inline]] inline void plain(const volatile void* address, size_t bytes, Kind kind) {
+  if (!in_kernel() && call) note_host_access(uintptr_t(address), kind == Kind::Write);
   if (!is_checked(address)) return;
   if (++checked_accesses > last_access) fail({"cut", ""});
   check(uintptr_t(address), bytes, kind, caller());
 }
 
 [[gnu::always_inline]] inline void atomic(const volatile void* address, size_t bytes, Kind kind,
-                                          Update update = Update::Replaces) {
+                                          Update update = Update::Replaces,
+                                          Scope scope = Scope::Device) {
   if (!is_checked(address)) return;
   if (++self().spins % 256 == 0) wait(State::Yielded);  // it may be waiting for another thread
-  note_atomic(kind == Kind::Atomic);
-  check(uintptr_t(address), bytes, kind, caller(), update);
+  note_atomic(uintptr_t(address), bytes, kind == Kind::Atomic);
+  check(uintptr_t(address), bytes, kind, caller(), update, scope);
 }
 
 // After a fence, a volatile store raises a flag. Without one it orders nothing.
@@ -62,7 +64,8 @@ std::map<uintptr_t, std::string> differences;  // from a GPU, by the code that t
 
 void differs(const char* how, const Trace& trace) {
   const Busy busy;
-  if (!differences.contains(trace[0])) differences[trace[0]] = text(who(), how, where(trace));
+  if (!garbage && !differences.contains(trace[0]))
+    differences[trace[0]] = text(who(), how, where(trace));
 }
 
 size_t static_shared_bytes;
@@ -104,17 +107,42 @@ void let_others_run() {
   wait(State::Yielded);
 }
 
-void atomic_access(const volatile void* address, size_t bytes, Update update) {
+void atomic_access(const volatile void* address, size_t bytes, Update update, Scope scope) {
   if (in_kernel() && uintptr_t(address) % bytes) {
     fail_misaligned(uintptr_t(address), bytes, "an atomic operation", caller());
   }
-  atomic(address, bytes, Kind::Atomic, update);
+  atomic(address, bytes, Kind::Atomic, update, scope);
 }
 
 void trap(const char* what, Site site) {
   if (!in_kernel()) throw std::runtime_error(what);
   busy = 1;
   fail({"trap", text(who(), ": ", what, where(site))});
+}
+
+void bad_shuffle_width(const char* name, int width, Site site) {
+  busy = 1;
+  fail({"barrier", text(who(), " calls ", name, " with the width ", width,
+                        ", but it must be a power of two from 1 to 32", where(site))});
+}
+
+void enter_host_function(const char* name, Site site) {
+  if (!in_kernel()) return;
+  busy = 1;
+  fail({"wrong_device", text(who(), " calls `", name, "`, which is host code", where(site),
+                             "\nnvcc refuses that. Mark the function __device__.")});
+}
+
+void host_code_tests_architecture(Site site) {
+  if (in_kernel()) return;
+  const std::string detail = text("this line depends on __CUDA_ARCH__", where(site),
+                                  "\nnvcc does not define that macro in host code. Ask the device ",
+                                  "instead, with at::cuda::getCurrentDeviceProperties()->major.");
+  throw std::runtime_error(python.report("wrong_device", "", detail.c_str()));
+}
+
+bool runs_on_device() {
+  return in_kernel();
 }
 
 void enter_kernel(const char* name, unsigned max_threads, ...) {
@@ -201,19 +229,21 @@ struct TypeMismatch {
 
 void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address) {
   if (!in_kernel()) return;
-  fail_misaligned(address, size_t{1} << data->log_alignment, data->type + 4, caller());
+  const size_t alignment = size_t{1} << data->log_alignment;
+  if (address % alignment) fail_misaligned(address, alignment, data->type + 4, caller());
+  busy = 1;
+  fail({"out_of_bounds", text(who(), " goes past the end of an array", where(caller()))});
 }
 
 // C++ leaves these two undefined, and a CPU's answer is not a GPU's.
 void __ubsan_handle_float_cast_overflow() {
   if (!in_kernel()) return;
-  differs(" casts a float to an integer type that cannot hold it, where a GPU would saturate",
-          caller());
+  differs(" casts a float to an integer type that cannot hold it", caller());
 }
 
 void __ubsan_handle_shift_out_of_bounds() {
   if (!in_kernel()) return;
-  differs(" shifts by the type's width or more, where a GPU would shift all bits out", caller());
+  differs(" shifts by the type's width or more, or by a negative amount", caller());
 }
 
 void __ubsan_handle_missing_return(const TypeMismatch* data) {

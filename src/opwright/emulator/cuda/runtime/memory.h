@@ -16,14 +16,26 @@ struct Region {
   uintptr_t begin = 0, end = 0;
   Space space = Space::Global;
   std::string name;
+  int owner = kBoth;
+  bool has_gaps = false;  // between its elements, as x[::2] has
   bool holds(uintptr_t address, size_t bytes) const {
     return address >= begin && address < end && bytes <= end - address;
   }
 };
 
 struct Allocation : Region {
-  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;  // none from cudaMalloc
-  uint64_t call, launch;                                             // when it was last seen
+  std::optional<WeakStorage> storage;  // none from cudaMalloc
+  uint64_t call, launch;               // when it was last seen
+  // If it has gaps: each stride in bytes, with its size, from the largest down to a single byte.
+  std::vector<std::pair<size_t, size_t>> steps;
+
+  bool has_element_at(uintptr_t address) const {
+    if (!holds(address, 1)) return false;
+    size_t rest = address - begin;
+    return std::ranges::all_of(steps, [&](auto step) {
+      return std::exchange(rest, rest % step.first) / step.first < step.second;
+    });
+  }
 
   bool exists() const {
     if (!storage) return true;
@@ -49,21 +61,36 @@ void remember(Allocation seen) {
   std::erase_if(allocations, [&](const Allocation& old) {
     return old.storage && old.begin < seen.end && seen.begin < old.end &&
            (old.call != call_number || !old.exists() ||
-            (old.begin == seen.begin && old.end == seen.end));
+            (old.begin == seen.begin && old.end == seen.end && old.steps == seen.steps));
   });
   seen.call = call_number, seen.launch = launch_number;
   allocations.push_back(std::move(seen));
 }
 
-void remember(const c10::TensorImpl& tensor) {
-  if (!tensor.has_storage() || !tensor.is_cpu() || tensor.numel() == 0) return;
-  int64_t last = 0;
-  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+void remember(const c10::TensorImpl& tensor, bool on_cpu) {
+  const bool is_here = tensor.is_cpu() || (tensor.is_cuda() && python.has_gpus);
+  if (!tensor.has_storage() || !is_here || tensor.numel() == 0) return;
   Allocation seen;
-  seen.begin = uintptr_t(tensor.data()), seen.end = seen.begin + (last + 1) * tensor.itemsize();
+  seen.steps = {{1, tensor.itemsize()}};
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    const size_t stride = tensor.stride(d) * tensor.itemsize();
+    if (stride && tensor.size(d) > 1) seen.steps.emplace_back(stride, tensor.size(d));
+  }
+  std::ranges::sort(seen.steps);
+  size_t bytes = 1;
+  bool interleaves = false;
+  for (const auto [stride, size] : seen.steps) {
+    seen.has_gaps |= stride > bytes, interleaves |= stride < bytes;
+    bytes += (size - 1) * stride;
+  }
+  seen.has_gaps &= !interleaves;
+  seen.has_gaps ? void(std::ranges::reverse(seen.steps)) : seen.steps.clear();
+  seen.begin = uintptr_t(tensor.data()), seen.end = seen.begin + bytes;
   seen.name =
       text("a tensor of shape ", tensor.sizes(), " and dtype ", tensor.dtype().toScalarType());
   seen.storage = tensor.storage().getWeakStorageImpl();
+  seen.owner = owner_of(tensor, on_cpu);
+  if (Use* use = use_of(tensor)) use->owner = seen.owner, use->name = seen.name;
   remember(std::move(seen));
 }
 
@@ -73,6 +100,7 @@ const Region& allow(Region region) {
     const Region& other = std::prev(next)->second;
     region.begin = std::min(region.begin, other.begin);
     region.end = std::max(region.end, other.end);
+    region.has_gaps |= other.has_gaps;
     usable.erase(std::prev(next));
   }
   return usable[region.begin] = region;
@@ -118,11 +146,9 @@ const Region* find_region(uintptr_t address, size_t bytes) {
   }
   // The kernel's library holds its constants and its __device__ variables, and ours the lanes'
   // exchanges. Both are mapped in whole pages.
-  const void* library = library_of(reinterpret_cast<void*>(address)).dli_fbase;
-  const bool ours = library == library_of(threads).dli_fbase;
-  if (!ours && library != library_of(reinterpret_cast<const void*>(running->run)).dli_fbase) {
-    return nullptr;
-  }
+  const void* memory = reinterpret_cast<void*>(address);
+  const bool ours = same_library(memory, threads);
+  if (!ours && !same_library(memory, reinterpret_cast<const void*>(running->run))) return nullptr;
   return &allow({address & ~uintptr_t{4095}, ((address + bytes - 1) | 4095) + 1,
                  ours ? Space::Unchecked : Space::Global, "a __device__ variable"});
 }

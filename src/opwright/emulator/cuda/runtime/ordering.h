@@ -1,7 +1,7 @@
 // Whether an earlier access is certain to come before the running thread's next one, on any GPU.
 //
-// It is if a barrier, a meeting of lanes, or a fence and an atomic operation lie between them. The
-// order in which we happened to run the threads does not count.
+// It is if a barrier, __syncwarp(), or a fence and an atomic operation lie between them. The order
+// in which we happened to run the threads does not count.
 #pragma once
 
 namespace opwright {
@@ -20,15 +20,17 @@ struct Access {
 };
 
 // An atomic operation after a fence. It publishes what came before the fence to each thread that
-// does an atomic operation later. To avoid false alarms, the two addresses are not compared.
+// later does an atomic operation at the same address.
 struct Release {
   uint32_t thread, time, barrier, warp_met;
   Known known;
+  uint64_t addresses;
 };
 
 uint32_t now;  // goes up at each synchronisation
 uint32_t last_barrier, warp_met[kMaxThreads / kWarpSize];
 std::unordered_map<uint32_t, std::vector<Release>> releases;  // by block
+std::unordered_map<uintptr_t, Received> handed_on;            // at each 4-byte word
 
 bool same_warp(unsigned a, unsigned b) {
   return a / kWarpSize == b / kWarpSize;
@@ -37,6 +39,9 @@ bool same_warp(unsigned a, unsigned b) {
 inline bool synchronised(const Access& a) {
   if (a.block != block_number) return false;
   if (a.thread == current || a.time < last_barrier) return true;
+  // Lanes also meet in a shuffle or a vote. What they read before has arrived by then, but what
+  // they wrote may not have, unless a fence or __syncwarp() has flushed it.
+  if (a.kind >= Kind::Write && a.time >= threads[a.thread].flushed) return false;
   return same_warp(a.thread, current) &&
          a.time < std::max(warp_met[current / kWarpSize], self().met[a.thread % kWarpSize]);
 }
@@ -49,7 +54,9 @@ bool published(const Access& a) {
     const bool seen = a.thread == r.thread || a.time < r.barrier ||
                       (same_warp(a.thread, r.thread) && a.time < r.warp_met);
     const bool is_the_release = a.time == r.time && a.kind == Kind::Atomic;
-    return r.time <= self().known.atomic && seen && (a.time < fence || is_the_release);
+    const Received& received = self().known.received;
+    return r.time <= received.time && r.addresses & received.addresses && seen &&
+           (a.time < fence || is_the_release);
   });
 }
 
@@ -58,18 +65,31 @@ inline bool unordered(const Access& a) {
 }
 
 void note_fence(Scope scope) {
-  self().known.block_fence = ++now;
+  self().known.block_fence = self().flushed = ++now;
   if (scope == Scope::Device) self().known.device_fence = now;
 }
 
-void note_atomic(bool writes) {
+void note_atomic(uintptr_t address, size_t bytes, bool writes) {
   Thread& thread = self();
-  thread.known.atomic = ++now;
   const uint32_t warp = warp_met[current / kWarpSize], fence = thread.known.block_fence;
-  if (!writes || !fence || std::max({fence, last_barrier, warp}) < thread.released) return;
+  ++now;
+  if (handed_on.empty() && !fence) return;
   const Busy busy;
-  releases[block_number].push_back({current, now, last_barrier, warp, thread.known});
-  thread.released = now;
+  for (uintptr_t word = address / 4; word * 4 < address + bytes; ++word) {
+    const auto found = handed_on.find(word);
+    if (found != handed_on.end()) thread.known.received.add(found->second);
+    if (writes && fence) {
+      std::vector<Release>& own = releases[block_number];
+      if (std::max({fence, last_barrier, warp}) >= thread.released) {
+        thread.released = now, thread.release = own.size();
+        own.push_back({current, now, last_barrier, warp, thread.known});
+      }
+      const uint64_t bit = uint64_t{1} << word % 64;
+      own[thread.release].addresses |= bit;
+      thread.known.received.add({now, bit});
+    }
+    if (writes && thread.known.received.time) handed_on[word] = thread.known.received;
+  }
 }
 
 void share_knowledge(unsigned first, unsigned count, unsigned lanes = ~0u) {
@@ -77,8 +97,9 @@ void share_knowledge(unsigned first, unsigned count, unsigned lanes = ~0u) {
   for (unsigned i = 0; i < count; ++i) {
     if (!(lanes >> i % kWarpSize & 1)) continue;
     const Known& known = threads[first + i].known;
-    all = {std::max(all.block_fence, known.block_fence),
-           std::max(all.device_fence, known.device_fence), std::max(all.atomic, known.atomic)};
+    all.block_fence = std::max(all.block_fence, known.block_fence);
+    all.device_fence = std::max(all.device_fence, known.device_fence);
+    all.received.add(known.received);
   }
   for (unsigned i = 0; i < count; ++i) {
     if (lanes >> i % kWarpSize & 1) threads[first + i].known = all;
@@ -91,8 +112,11 @@ void note_barrier() {
 }
 
 // `first` is the warp's first thread, and it has `count` lanes.
-void note_meeting(unsigned first, unsigned count, unsigned lanes) {
+void note_meeting(unsigned first, unsigned count, unsigned lanes, bool flushes) {
   ++now;
+  for (unsigned rest = flushes ? lanes : 0; rest; rest &= rest - 1) {
+    threads[first + std::countr_zero(rest)].flushed = now;
+  }
   share_knowledge(first, count, lanes);
   if (unsigned(std::popcount(lanes)) == count) {
     warp_met[first / kWarpSize] = now;
@@ -114,7 +138,7 @@ void forget_order() {
   now = last_barrier = 0;
   std::ranges::fill(warp_met, 0);
   for (unsigned i = 0; i < thread_count; ++i) std::ranges::fill(threads[i].met, 0);
-  releases.clear();
+  releases.clear(), handed_on.clear();
 }
 
 }  // namespace

@@ -4,8 +4,11 @@
 #define OPWRIGHT_RUNTIME
 #include "opwright/runtime.h"
 
-#include <c10/core/TensorImpl.h>
+#include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -28,10 +31,13 @@
 #include <vector>
 
 // clang-format off
+#include "python.h"
 #include "threads.h"
+#include "devices.h"
 #include "memory.h"
 #include "ordering.h"
 #include "counts.h"
+#include "undefined.h"
 #include "accesses.h"
 #include "scheduler.h"
 #include "signals.h"
@@ -40,21 +46,8 @@
 
 namespace opwright {
 
-// runtime.py has the same struct.
-struct Link {
-  bool reverse, far_end, count;
-  uint64_t most_accesses, launches, accesses;
-  // Tells Python of a fault or warning, and returns its message. It takes the GIL.
-  const char* (*report)(const char* kind, const char* kernel, const char* detail);
-  void (*counted)(const char* kernel, const Counts* counts);  // it takes the GIL too
-  int (*has_gil)();
-  void* (*release_gil)();
-  void (*take_gil)(void*);
-};
-
 namespace {
 
-Link python;
 std::mutex mutex;  // one launch at a time
 std::map<const void*, size_t> opted_in;
 std::vector<void (*)()> registrations;
@@ -91,6 +84,59 @@ std::string refusal(const Config& config) {
   return too_much_shared_memory(0);
 }
 
+void run_blocks() {
+  forget_order();
+  static_shared_bytes = 0;
+  const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
+  first_block = reversed || python.far_end ? blocks - 1 : 0;
+  for (block_number = 1;; ++block_number) {
+    run_block();
+    if (stopped() || python.far_end || block_number == blocks) break;
+  }
+}
+
+// Runs the launch again, with the current garbage. Says what then goes otherwise, if anything does.
+std::string repeat(uint64_t accesses) {
+  restore(&Snapshot::before);
+  forget_accesses();
+  ++launch_number, last_access = checked_accesses + 4 * accesses + 1000;
+  run_blocks();
+  if (const auto found = std::exchange(fault, std::nullopt)) {
+    return found->kind == "cut" ? "a loop runs far longer" : found->detail;
+  }
+  const uintptr_t address = first_difference();
+  if (!address) return "";
+  const Page& page = pages[address / kPageBytes];
+  const Cell cell = page.cells.empty() ? Cell{} : page.cells[address % kPageBytes >> page.shift];
+  const Access& store = cell.write.kind >= Kind::Write ? cell.write : cell.readers[0];
+  return text(place_of(address), " gets another result", store ? where(traces[store.trace]) : "");
+}
+
+// See undefined.h.
+void check_undefined_values(uint64_t accesses) {
+  const uint64_t before = checked_accesses;
+  const bool was_counting = std::exchange(counting, false);
+  for (auto& [begin, snapshot] : snapshots) {
+    snapshot.after.assign(reinterpret_cast<char*>(begin), snapshot.before.size());
+  }
+  for (size_t i = 0; i < std::size(kGarbage) && !stopped(); ++i) {
+    garbage = kGarbage[i];
+    std::string change = repeat(accesses);
+    if (change.empty() || interruption) continue;
+    size_t culprit = 0;
+    for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
+      if (const std::string own = repeat(accesses); !own.empty()) {
+        change = own, culprit = *suspect;
+        break;
+      }
+    }
+    fault = undefined[culprit].fault;
+    fault->detail += ". With another value there, " + change;
+  }
+  restore(&Snapshot::after);
+  garbage = 0, suspect.reset(), counting = was_counting, checked_accesses = before;
+}
+
 void run_grid(const Launch& launch) {
   if (const std::string reason = refusal(launch.config); !reason.empty()) {
     fault = {"launch", reason + where(launch.site)};
@@ -103,20 +149,17 @@ void run_grid(const Launch& launch) {
     threads[i].index = unravel(i, blockDim);
   }
   choose_usable_memory(launch);
-  forget_order();
-  static_shared_bytes = 0;
 
-  const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
+  const uint64_t before = checked_accesses;
   reversed = python.reverse;
   last_access = python.most_accesses ? checked_accesses + python.most_accesses : UINT64_MAX;
-  first_block = reversed || python.far_end ? blocks - 1 : 0;
   const Signals signals;
-  for (block_number = 1;; ++block_number) {
-    run_block();
-    if (stopped() || python.far_end || block_number == blocks) break;
-  }
+  run_blocks();
   for (const auto& [read, found] : reads_beside_atomics) {
     if (!fault && !peeks[read]) fault = found;
+  }
+  if (!undefined.empty() && !stopped() && !python.far_end) {
+    check_undefined_values(checked_accesses - before);
   }
   if (interruption) {
     fault = {"trap", text("interrupted in ", who(), interrupted_at ? where(*interrupted_at) : "")};
@@ -148,6 +191,8 @@ void launch(const Launch& launch) {
   const bool is_cut = fault && fault->kind == "cut";
   if (is_cut) fault.reset();
   forget_accesses();
+  undefined.clear(), snapshots.clear();
+  if (call) call->has_waited = false;
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
   const auto found = std::exchange(fault, std::nullopt);
@@ -163,19 +208,15 @@ void launch(const Launch& launch) {
   if (launch.config.stream != current_stream()) {
     python.report("stream", name, where(launch.site).c_str());
   }
-  for (const auto& [code, warning] : warnings) python.report("differs", name, warning.c_str());
+  const char* message = nullptr;  // of the last fault
+  for (const auto& [code, warning] : warnings)
+    message = python.report("differs", name, warning.c_str());
   if (!reached.empty()) python.report(is_cut ? "cut" : "reached", name, reached.c_str());
   if (counted) python.counted(name, &counts);
-  std::string message;
-  if (found) message = python.report(found->kind.c_str(), name, found->detail.c_str());
+  if (found && !message) message = python.report(found->kind.c_str(), name, found->detail.c_str());
+  const std::runtime_error error(message ? message : "");
   if (signal) raise(signal);  // now for Python's handler
-  if (found) throw std::runtime_error(message);
-}
-
-// It is not the null stream, so that a launch that names no stream can be told apart.
-cudaStream_t& current_stream() {
-  thread_local auto stream = reinterpret_cast<cudaStream_t>(&python);
-  return stream;
+  if (message) throw error;
 }
 
 void opt_in_to_shared_memory(const void* function, size_t bytes) {
@@ -183,11 +224,13 @@ void opt_in_to_shared_memory(const void* function, size_t bytes) {
   opted_in[function] = bytes;
 }
 
-void* allocate(size_t bytes) {
+void* allocate(size_t bytes, bool for_both) {
   void* memory = nullptr;
   if (posix_memalign(&memory, 256, bytes + 256)) return nullptr;  // the rest is a gap
   Allocation made;
   made.begin = uintptr_t(memory), made.end = made.begin + bytes, made.name = "an allocation";
+  made.owner = for_both ? kBoth : current_device();
+  if (call && bytes) new_use(made.begin, {made.end, {}, made.owner, made.name});
   const std::lock_guard lock(mutex);
   remember(std::move(made));
   return memory;
@@ -199,13 +242,14 @@ bool release(void* address) {
     return !known.storage && known.begin == uintptr_t(address);
   };
   if (!std::erase_if(allocations, is_it)) return false;
+  if (call) forget_uses(uintptr_t(address), uintptr_t(address) + 1);
   std::free(address);
   return true;
 }
 
-void saw_tensor(const void* tensor) {
+void saw_tensor(const void* tensor, bool on_cpu) {
   const std::lock_guard lock(mutex);
-  remember(**static_cast<const c10::TensorImpl* const*>(tensor));  // all that an at::Tensor holds
+  remember(**static_cast<const c10::TensorImpl* const*>(tensor), on_cpu);  // what a Tensor holds
 }
 
 // A library's TORCH_LIBRARY blocks run after it is loaded, since an error while loading would
@@ -223,16 +267,31 @@ const char* private_namespace(const char* name) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-Link* opwright_link() {
+void* opwright_link() {
   return &python;
 }
 
-void opwright_begin_call() {
-  ++call_number;
+void opwright_begin_call(bool on_cpu) {
+  ++call_number, call = new Call;
+  if (on_cpu) follow_operators();
 }
 
-void opwright_saw_tensor(const c10::TensorImpl* tensor) {
-  saw_tensor(&tensor);
+// Returns null, or what the host code did wrong.
+const char* opwright_end_call() {
+  thread_local std::string fault;
+  if (call->observer) at::removeCallback(call->observer);
+  forget_uses(0, UINTPTR_MAX);
+  fault = call->fault;
+  delete std::exchange(call, nullptr);
+  return fault.empty() ? nullptr : fault.c_str();
+}
+
+void opwright_saw_tensor(const c10::TensorImpl* tensor, bool on_cpu) {
+  saw_tensor(&tensor, on_cpu);
+}
+
+void opwright_give_to_both(const c10::TensorImpl* tensor) {
+  if (Use* use = use_of(*tensor)) use->owner = kBoth;
 }
 
 // Returns null, or the error.

@@ -48,7 +48,7 @@ void make_fiber(unsigned i) {
   busy = 1, watched_stack = 0;
   // After reading unwritten memory, a thread may well go astray. The others may yet show a race.
   if (fault && unwritten_read && fault->kind != "race" && !interruption) {
-    fault.reset(), rewrites.clear(), last_store.reset(), self().state = State::Done;
+    fault.reset(), rewrites.clear(), self().state = State::Done;
   }
 }
 
@@ -58,13 +58,9 @@ bool stopped() {
 
 // ---- Warps. `first` is a warp's first thread, and it has `count` lanes. ----
 
-bool same_line(Site a, Site b) {
-  return a.line == b.line && (a.file == b.file || !std::strcmp(a.file, b.file));
-}
-
 bool same_call(const Thread& a, const Thread& b) {
   if (a.state != b.state) return false;
-  if (a.state == State::AtActiveMask) return same_line(a.site, b.site);
+  if (a.state == State::AtActiveMask) return a.site == b.site;
   return a.mask == b.mask && (a.name == b.name || !std::strcmp(a.name, b.name));
 }
 
@@ -86,19 +82,23 @@ std::string waiting(unsigned i) {
 void exchange(unsigned first, unsigned lanes) {
   Exchange all{lanes, {}};
   for (unsigned i = 0; i < kWarpSize; ++i) {
-    all.values[i] = lanes >> i & 1 ? threads[first + i].value : kUndefined;
+    all.values[i] = lanes >> i & 1 ? threads[first + i].value : 0;
   }
   for (unsigned rest = lanes; rest; rest &= rest - 1) {
     const unsigned i = first + std::countr_zero(rest);
     Thread& thread = threads[i];
     if (thread.source < 0) {
       thread.exchange = all;
-    } else {
+    } else if (lanes >> thread.source & 1) {
       thread.value = all.values[thread.source];
-      if (!(lanes >> thread.source & 1) && !undefined_shuffle) {
-        undefined_shuffle = text(waiting(i), "\nIt asks for the value of lane ", thread.source,
-                                 ", which has returned, or is not in the mask or the block.");
-      }
+    } else {
+      thread.value =
+          0x0101010101010101u * undefined_byte(thread.name, thread.site, [&] {
+            return Fault{"barrier",
+                         text(waiting(i), "\nIt asks for the value of lane ", thread.source,
+                              ", which has returned, or is not in the mask or the block. ",
+                              "That value is undefined")};
+          });
     }
     thread.state = State::Ready;
   }
@@ -121,7 +121,7 @@ bool meet(unsigned first, unsigned count) {
       rest &= ~lanes;
       if (state == State::AtWarp) {
         if (leader.mask & present & ~returned & ~lanes) continue;
-        note_meeting(first, count, leader.mask & present);
+        note_meeting(first, count, leader.mask & present, !std::strcmp(leader.name, "__syncwarp"));
       }
       exchange(first, lanes);
       any = true;
@@ -151,7 +151,7 @@ bool pass_barrier() {
   votes = {};
   for (Thread& thread : block) {
     if (thread.state == State::Done) continue;
-    if (!same_line(thread.site, leader->site)) {
+    if (thread.site != leader->site) {
       fault = {"barrier", text("the threads of a block wait at different barriers.\n",
                                waiting(leader - block.begin()), "\n", waiting(&thread - threads),
                                "\nAll that have not returned must reach the same one.")};
@@ -169,11 +169,10 @@ bool pass_barrier() {
 // Each warp runs as far ahead as it may, before the next one starts.
 void run_block() {
   blockIdx = block_index(block_number);
-  undefined_shuffle.reset(), last_store.reset();
   std::memset(dynamic_shared, 0, running->config.shared_bytes);
   for (Thread& thread : std::span(threads, thread_count)) {
     thread.state = State::Ready, thread.watched = false;
-    thread.known = {}, thread.released = thread.spins = 0;
+    thread.known = {}, thread.released = thread.flushed = thread.spins = 0;
   }
   const auto nth = [](unsigned i, unsigned of) { return reversed ? of - 1 - i : i; };
   const unsigned warps = (thread_count + kWarpSize - 1) / kWarpSize;

@@ -15,9 +15,19 @@ constexpr size_t kStackBytes = 1 << 20;
 
 enum class State { Ready, Yielded, AtWarp, AtActiveMask, AtBarrier, Done };
 
-// The latest fences and atomic operation that a thread did, or waited for another to do.
+// What atomic operations have handed on: the releases up to a time, at some addresses. See
+// ordering.h.
+struct Received {
+  uint32_t time;
+  uint64_t addresses;  // one bit for each, which several may share
+  void add(const Received& more) { time = std::max(time, more.time), addresses |= more.addresses; }
+};
+
+// The latest fences that a thread did, and what it received, itself or from those that it waited
+// for.
 struct Known {
-  uint32_t block_fence, device_fence, atomic;
+  uint32_t block_fence, device_fence;
+  Received received;
 };
 
 struct Thread {
@@ -38,7 +48,7 @@ struct Thread {
 
   // See ordering.h.
   Known known;
-  uint32_t released, met[kWarpSize];
+  uint32_t released, release, flushed, met[kWarpSize];
 };
 
 struct Fault {
@@ -116,6 +126,10 @@ Dl_info library_of(const void* address) {
   return info;
 }
 
+bool same_library(const void* a, const void* b) {
+  return library_of(a).dli_fbase == library_of(b).dli_fbase;
+}
+
 std::string where(Site site) {
   const char* library = library_of(site.file).dli_fname;
   return text("<<", library ? library : "", "|", site.file, ":", site.line, ">>");
@@ -139,14 +153,19 @@ using Trace = std::array<uintptr_t, 4>;
                     *static_cast<uintptr_t*>(__builtin_frame_address(0)));
 }
 
-std::string where(const Trace& trace) {
-  const Dl_info library = library_of(reinterpret_cast<const void*>(running->run));
+// Those of these return addresses that lie in the same library as `inside`.
+std::string where(const void* inside, std::span<const uintptr_t> trace) {
+  const Dl_info library = library_of(inside);
   std::string places;
   for (const uintptr_t code : trace) {
-    if (library_of(reinterpret_cast<void*>(code)).dli_fbase != library.dli_fbase) continue;
+    if (!same_library(reinterpret_cast<void*>(code), inside)) continue;
     places += text(" 0x", std::hex, code - 1 - uintptr_t(library.dli_fbase));
   }
   return text("<<", library.dli_fname, "|", places, ">>");
+}
+
+std::string where(const Trace& trace) {
+  return where(reinterpret_cast<const void*>(running->run), trace);
 }
 
 }  // namespace

@@ -19,53 +19,56 @@
 
 namespace c10::cuda {
 
-// There is one device, so a guard has nothing to do.
-struct CUDAGuard {
-  explicit CUDAGuard(Device) {}
-  explicit CUDAGuard(DeviceIndex) {}
-  void set_device(Device) {}
-  void set_index(DeviceIndex) {}
-};
-
-struct OptionalCUDAGuard {
-  OptionalCUDAGuard() {}
-  explicit OptionalCUDAGuard(std::optional<Device>) {}
-  explicit OptionalCUDAGuard(std::optional<DeviceIndex>) {}
-  void set_device(Device) {}
-  void set_index(DeviceIndex) {}
-};
-
 // clang-format off
+struct OptionalCUDAGuard {
+  const int before = opwright::current_device();
+  OptionalCUDAGuard() {}
+  explicit OptionalCUDAGuard(std::optional<Device> device) { if (device) set_device(*device); }
+  explicit OptionalCUDAGuard(std::optional<DeviceIndex> index) { if (index) set_index(*index); }
+  OptionalCUDAGuard(const OptionalCUDAGuard&) = delete;
+  ~OptionalCUDAGuard() { set_index(before); }
+  void set_device(Device device) { set_index(device.index()); }
+  void set_index(DeviceIndex index) { opwright::exchange_device(index); }
+};
+
+struct CUDAGuard : OptionalCUDAGuard {
+  explicit CUDAGuard(Device device) { set_device(device); }
+  explicit CUDAGuard(DeviceIndex index) { set_index(index); }
+};
+
+inline DeviceIndex device_count() { return opwright::device_count(); }
+inline DeviceIndex current_device() { return opwright::current_device(); }
+inline void set_device(DeviceIndex index) { opwright::exchange_device(index); }
+inline void device_synchronize() { opwright::wait_for_gpu(); }
+inline void stream_synchronize(cudaStream_t) { opwright::wait_for_gpu(); }
+inline cudaError_t GetDevice(DeviceIndex* index) { return *index = current_device(), cudaSuccess; }
+inline cudaError_t SetDevice(DeviceIndex index) { return cudaSetDevice(index); }
+inline cudaError_t MaybeSetDevice(DeviceIndex index) { return cudaSetDevice(index); }
+
 struct CUDAStream {
   cudaStream_t handle;
+  DeviceIndex index;
+  CUDAStream(cudaStream_t handle, DeviceIndex index) : handle(handle), index(index < 0 ? current_device() : index) {}
   operator cudaStream_t() const { return handle; }
   cudaStream_t stream() const { return handle; }
-  DeviceIndex device_index() const { return 0; }
-  Device device() const { return kCPU; }
-  void synchronize() const {}
+  DeviceIndex device_index() const { return index; }
+  Device device() const { return __opwright_on_cpu ? Device(kCPU) : Device(kCUDA, index); }
+  void synchronize() const { opwright::wait_for_gpu(); }
   bool query() const { return true; }
 };
 
-inline CUDAStream getCurrentCUDAStream(DeviceIndex = -1) { return {opwright::current_stream()}; }
-inline CUDAStream getDefaultCUDAStream(DeviceIndex = -1) { return {nullptr}; }
-inline CUDAStream getStreamFromPool(bool = false, DeviceIndex = -1) { static char pool; return {reinterpret_cast<cudaStream_t>(&pool)}; }
-inline CUDAStream getStreamFromExternal(cudaStream_t stream, DeviceIndex) { return {stream}; }
-inline void setCurrentCUDAStream(CUDAStream stream) { opwright::current_stream() = stream; }
+inline CUDAStream getCurrentCUDAStream(DeviceIndex index = -1) { return {opwright::current_stream(index), index}; }
+inline CUDAStream getDefaultCUDAStream(DeviceIndex index = -1) { return {nullptr, index}; }
+inline CUDAStream getStreamFromPool(bool = false, DeviceIndex index = -1) { static char pool; return {reinterpret_cast<cudaStream_t>(&pool), index}; }
+inline CUDAStream getStreamFromExternal(cudaStream_t stream, DeviceIndex index) { return {stream, index}; }
+inline void setCurrentCUDAStream(CUDAStream stream) { opwright::current_stream(stream.index) = stream; }
 
 struct CUDAStreamGuard {
+  const CUDAGuard device;
   const CUDAStream before = getCurrentCUDAStream();
-  explicit CUDAStreamGuard(CUDAStream stream) { setCurrentCUDAStream(stream); }
+  explicit CUDAStreamGuard(CUDAStream stream) : device(stream.index) { setCurrentCUDAStream(stream); }
   ~CUDAStreamGuard() { setCurrentCUDAStream(before); }
 };
-
-inline DeviceIndex device_count() { return 1; }
-inline DeviceIndex current_device() { return 0; }
-inline void set_device(DeviceIndex) {}
-inline void device_synchronize() {}
-inline void stream_synchronize(cudaStream_t) {}
-inline cudaError_t GetDevice(DeviceIndex* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t SetDevice(DeviceIndex) { return cudaSuccess; }
-inline cudaError_t MaybeSetDevice(DeviceIndex) { return cudaSuccess; }
 
 namespace CUDACachingAllocator {
 inline void* raw_alloc(size_t bytes) { return opwright::allocate(bytes); }

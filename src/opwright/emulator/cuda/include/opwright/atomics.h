@@ -22,8 +22,9 @@ OPWRIGHT_UNCHECKED void poke(Word* address, Word value) {
 
 // Sets *address to update(*address), and returns what was there. No other thread runs in between.
 template <class T, class Function>
-OPWRIGHT_INLINE T atomic_update(T* address, Update kind, Function update) {
-  atomic_access(address, sizeof(T), kind);
+OPWRIGHT_INLINE T atomic_update(T* address, Update kind, Function update,
+                                Scope scope = Scope::Device) {
+  atomic_access(address, sizeof(T), kind, scope);
   auto* word = reinterpret_cast<Bits<T>*>(address);
   T old = __builtin_bit_cast(T, peek(word));
   poke(word, __builtin_bit_cast(Bits<T>, T(update(old))));
@@ -34,12 +35,14 @@ OPWRIGHT_INLINE T atomic_update(T* address, Update kind, Function update) {
 
 // clang-format off
 // These are templates only so that the compiler spends no time on the unused ones.
-#define OPWRIGHT_ATOMIC(name, T, kind, result, ...)                                                \
+#define OPWRIGHT_ATOMIC(name, scope, T, kind, result, ...)                                         \
   template <int = 0> OPWRIGHT_INLINE T name(T* address, __VA_ARGS__) {                             \
-    return atomic_update(address, opwright::Update::kind, [=](T old) { return result; });          \
+    return atomic_update(address, opwright::Update::kind, [=](T old) { return result; },           \
+                         opwright::Scope::scope);                                                  \
   }
-#define OPWRIGHT_SCOPES(name, ...) OPWRIGHT_ATOMIC(name, __VA_ARGS__)                              \
-  OPWRIGHT_ATOMIC(name##_block, __VA_ARGS__) OPWRIGHT_ATOMIC(name##_system, __VA_ARGS__)
+#define OPWRIGHT_SCOPES(name, ...) OPWRIGHT_ATOMIC(name, Device, __VA_ARGS__)                      \
+  OPWRIGHT_ATOMIC(name##_block, Block, __VA_ARGS__)                                                \
+  OPWRIGHT_ATOMIC(name##_system, Device, __VA_ARGS__)
 #define OPWRIGHT_ADD(T) OPWRIGHT_SCOPES(atomicAdd, T, Adds, old + value, T value)
 #define OPWRIGHT_SUB(T) OPWRIGHT_SCOPES(atomicSub, T, Adds, old - value, T value)
 #define OPWRIGHT_EXCH(T) OPWRIGHT_SCOPES(atomicExch, T, Replaces, value, T value)

@@ -173,8 +173,8 @@ __H_OPERATORS(__H1, , __h, __hdiv, __H_ROUND(1))
 __H_OPERATORS(__H2, 2, __hb, __h2div, __H2(__H_ROUND(1), __H_ROUND(1)))
 #endif
 
-OPWRIGHT_SHUFFLES(__H1)  OPWRIGHT_ATOMIC(atomicAdd, __H1, Adds, __hadd(old, value), __H1 value)
-OPWRIGHT_SHUFFLES(__H2)  OPWRIGHT_ATOMIC(atomicAdd, __H2, Adds, __hadd2(old, value), __H2 value);
+OPWRIGHT_SHUFFLES(__H1)  OPWRIGHT_ATOMIC(atomicAdd, Device, __H1, Adds, __hadd(old, value), __H1 value)
+OPWRIGHT_SHUFFLES(__H2)  OPWRIGHT_ATOMIC(atomicAdd, Device, __H2, Adds, __hadd2(old, value), __H2 value);
 // clang-format on
 
 #undef __H1

@@ -7,9 +7,12 @@
 
 #include "opwright/runtime.h"
 
-// rewrite.py deals with __global__, __shared__, __launch_bounds__ and __noinline__.
+// rewrite.py deals with __global__, __shared__, __launch_bounds__ and __noinline__, and in a .cu
+// file with the next two.
+#ifndef __device__
 #define __host__
 #define __device__
+#endif
 #define __constant__
 #define __managed__
 #define __grid_constant__
@@ -64,6 +67,28 @@ union Shared {
     alignas(128) std::remove_const_t<T> value;
   } in;
 };
+
+// rewrite.py puts this after the declaration of a local variable that has no initial value.
+template <typename T>
+[[gnu::always_inline]] constexpr void unset(T& variable, const char* name, Site site = {}) {
+  if constexpr (std::is_trivial_v<T> && std::is_same_v<T, std::remove_cv_t<T>>) {
+    if (std::is_constant_evaluated()) return;
+    if constexpr (std::is_same_v<T, bool>) {
+      variable = unset_byte(name, site.file, site.line);
+    } else {
+      // Padding must not get the bytes, since it may be stored with the rest.
+#if __has_builtin(__builtin_clear_padding)
+      __builtin_memset(&variable, unset_byte(name, site.file, site.line), sizeof variable);
+      __builtin_clear_padding(&variable);
+#else
+      if (std::is_scalar_v<std::remove_all_extents_t<T>> ||
+          std::has_unique_object_representations_v<T>) {
+        __builtin_memset(&variable, unset_byte(name, site.file, site.line), sizeof variable);
+      }
+#endif
+    }
+  }
+}
 
 struct Configured {
   Config config;

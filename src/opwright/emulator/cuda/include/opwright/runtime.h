@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <source_location>
 
 #pragma GCC visibility push(default)
 
@@ -25,12 +26,17 @@ constexpr unsigned kWarpSize = 32, kMaxThreads = 1024;
 constexpr size_t kSharedBytes = 48 << 10, kOptInSharedBytes = 163 << 10;  // those of sm_80
 constexpr size_t kSharedMargin = 256 << 10;  // unused, on each side of each piece of shared memory
 
-// As a default argument, `Site site = {}` is the line of the call.
+// As a default argument, `Site site = {}` is the place of the call.
 struct Site {
   const char* file;
-  int line;
-  constexpr Site(const char* file = __builtin_FILE(), int line = __builtin_LINE())
-      : file(file), line(line) {}
+  int line, column;
+  constexpr Site(const char* file = __builtin_FILE(), int line = __builtin_LINE(),
+                 int column = std::source_location::current().column())
+      : file(file), line(line), column(column) {}
+  bool operator==(const Site& other) const {
+    return line == other.line && column == other.column &&
+           (file == other.file || !__builtin_strcmp(file, other.file));
+  }
 };
 
 // ---- For a kernel's threads ----
@@ -50,9 +56,10 @@ struct Exchange {
   uint64_t values[kWarpSize];
 };
 const Exchange& warp_exchange(const char* name, unsigned mask, uint64_t value, Site site);
-// The same, but returns only the value of lane `source`. If that lane takes no part, a GPU's
-// result is undefined, and this one is a NaN that may not be stored.
+// The same, but returns only the value of lane `source`. If that lane takes no part, the value
+// is undefined, and no result may depend on it.
 uint64_t warp_shuffle(const char* name, unsigned mask, uint64_t value, unsigned source, Site site);
+[[noreturn]] void bad_shuffle_width(const char* name, int width, Site site);
 unsigned active_lanes(Site site);  // the lanes that reach this line together
 
 enum class Scope { Block, Device };
@@ -64,7 +71,7 @@ void let_others_run();
 // lead to one that Compares, as a maximum does. One that Replaces may be the first write to its
 // memory.
 enum class Update { Adds, Compares, Replaces };
-void atomic_access(const volatile void* address, size_t bytes, Update update);
+void atomic_access(const volatile void* address, size_t bytes, Update update, Scope scope);
 #define OPWRIGHT_UNCHECKED __attribute__((no_sanitize("thread", "alignment"), noinline))
 
 // Ends the launch with a RuntimeError, as a failed `assert` or `__trap()` does.
@@ -75,7 +82,14 @@ void atomic_access(const volatile void* address, size_t bytes, Update update);
 void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
 bool declare_shared(const volatile void* address, size_t bytes, const char* name);
 extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used
-void saw_tensor(const void* tensor);            // an at::Tensor, whose memory kernels may now use
+void saw_tensor(const void* tensor,
+                bool on_cpu);  // an at::Tensor, whose memory kernels may now use
+void enter_host_function(const char* name, Site site = {});
+void host_code_tests_architecture(Site site);
+bool runs_on_device();
+// Each byte of a variable that is not set. The compiler drops the call if nothing can read them.
+[[gnu::const]] uint8_t unset_byte(const char* name, const char* file, int line);
+const char* unless_repeated(const char* format);  // for printf. See runtime/undefined.h
 const char* private_namespace(const char* name);
 bool defer_registration(void (*run)());
 
@@ -98,10 +112,25 @@ void launch(const Launch& launch);
 
 // ---- For the host API ----
 
-void* allocate(size_t bytes);
+void* allocate(size_t bytes, bool for_both = false);  // for the host as well as the GPU
 bool release(void* address);
 void opt_in_to_shared_memory(const void* function, size_t bytes);
-cudaStream_t& current_stream();
+int device_count();
+int current_device();
+int exchange_device(int index);  // returns the one before. A negative index changes nothing
+cudaStream_t& current_stream(int device = -1);
+void wait_for_gpu();
+
+// A copy, or with no `from` a memset.
+struct Transfer {
+  const char* name;
+  const void *to, *from;
+  size_t bytes;
+  enum { Other, ToHost, BlockingFromHost } way;
+  cudaStream_t stream;
+  Site site;
+};
+void transfer(const Transfer& transfer, int byte = 0);
 
 }  // namespace opwright
 

@@ -75,6 +75,7 @@ OPWRIGHT_UNCHECKED T fold_lanes(const Exchange& exchange, Operation operation) {
 #define OPWRIGHT_SHUFFLE(name, T, source)                                                          \
   template <int = 0>                                                                               \
   OPWRIGHT_INLINE T name(unsigned mask, T value, unsigned n, int width = 32, OPWRIGHT_SITE) {      \
+    if (width < 1 || 32 % width) opwright::bad_shuffle_width(#name, width, site);                  \
     return opwright::shuffle(#name, mask, value, source(opwright::lane(), n, width), site);        \
   }
 #define OPWRIGHT_SHUFFLES(T)                                                                       \

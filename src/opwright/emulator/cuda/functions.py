@@ -1,0 +1,153 @@
+"""Finds the user's functions, tells host code from device code, and adds the checks of each."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opwright.emulator.cuda.tokens import Code, is_name
+
+# What `__host__` and `__device__` are defined as, so that no string holds them by chance.
+HOST, DEVICE = "__opwright_host", "__opwright_device"
+_CLASSES = {"struct", "class", "union", "enum"}
+_NO_FUNCTION = {"__attribute__", "alignas", "decltype", "__typeof__", "__launch_bounds__"}
+_NO_FUNCTION |= {"requires", "explicit", "noexcept", "sizeof", "static_assert"}
+_NO_VARIABLE = {"return", "goto", "using", "typedef", "delete", "throw", "else", "do", "case"}
+_NO_VARIABLE |= {"static", "extern", "__shared__", "namespace", "new", "sizeof", *_CLASSES}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One outside any function. It may declare a variable, or declare or define a function."""
+
+    name: str
+    head: frozenset[str]  # the words before its body or its semicolon
+    first: int
+    end: int  # its body's `{`, or its semicolon
+    is_function: bool
+
+    @property
+    def is_constant(self) -> bool:
+        """torch has nvcc allow such a function on both sides."""
+        return not self.head.isdisjoint({"constexpr", "consteval"})
+
+    @property
+    def is_device_code(self) -> bool:
+        return not self.head.isdisjoint({DEVICE, "__global__"})
+
+
+def declarations(code: Code, first: int = 0) -> Iterator[Declaration]:
+    for end in code.outermost(first):
+        if code[end] not in (";", "{"):
+            continue
+        head = list(_outside_templates(code, first, end))
+        words, (name, is_function) = frozenset(code[k] for k in head), _name(code, head)
+        if code[end] == "{" and not is_function:
+            if "=" not in words and not words.isdisjoint({"namespace", "extern", *_CLASSES}):
+                yield from declarations(code, end + 1)
+                first = code.partner(end) + 1
+            elif is_name(code[code.partner(end) + 1]):
+                first = code.partner(end) + 1
+        elif code[end] == ";" or code[code.partner(end) + 1] not in (",", "{", "."):  # not `: x{0}`
+            yield Declaration(name, words, first, end, is_function)
+            first = (end if code[end] == ";" else code.partner(end)) + 1
+
+
+def _outside_templates(code: Code, first: int, end: int) -> Iterator[int]:
+    depth = 0
+    for k in code.outermost(first):
+        if k >= end:
+            return
+        if code[k] == "<" and code[k + 1] not in ("<", "=") and code[k - 1] != "operator":
+            depth += is_name(code[k - 1])
+        if not depth:
+            yield k
+        depth -= depth > 0 and code[k] == ">"
+
+
+def _name(code: Code, head: list[int]) -> tuple[str, bool]:
+    """What these tokens declare, and whether that is a function."""
+    for before, k in itertools.pairwise(head):
+        if code[before] == "operator":
+            return f"operator{code[k]}", True
+        if code[k] in ("=", "(") and is_name(code[before]) and code[before] not in _NO_FUNCTION:
+            is_function = code[k] == "(" and code[k + 1] not in ("*", "&")  # or a pointer to one
+            return "~" * (code[before - 1] == "~") + code[before], is_function
+    return "", False
+
+
+def host_functions(code: Code, found: list[Declaration]) -> list[Declaration]:
+    """The definitions that only the host may call. A definition need not repeat `__device__`."""
+    marked = {
+        each.name
+        for each in found
+        if each.is_device_code and (code[each.end] == ";" or "template" in each.head)
+    }
+    return [
+        each
+        for each in found
+        if code[each.end] == "{"
+        and not (each.is_device_code or each.is_constant or each.name in marked)
+    ]
+
+
+def add_checks(code: Code) -> None:
+    found = list(declarations(code))
+    on_the_host = set(host_functions(code, found))
+    for function in (each for each in found if code[each.end] == "{"):
+        bodies = [function.end]
+        if function in on_the_host:
+            bodies = list(device_lambdas(code, function.end))
+            if function.name[0] != "~":  # we destroy a kernel's arguments in its threads
+                code.append(function.end, f' ::opwright::enter_host_function("{function.name}");')
+        for body in bodies:
+            for i in range(body, code.partner(body)):
+                _check_device_code(code, i)
+
+
+def device_lambdas(code: Code, body: int) -> Iterator[int]:
+    """The `{` of each `__device__` lambda in the body of a host function."""
+    i, end = body, code.partner(body)
+    while (i := i + 1) < end:
+        if code[i] == DEVICE:
+            yield (i := next(k for k in code.outermost(i) if code[k] == "{"))
+            i = code.partner(i)
+
+
+def _check_device_code(code: Code, i: int) -> None:
+    if code.reads(i, "printf", "(") and code[i + 2][:1] == '"':
+        last = next(k for k in range(i + 2, len(code)) if code[k + 1] in (",", ")"))
+        code.append(i + 1, "::opwright::unless_repeated(")
+        code.append(last, ")")
+    elif code[i] == "{" and _holds_statements(code, i):
+        first = i + 1
+        for k in code.outermost(first):
+            if code[k] == ";":
+                for name in _unset_variables(code, first, k):
+                    code.append(k, f' ::opwright::unset({name}, "{name}");')
+            if code[k] == ";" or (code[k] == "{" and code[code.partner(k) + 1] not in (",", ";")):
+                first = (k if code[k] == ";" else code.partner(k)) + 1
+
+
+def _holds_statements(code: Code, opening: int) -> bool:
+    """False for a class, and for an expression of the form `({ ... })`."""
+    k = opening - 1
+    while code[k] not in ("", ";", "{", "}", "(", *_CLASSES):
+        k = code.partner(k) - 1 if code[k] == ")" else k - 1
+    is_parameter = code[k - 1] in ("<", ",")  # as in `template <class T>`
+    return code[opening - 1] != "(" and (code[k] not in _CLASSES or is_parameter)
+
+
+def _unset_variables(code: Code, first: int, end: int) -> list[str]:
+    """If this statement declares variables, those that it gives no initial value."""
+    parts: list[list[str]] = [[]]
+    for k in _outside_templates(code, first, end):
+        if code[k] == ",":
+            parts.append([])
+        elif code[k] not in ("[", "*", *_NO_FUNCTION) and code[k - 1] not in _NO_FUNCTION:
+            parts[-1].append(code[k])
+    start = parts[0][: next((i for i, word in enumerate(parts[0]) if word in "=({"), None)]
+    is_type = all(word == "::" or (is_name(word) and word not in _NO_VARIABLE) for word in start)
+    if code[first] == "*" or not (is_type and len(start) > 1 and is_name(start[-2])):
+        return []
+    parts[0] = parts[0][len(start) - 1 :]
+    return [part[0] for part in parts if len(part) == 1 and is_name(part[0])]

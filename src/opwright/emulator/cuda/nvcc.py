@@ -1,0 +1,27 @@
+"""Asks nvcc, where there is one, whether a source keeps host code and device code apart.
+
+The emulator sees only the calls that a launch makes, and only those of the user's own functions.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+# Other errors may come from this machine's toolkit, or from a flag that we do not pass on.
+_MIXES_SIDES = re.compile(
+    r"^(.+)\((\d+)\): error: (.*(?:__host__|__device__|__global__|in device code).*)", re.MULTILINE
+)
+
+
+def find() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    return shutil.which("nvcc", path=home and os.path.join(home, "bin"))
+
+
+def objections(nvcc: str, arguments: Sequence[str]) -> str:
+    command = [nvcc, "-ptx", "-o", os.devnull, "-std=c++20", "-arch=compute_80", "-w"]
+    command += ["--expt-relaxed-constexpr", "--extended-lambda", *arguments]
+    report = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+    return "\n".join("{}:{}: error: {}".format(*found) for found in _MIXES_SIDES.findall(report))
