@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from opwright import events
-from opwright.internals import remember_python_kernels
+from opwright import events, overrides
+from opwright.internals import Spy, remember_python_kernels
 from opwright.kernels import states
 from opwright.kernels.watch import Kernel, Run, Watcher
 
@@ -14,9 +14,9 @@ class OnASecondGpu(torch.Tensor):
     is_cuda, device = True, torch.device("cuda", 1)
 
 
-@pytest.fixture
-def watched():
-    """An operator whose "CUDA" kernel returns a tensor that claims to be on a GPU, and its runs."""
+@pytest.fixture(scope="module")
+def op():
+    """An operator whose "CUDA" kernel returns a tensor that claims to be on a GPU."""
 
     def refuse(x):
         raise NotImplementedError("no kernel")
@@ -27,15 +27,17 @@ def watched():
         library.impl("copy", lambda x: x.clone().as_subclass(OnASecondGpu), "CUDA")
         library.impl("copy", refuse, "CPU")
         library.impl("copy", torch.empty_like, "CompositeExplicitAutograd")
-        watcher = Watcher()
-        watcher.dispatcher("watched")
-        with events.collected(Run) as runs:
-            yield torch.ops.watched.copy.default, runs
-        watcher._libraries.pop()._destroy()
+        Watcher().dispatcher("watched")
+        yield torch.ops.watched.copy.default
 
 
-def test_a_run_on_a_gpu_names_the_gpu_of_its_tensors(watched, monkeypatch):
-    op, runs = watched
+@pytest.fixture
+def runs():
+    with events.collected(Run) as runs:
+        yield runs
+
+
+def test_a_run_on_a_gpu_names_the_gpu_of_its_tensors(op, runs, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: f"GPU {device.index}")
     op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CUDA), torch.ones(3))
     assert [(run.kernel, run.states) for run in runs] == [
@@ -43,14 +45,22 @@ def test_a_run_on_a_gpu_names_the_gpu_of_its_tensors(watched, monkeypatch):
     ]
 
 
-def test_a_refused_or_traced_call_is_no_run(watched):
-    op, runs = watched
+def test_a_refused_or_traced_call_is_no_run(op, runs):
     with pytest.raises(NotImplementedError, match="no kernel"):
         op(torch.ones(3))
     op(torch.ones(3, device="meta"))
     with FakeTensorMode():
         op(torch.ones(3))
     assert runs == []
+
+
+def test_replacements_come_and_go_in_any_order_and_leave_the_kernel_for_a_trace_too(op):
+    undo = [overrides.replace(op.name(), "CPU", lambda _, x, n=n: x * n) for n in (2, 3)]
+    undo[0]()
+    assert op(x := torch.ones(1)).item() == 3
+    undo[1]()
+    with Spy(None), pytest.raises(NotImplementedError, match="no kernel"):
+        op(x)
 
 
 def test_states_read_as_one_phrase():

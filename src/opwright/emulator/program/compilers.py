@@ -5,6 +5,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def install() -> None:
     torch.utils._triton.has_triton = lambda: False  # type: ignore[assignment]
     after_import("torch.utils.cpp_extension", _emulate_extensions)
     after_import("triton", _answer_for_the_driver)
-    after_import("torch._inductor.lowering", _generate_cpp)
+    after_import("torch._inductor.graph", _generate_cpp)
 
 
 def _emulate_extensions(cpp_extension: Any) -> None:
@@ -40,18 +41,20 @@ def _emulate_extensions(cpp_extension: Any) -> None:
         setattr(cpp_extension, original.__name__, wrapper)
 
 
-def _generate_cpp(lowering: Any) -> None:
+def _generate_cpp(graph: Any) -> None:
     """Have Inductor write C++ for the GPU, as it does for the CPU. The memory is the same."""
-    from torch._inductor import config, utils
-    from torch._inductor.codegen import common, wrapper
+    from torch._inductor import config, scheduler, utils
+    from torch._inductor.codegen.common import register_backend_for_device
+    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen as Wrapper
 
-    def schedule(scheduler: Any) -> Any:
-        from torch._inductor.codegen.cpp import CppScheduling
-
-        return CppScheduling(scheduler)
-
-    common.register_backend_for_device("cuda", schedule, wrapper.PythonWrapperCodegen)
+    no_cpp_wrapper: Any = SimpleNamespace(create=functools.partial(gpu.refuse, "AOTInductor is"))
+    register_backend_for_device("cuda", CppScheduling, Wrapper, no_cpp_wrapper)
+    call_on_cpu = functools.partialmethod(Wrapper.generate_kernel_call, device=torch.device("cpu"))
+    Wrapper.generate_kernel_call = call_on_cpu  # type: ignore[method-assign, assignment]
+    scheduler.BaseSchedulerNode.is_cpu = lambda self: True  # type: ignore[method-assign]
     utils.GPU_TYPES.remove("cuda")
+    config.cuda_backend = "cpp"  # type: ignore[assignment]
     config.shape_padding = False  # which would time the CPU to choose
     torch._C._dynamo.guards._empty_strided_cuda = (  # type: ignore[attr-defined]
         lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device="cuda")

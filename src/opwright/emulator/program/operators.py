@@ -31,6 +31,7 @@ def install() -> None:
         for key in ("CUDA", "AutogradCUDA"):
             _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    torch.backends.mha.set_fastpath_enabled(False)  # whose kernels for nested tensors call CUDA
     builtins = _with_cuda_kernels()
 
     def guarded(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,8 +56,8 @@ def _with_cuda_kernels() -> set[str]:
 
 def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
-        f"{name} got a tensor on the emulated GPU, but its CUDA kernel was compiled for a real one. "
-        "Pass its CUDA sources: `opwright emulate --csrc DIR --import PACKAGE ...`."
+        f"{name} got a tensor on the emulated GPU, but its CUDA kernel was compiled for a real "
+        "one. Pass its CUDA sources: `opwright emulate --csrc DIR --import PACKAGE ...`."
     )
 
 

@@ -1,4 +1,4 @@
-"""Sends the launches on CPU tensors or emulated GPUs to launch.py, and leaves the others to Triton."""
+"""Sends each launch that is not for a real GPU to launch.py, and leaves the others to Triton."""
 
 import copy
 import functools

@@ -196,9 +196,15 @@ void transfer(const Transfer& transfer, int byte) {
       refuse("wrong_device", " is given ", use->name, " that is on the CPU");
     }
   }
-  void* to = const_cast<void*>(transfer.to);
-  transfer.from ? std::memmove(to, transfer.from, transfer.bytes)
-                : std::memset(to, byte, transfer.bytes);
+  // Like a launch, it touches only the end of a huge tensor, whose other pages then take no memory.
+  const size_t bytes = python.far_end ? std::min<size_t>(transfer.bytes, 1 << 26) : transfer.bytes;
+  const size_t skipped = transfer.bytes - bytes;
+  void* to = static_cast<char*>(const_cast<void*>(transfer.to)) + skipped;
+  if (transfer.from) {
+    std::memmove(to, static_cast<const char*>(transfer.from) + skipped, bytes);
+  } else {
+    std::memset(to, byte, bytes);
+  }
 }
 
 }  // namespace opwright
