@@ -1,5 +1,7 @@
 """What holds whichever operators the project has."""
 
+import os
+
 import pytest
 
 
@@ -7,4 +9,5 @@ def test_the_kernels_have_somewhere_to_run():
     pytest.importorskip("triton", reason="Triton is not installed: run `pip install triton`")
     from extension_triton import kernel_device, kernel_mode
 
-    assert (kernel_mode(), kernel_device()) in [("native", "cuda"), ("interpreted", "cpu")]
+    has_gpu = kernel_mode() == "native" or "OPWRIGHT_EMULATED_GPUS" in os.environ
+    assert kernel_device() == ("cuda" if has_gpu else "cpu")

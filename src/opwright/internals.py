@@ -138,6 +138,16 @@ def address_in_cpp(t: Tensor) -> int:
     return t._cdata
 
 
+def relabelled(t: Tensor, device: torch.device) -> Tensor:
+    """Return a flat CPU tensor's memory as that of `device`: the CPU, or an emulated GPU."""
+    if device.type == "cpu":
+        return t
+    storage: Any = torch._C._construct_storage_from_data_pointer(t.data_ptr(), device, t.nbytes)
+    storage.owner = t
+    with _disable_current_modes():
+        return torch.empty(0, dtype=t.dtype, device=device).set_(storage)
+
+
 def version(t: Tensor) -> int:
     return t._version
 

@@ -12,7 +12,7 @@ import torch
 
 from opwright import emulator
 from opwright.emulator import BuildError, KernelFault
-from opwright.emulator.cuda import build, unchanged
+from opwright.emulator.cuda import build, nvcc, unchanged
 
 pytestmark = [
     pytest.mark.slow,
@@ -190,3 +190,35 @@ def test_no_compiler_starts_until_something_changes(tmp_path, monkeypatch, chang
     assert compile_it() == (first, False)
     write(changed, "int other = 2;")
     assert compile_it()[0].path != first.path
+
+
+def test_a_header_outside_the_folder_is_noticed_and_a_full_disk_is_forgotten(tmp_path, monkeypatch):
+    monkeypatch.setattr(unchanged, "CLOCK_STEP", 0)
+    (tmp_path / "csrc").mkdir()
+    source = f'#include "../value.h"\nint fresh_{os.urandom(8).hex()};\n{FILL}'
+    (tmp_path / "csrc/fill.cu").write_text(source)
+    run = build._run
+
+    def with_no_room(*arguments, **options):
+        if "-c" in arguments:
+            raise BuildError("fill.cu:9:1: fatal error: error writing: No space left on device")
+        return run(*arguments, **options)
+
+    def fill():
+        with emulator.emulate(tmp_path / "csrc", flags=["-DNAME=outside"]):
+            return filled("outside")
+
+    (tmp_path / "value.h").write_text("#define VALUE 3")
+    with mock.patch.object(build, "_run", with_no_room), pytest.raises(BuildError, match="space"):
+        fill()
+    assert fill() == [3] * 4
+    (tmp_path / "value.h").write_text("#define VALUE 4")
+    assert fill() == [4] * 4
+
+
+@pytest.mark.skipif(not nvcc.find(), reason="needs nvcc")
+def test_nvcc_finds_a_call_of_host_code_that_no_launch_makes(tmp_path):
+    source = tmp_path / "a.cu"
+    source.write_text("#include <cstdlib>\n__global__ void k(int* x) { if (!x) *x = rand(); }")
+    with pytest.raises(BuildError, match=r'a.cu:2: error: calling a __host__ function\("rand"\)'):
+        build._compile(build.Source(source, on_cpu=False), tmp_path)

@@ -52,6 +52,13 @@ def work(job: dict[str, Any], emit: Emit) -> None:
             sessions.append(open_session(case, job["options"]))
         except (TypeError, ValueError) as error:
             raise ValueError(f"in case {number}: {error}" if len(cases) > 1 else error) from error
+    samples = [sample for session in sessions for sample in session.subject.samples]
+    if (
+        emulator
+        and emulator["csrc"]
+        and not any(t.is_cuda for s in samples for t in s.tensors.values())
+    ):
+        raise ValueError('no sample is on the GPU, so --csrc would not be used. Pass device="cuda"')
     emit(cases=len(sessions))
     for session in sessions[job["done"] :]:
         if not _audit(session, job.pop("results", []), job.pop("crash", None), emit):

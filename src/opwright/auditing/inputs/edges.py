@@ -26,6 +26,7 @@ from opwright.auditing.inputs.values import (
 )
 from opwright.auditing.subject import Subject
 from opwright.auditing.verdicts import Avoided, Fault, Refused
+from opwright.emulator.state import STATE
 
 Kind = Literal[
     "large", "huge", "small", "zeros", "mask", "index", "negative", "marker", "size 1", "member"
@@ -226,7 +227,7 @@ def _overwrites(subject: Subject, call: Call, i: int) -> bool:
 def _negative_indices(subject: Subject, call: Call) -> Iterator[Edge]:
     for i, t in _index_tensors(call).items():
         # A GPU kernel refuses with an assertion, after which the process cannot use the GPU.
-        if t.min() < 0 or t.device.type != "cpu":
+        if t.min() < 0 or not (t.is_cpu or STATE.gpus):
             continue
         minus_one, zero = (_answer(subject, call.swap({i: _with_one(t, -1, n)})) for n in (-1, 0))
         if same_results(minus_one, zero):

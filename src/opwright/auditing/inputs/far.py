@@ -18,7 +18,7 @@ from torch import Tensor
 from opwright.auditing.calls import Call, Change
 from opwright.auditing.inputs.roles import integers, named_as_a_size
 from opwright.auditing.verdicts import NotRun
-from opwright.internals import Spy, poisoned_memory, pytree, schema, tensors_in
+from opwright.internals import Spy, poisoned_memory, pytree, relabelled, schema, tensors_in
 
 FAR = 2**31 + 2**16
 FARTHER = 9 * 2**30
@@ -56,7 +56,9 @@ def untouched() -> Iterator[None]:
         if not is_data or schema(op).is_mutable:  # Zeros would not do for indices or conditions.
             raise MemoryError(f"{op.name()} would touch all of a huge tensor")
         length = plan.untyped_storage().nbytes() // plan.itemsize
-        return zeros(plan, [length]).as_strided(plan.shape, plan.stride()).detach()
+        device = kwargs.get("device") or next((t.device for t in tensors_in(args)), "cpu")
+        memory = zeros(plan.new_empty(0, device=device), [length])
+        return memory.as_strided(plan.shape, plan.stride()).detach()
 
     with poisoned_memory(False), Spy(see):
         yield
@@ -130,8 +132,9 @@ def _positions(call: Call, size: int) -> dict[int, int]:
 def zeros(like: Tensor, shape: list[int]) -> Tensor:
     """Return zeros, without touching them if they are many."""
     if (count := math.prod(shape)) > _HUGE:
-        return _mapped(like.dtype, count).view(shape).detach()
-    return torch.zeros(count * like.itemsize, dtype=torch.uint8).view(like.dtype).view(shape)
+        return relabelled(_mapped(like.dtype, count), like.device).view(shape).detach()
+    memory = torch.zeros(count * like.itemsize, dtype=torch.uint8, device=like.device)
+    return memory.view(like.dtype).view(shape)
 
 
 def grown(call: Call, size: int, rows: int, shift: int, by_chance: bool) -> Call:

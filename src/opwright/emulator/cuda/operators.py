@@ -20,8 +20,8 @@ from opwright.internals import has_kernel, overload
 
 _COMPOSITE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd")
 # CUDA's come last, so that they win in a library that serves CPU tensors.
-_KEYS = ("CPU", "Meta", "AutogradCPU", "AutocastCPU", "BackendSelect", "ADInplaceOrView")
-_KEYS += ("FuncTorchBatched", *_COMPOSITE, "Autograd", "AutogradCUDA", "AutocastCUDA", "CUDA")
+_KEYS = ["CPU", "Meta", "AutogradCPU", "AutocastCPU", "BackendSelect", "ADInplaceOrView"]
+_KEYS += ["FuncTorchBatched", *_COMPOSITE, "Autograd", "AutogradCUDA", "AutocastCUDA", "CUDA"]
 _DEFINED: dict[str, torch.library.Library] = {}  # the schemas that we defined, which stay
 
 

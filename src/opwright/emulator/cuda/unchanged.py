@@ -1,8 +1,8 @@
 """Tells that preprocessing a source again would give the same text, without running the compiler.
 
 A note holds for as long as nothing changes in the libraries' headers that were read, or anywhere in
-the folders where the user's own headers could be. In any doubt, no note is written.
-The process then still remembers the user's files that were read, and which files lay beside them.
+the folders where the user's own headers could be. In any doubt, the note is not
+written, and serves only this process.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from typing import Any
 CLOCK_STEP = 2 * 10**9  # in nanoseconds. Two edits this close may leave a file with the same date
 MOST_FILES = 2000  # in the user's folders. With more, preprocessing is as quick as looking at them
 _LEAVES_ITS_FOLDER = re.compile(rb'include\W*["<](/|[^">]*\.\./)')
-_IN_MEMORY: dict[Path, tuple[list[str], list[tuple[int, ...]], Any]] = {}
+_IN_MEMORY: dict[Path, list[Any]] = {}
 
 
 def stamps(paths: Iterable[str | Path]) -> list[tuple[int, ...]]:
@@ -43,12 +43,8 @@ def _state(files: list[str], folders: list[str]) -> tuple[str, int]:
 
 def recall(note: Path) -> Any:
     """Return what was given to `remember`, or None if the note is missing or no longer holds."""
-    with suppress(OSError, KeyError):
-        paths, before, result = _IN_MEMORY[note]
-        if stamps(paths) == before:
-            return result
     with suppress(OSError, ValueError):
-        files, folders, digest, result = json.loads(note.read_text())
+        files, folders, digest, result = _IN_MEMORY.get(note) or json.loads(note.read_text())
         if _state(files, folders)[0] == digest:
             return result
     return None
@@ -62,14 +58,18 @@ def remember(
     The note is written only if it `lasts`."""
     own = list(filter(read.get, read))
     files, folders = sorted(read), sorted({*searched, *(os.path.dirname(p) or "." for p in own)})
-    with suppress(OSError, ValueError):  # as when `#line` names a file that does not exist
-        if not lasts or any(_LEAVES_ITS_FOLDER.search(Path(path).read_bytes()) for path in own):
-            watched = own + list(filter(os.path.isdir, folders))
-            if max(found := stamps(watched))[0] < began:
-                _IN_MEMORY[note] = watched, found, result
+    _IN_MEMORY.pop(note, None)
+    with suppress(OSError):  # as when `#line` names a file that does not exist
+        try:
+            digest, last_edit = _state(files, folders)
+        except ValueError:
+            (digest, last_edit), folders, lasts = _state(files, []), [], False
+        if last_edit >= began - CLOCK_STEP:
             return
-        digest, last_edit = _state(files, folders)
-        if last_edit < began - CLOCK_STEP:
-            with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as file:
-                json.dump([files, folders, digest, result], file)
-            os.replace(file.name, note)
+        record = [files, folders, digest, result]
+        if not lasts or any(_LEAVES_ITS_FOLDER.search(Path(path).read_bytes()) for path in own):
+            _IN_MEMORY[note] = record
+            return
+        with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as file:
+            json.dump(record, file)
+        os.replace(file.name, note)

@@ -5,7 +5,6 @@ import inspect
 import os
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,11 +47,14 @@ def _generate_cpp(graph: Any) -> None:
     from torch._inductor.codegen.cpp import CppScheduling
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen as Wrapper
 
-    no_cpp_wrapper: Any = SimpleNamespace(create=functools.partial(gpu.refuse, "AOTInductor is"))
-    register_backend_for_device("cuda", CppScheduling, Wrapper, no_cpp_wrapper)
+    class CppWrapper(Wrapper):
+        create = functools.partial(gpu.refuse, "AOTInductor for a GPU is")  # type: ignore[assignment]
+
+    register_backend_for_device("cuda", CppScheduling, Wrapper, CppWrapper)
     call_on_cpu = functools.partialmethod(Wrapper.generate_kernel_call, device=torch.device("cpu"))
     Wrapper.generate_kernel_call = call_on_cpu  # type: ignore[method-assign, assignment]
     scheduler.BaseSchedulerNode.is_cpu = lambda self: True  # type: ignore[method-assign]
+    scheduler.device_need_guard = lambda device: device == "cuda"
     utils.GPU_TYPES.remove("cuda")
     config.cuda_backend = "cpp"  # type: ignore[assignment]
     config.shape_padding = False  # which would time the CPU to choose

@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import _C, accelerator, cuda
@@ -63,6 +63,7 @@ def install(count: int) -> None:
     cuda.Event = cuda.streams.Event = Event  # type: ignore[misc, assignment]
     _set(torch.backends.cudnn, "is_available is_acceptable", _returning(False))
     _set(torch.backends.cudnn, "version", _returning(None))
+    _set(cuda, "ExternalStream", lambda address, device=None: cuda.current_stream(device))
     _set(cuda, "_initialized", True)
     _set(cuda, "_cached_device_count", count)
     _set(cuda, "_exchange_device", _exchange)
@@ -91,7 +92,7 @@ def install(count: int) -> None:
     _set(_C, "_accelerator_resetPeakStats _accelerator_resetAccumulatedStats", _returning(None))
     _set(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
     _set(cuda, "default_generators", tuple(torch.Generator(f"cuda:{i}") for i in range(count)))
-    for generator in cuda.default_generators:
+    for generator in cast(Any, cuda.default_generators):
         device.opwright_add_default_generator(ctypes.c_void_p(generator._cdata))
 
     for owner, names, what in [

@@ -1,6 +1,7 @@
 """The operators for which the emulated GPU needs more than a CPU kernel."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
@@ -26,8 +27,11 @@ def install() -> None:
         for name in _DECOMPOSED.split():
             _library.impl(name, decomposition_table[internals.overload(f"aten::{name}")], "CUDA")
         _library.impl("record_stream", lambda *args: None, "CUDA")
-        for name in ("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor"):
-            _library.impl(name, lambda *args: False, "CUDA")
+        for name in internals.operator_names():
+            if re.match(r"aten::_use_\w+_ctc_loss", name):  # whether to use cuDNN's, or AMD's
+                _library.impl(name, lambda *args: False, "CUDA")
+        _library.impl("_conv_depthwise2d", _depthwise, "CUDA")
+        _library.impl("conv_depthwise3d", _depthwise, "CUDA")
         for key in ("CUDA", "AutogradCUDA"):
             _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
@@ -59,6 +63,12 @@ def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
         f"{name} got a tensor on the emulated GPU, but its CUDA kernel was compiled for a real "
         "one. Pass its CUDA sources: `opwright emulate --csrc DIR --import PACKAGE ...`."
     )
+
+
+def _depthwise(x: Tensor, weight: Tensor, size: Any, bias: Any, *steps: Any) -> Tensor:
+    tensors = x.cpu(), weight.cpu(), bias if bias is None else bias.cpu()
+    result = torch.convolution(*tensors, *steps, False, [0], x.shape[1])  # type: ignore[call-arg]
+    return result.contiguous().to(x.device)
 
 
 def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:

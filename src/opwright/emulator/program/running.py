@@ -3,6 +3,7 @@
 import builtins
 import os
 import pkgutil
+import re
 import runpy
 import sys
 from importlib.machinery import SourceFileLoader
@@ -33,6 +34,8 @@ def run(target: str, is_module: bool) -> int:
             vars(main).update(__file__=path, __loader__=SourceFileLoader("__main__", path))
             exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
     except (Exception, KeyboardInterrupt) as error:
+        if re.search("CUDA driver version is insufficient|[Nn]o CUDA(-capable| GPUs)", str(error)):
+            error.add_note("The last call above goes to CUDA itself, and is not emulated.")
         _hide_our_frames(error, set())
         sys.excepthook(type(error), error, error.__traceback__)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
