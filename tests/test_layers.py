@@ -72,7 +72,8 @@ def test_imports_run_one_way(modules):
 
 def test_torchs_private_names_are_in_the_leaf(modules):
     users = {str(path) for path, tree in modules.items() if any(private_names(tree))}
-    assert {path for path in users if not path.startswith("emulator/program/")} == {"internals.py"}
+    replacers = ("emulator/device/", "emulator/program/")
+    assert {path for path in users if not path.startswith(replacers)} == {"internals.py"}
 
 
 @pytest.mark.parametrize(

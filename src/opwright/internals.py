@@ -1,6 +1,6 @@
 """Every private name of torch that the tool uses. When a new release breaks one, repair it here.
 
-The one exception is `emulator/program`, whose work is to replace torch's own functions.
+The exceptions are `emulator/device` and `emulator/program`, which replace torch's own functions.
 """
 
 import functools

@@ -20,7 +20,6 @@ class _Chain:
     def __init__(self, name: str, key: str) -> None:
         self.name, self.key = name, key
         self.own: Any = None
-        self.is_disabled = False
         self.watchers: list[Kernel] = []
         self.replacements: list[Kernel] = []
         self._library: torch.library.Library | None = None
@@ -40,13 +39,12 @@ class _Chain:
             internals.destroy(self._library)
         self._library = None
 
-    def step_in(self, own: Kernel | None = None) -> None:
+    def step_in(self) -> None:
         """Stand in front of all that is registered now."""
         was_in = self._library is not None
         self.step_aside()
-        if own or not was_in:
-            has_own = internals.has_kernel(self.name, self.key)
-            self.own = own or (has_own and internals.original(self.name, self.key))
+        if not was_in and internals.has_kernel(self.name, self.key):
+            self.own = internals.original(self.name, self.key)
         self._library = internals.override(self.name, self.key, self.run)
 
 
@@ -68,14 +66,7 @@ def replace(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
 
     def undo() -> None:
         chain.replacements.remove(kernel)
-        if not (chain.replacements or chain.watchers or chain.is_disabled):
+        if not (chain.replacements or chain.watchers):
             chain.step_aside()
 
     return undo
-
-
-def disable(name: str, key: str, refusal: Kernel) -> None:
-    """From now on, call `refusal` wherever the operator's own kernel would run."""
-    chain = _chain(name, key)
-    chain.step_in(refusal)
-    chain.is_disabled = True

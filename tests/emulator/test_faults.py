@@ -30,10 +30,10 @@ FAULTS = {
         past_a_constant_array""",
     "misaligned": "misaligned_load misaligned_store",
     "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed
-        unset_sum unset_minimum unset_count""",
+        unset_sum unset_minimum unset_count unset_turns unset_index""",
     "barrier": """barrier_in_a_branch shuffle_in_a_branch shuffle_from_a_lane_that_returned
         mask_without_own_lane maximum_with_a_lane_that_returned shuffle_of_width_12
-        two_barriers_on_one_line""",
+        two_barriers_on_one_line absent_lane_times_zero""",
     "undefined": "wide_cast wide_shift",
 }
 

@@ -51,7 +51,9 @@ def test_built_ins_that_need_more_than_a_cpu_kernel():
             nn.functional.scaled_dot_product_attention(y, y, y).square().sum().backward()
             results.append((y, model[0].weight.grad.to_dense()))
         assert_close(*results, check_device=False, rtol=1e-4, atol=1e-4)
-    with pytest.raises(NotImplementedError, match="aten::mm.dtype is not emulated"):
+    with pytest.raises(RuntimeError, match="same device"):
+        nn.Conv2d(2, 2, 1, groups=2)(torch.ones(1, 2, 3, 3, device="cuda"))
+    with pytest.raises(NotImplementedError, match="aten::mm.dtype"):
         torch.mm(y[0].half(), y[0].T.half(), out_dtype=torch.float32)
 
 
@@ -184,6 +186,7 @@ def test_a_cuda_kernel_from_python_wins():
     with torch.autocast("cuda"):
         assert which(gpu).dtype == torch.bfloat16
 
+    global library  # torch 2.11 cannot compile once an operator has been deleted
     library = torch.library.Library("program", "FRAGMENT")
     library.define("plain(Tensor x) -> int")
     library.impl("plain", lambda x: 2, "CPU")
@@ -284,7 +287,7 @@ library.define("fill(Tensor(a!) x, int n) -> ()")
 library.impl("fill", lambda x, n: x.__setitem__(..., -1), "CPU")
 """
 SCRIPT = """
-import atexit, pathlib, sys, torch, filling
+import atexit, pathlib, subprocess, sys, torch, filling
 from torch.utils.cpp_extension import load_inline
 
 print(__name__, sys.modules["__main__"].__file__ == __file__, sys.argv[1:], sys.path[0])
@@ -293,7 +296,9 @@ gpu = host.cuda()
 torch.ops.filling.fill(gpu, 3)
 print(host.tolist(), gpu.tolist())
 torch.ops.filling.fill(host, 3)
-print(host.tolist())
+print(host.tolist(), flush=True)
+child = "import filling, torch; torch.ops.filling.fill(x := torch.zeros(2).cuda(), 2); print(x)"
+subprocess.run([sys.executable, "-c", child], cwd=sys.path[0])
 
 source = pathlib.Path("csrc/fill.cu").read_text().replace("filling", "inlined")
 source += 'STABLE_TORCH_LIBRARY(inlined, m) { m.def("fill(Tensor(a!) x, int n) -> ()"); }'
@@ -342,7 +347,7 @@ def test_tests_that_need_a_gpu_run_and_none_is_recorded_as_on_one(tmp_path):
 def test_launchers_on_two_gpus():
     options = ["--gpus=2", f"--csrc={CSRC}", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     done = emulate(CSRC.parents[1], *options, "test_devices.py")
-    assert done.returncode == 0 and "15 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "16 passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -360,11 +365,12 @@ def test_a_script_with_cuda_sources(tmp_path):
         f"__main__ True ['-m', '--reverse'] {tmp_path / 'app'}",
         "[0.0, 0.0, 0.0] [0.0, 1.0, 2.0]",
         "[-1.0, -1.0, -1.0]",
+        "tensor([0., 1.], device='cuda:0')",
     ], done.stderr
     assert done.returncode == 1 and "KernelFault: out_of_bounds in kernel count" in done.stderr
     frames = [line for line in done.stderr.splitlines() if line.startswith("  File ")]
     assert "run.py" in frames[0] and not [line for line in frames if "opwright/emulator" in line]
-    assert "Kernel launches: 3 CUDA, 0 Triton" in done.stderr.splitlines()[-1]
+    assert "Kernel launches: 4 CUDA, 0 Triton" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -257,6 +257,23 @@ KERNEL(unset_count) {
   atomicAdd(out, counts[0] + counts[1]);  // !
 }
 
+KERNEL(unset_turns) {
+  int turns;  // !
+  if (TID == 0) turns = n;
+  float v = 0;
+  for (int i = 0; i < turns; ++i) v = v * 0.5f + 1;
+  out[GID] = v;
+}
+
+KERNEL(unset_index) {
+  for (int i; i < n; ++i) out[GID] += x[i];  // !
+}
+
+KERNEL(absent_lane_times_zero) {
+  if (TID >= 20) return;
+  out[GID] = 1 + __shfl_down_sync(~0u, x[GID], 16) * (TID < 4);  // !
+}
+
 KERNEL(past_a_local_array) {
   float own[4] = {};
   for (int i = 0; i <= n / 32; ++i) own[i] = x[i];  // !

@@ -162,6 +162,16 @@ KERNEL(sum_beside_undefined_values) {
   if (GID == 0) reinterpret_cast<Padded*>(out)[1] = last;
 }
 
+template <bool, typename T, int>
+__device__ T first(const T* x) { return *x; }
+KERNEL(sum_of_declarations_that_set) {
+  float whole, rest = modff(first<(4 >= 2), float, 1>(x + GID), &whole);
+  float nothing = 0 * first<4 >= 2, float, 1>(x), items[2];
+  for (int i = 0; i < n / 256; ++i) items[i] = nothing;
+  if (GID == 0) out[1] = clock64() % 1000;  // so no two runs agree
+  atomicAdd(out, whole + rest + items[0]);
+}
+
 // A store may follow a reduction of what was loaded, and a fence makes a shuffle order a store.
 KERNEL(sum_over_what_was_shuffled) {
   float v = x[GID];

@@ -13,6 +13,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ CHECKED += ["-fno-optimize-sibling-calls", "-fno-math-errno", "-ffp-contract=off
 CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
 CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]
 CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0", "-fsanitize=object-size"]
+CHECKED_BY_GCC += ["-fstack-reuse=none"]  # or an unset value could become a struct's padding
 CHECKED_BY_GCC += ["-fno-tree-sra"]  # or it splits the load of a float4, which then counts as four
 CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
 CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
@@ -179,7 +181,7 @@ def runtime() -> Path:
 
 def device() -> Path:
     """The library that gives PyTorch the GPUs of `opwright emulate`."""
-    return _own_library("device.so", sorted(HERE.parent.glob("program/device/*")), "-O1")
+    return _own_library("device.so", sorted(HERE.parent.glob("device/*.[ch]*")), "-O1")
 
 
 def _compile(source: Source, root: Path) -> Object:
@@ -214,7 +216,12 @@ def _compile(source: Source, root: Path) -> Object:
     with ThreadPoolExecutor(1) as pool:
         verdict = pool.submit(_ask_nvcc, judge, source, text)
         result = _compile_text(text, source, root)
-        verdict.result()
+        try:
+            verdict.result()
+        except subprocess.CalledProcessError as error:
+            reason = error.stderr.strip().partition("\n")[0]
+            warnings.warn(f"nvcc could not check {source.path}: {reason}", stacklevel=1)
+            return result  # with no note, so that the next run asks again
     searched = [flag[2:] for flag in source.flags if flag.startswith("-I")]
     known = [str(result.path), sorted(result.files), result.module]
     # With these set, there may be folders that no flag names.

@@ -24,6 +24,7 @@ class Declaration:
     first: int
     end: int  # its body's `{`, or its semicolon
     is_function: bool
+    is_member: bool
 
     @property
     def is_constant(self) -> bool:
@@ -35,7 +36,7 @@ class Declaration:
         return not self.head.isdisjoint({DEVICE, "__global__"})
 
 
-def declarations(code: Code, first: int = 0) -> Iterator[Declaration]:
+def declarations(code: Code, first: int = 0, is_member: bool = False) -> Iterator[Declaration]:
     for end in code.outermost(first):
         if code[end] not in (";", "{"):
             continue
@@ -43,12 +44,12 @@ def declarations(code: Code, first: int = 0) -> Iterator[Declaration]:
         words, (name, is_function) = frozenset(code[k] for k in head), _name(code, head)
         if code[end] == "{" and not is_function:
             if "=" not in words and not words.isdisjoint({"namespace", "extern", *_CLASSES}):
-                yield from declarations(code, end + 1)
+                yield from declarations(code, end + 1, not words.isdisjoint(_CLASSES))
                 first = code.partner(end) + 1
             elif is_name(code[code.partner(end) + 1]):
                 first = code.partner(end) + 1
         elif code[end] == ";" or code[code.partner(end) + 1] not in (",", "{", "."):  # not `: x{0}`
-            yield Declaration(name, words, first, end, is_function)
+            yield Declaration(name, words, first, end, is_function, is_member)
             first = (end if code[end] == ";" else code.partner(end)) + 1
 
 
@@ -58,19 +59,22 @@ def _outside_templates(code: Code, first: int, end: int) -> Iterator[int]:
         if k >= end:
             return
         if code[k] == "<" and code[k + 1] not in ("<", "=") and code[k - 1] != "operator":
-            depth += is_name(code[k - 1])
+            depth += is_name(code[k - 1]) or code.reads(k - 3, "operator", "(", ")")
         if not depth:
             yield k
-        depth -= depth > 0 and code[k] == ">"
+        depth -= depth > 0 and code[k] == ">" and code.spelled(k, k + 2) != ">="
 
 
 def _name(code: Code, head: list[int]) -> tuple[str, bool]:
     """What these tokens declare, and whether that is a function."""
+    words = [code[k] for k in head]
+    has_several = "," in words and ":" not in words  # as in `dim3 grid(4), block{32}`
     for before, k in itertools.pairwise(head):
         if code[before] == "operator":
             return f"operator{code[k]}", True
         if code[k] in ("=", "(") and is_name(code[before]) and code[before] not in _NO_FUNCTION:
-            is_function = code[k] == "(" and code[k + 1] not in ("*", "&")  # or a pointer to one
+            is_pointer = code[k + 1] in ("*", "&")
+            is_function = code[k] == "(" and not (is_pointer or has_several)
             return "~" * (code[before - 1] == "~") + code[before], is_function
     return "", False
 
@@ -114,10 +118,14 @@ def device_lambdas(code: Code, body: int) -> Iterator[int]:
 
 
 def _check_device_code(code: Code, i: int) -> None:
-    if code.reads(i, "printf", "(") and code[i + 2][:1] == '"':
-        last = next(k for k in range(i + 2, len(code)) if code[k + 1] in (",", ")"))
+    if code.reads(i, "printf", "(") and code[i - 1] not in (".", "->"):
+        end = next((k for k in code.outermost(i + 2) if code[k] == ","), code.partner(i + 1))
         code.append(i + 1, "::opwright::unless_repeated(")
-        code.append(last, ")")
+        code.append(end - 1, ")")
+    elif code.reads(i, "for", "("):
+        end = next((k for k in code.outermost(i + 2) if code[k] == ";"), i)
+        if (name := code[end - 1]) in _unset_variables(code, i + 2, end):
+            code.append(end - 1, f' = ::opwright::unset_value<decltype({name})>("{name}")')
     elif code[i] == "{" and _holds_statements(code, i):
         first = i + 1
         for k in code.outermost(first):
@@ -141,13 +149,16 @@ def _unset_variables(code: Code, first: int, end: int) -> list[str]:
     """If this statement declares variables, those that it gives no initial value."""
     parts: list[list[str]] = [[]]
     for k in _outside_templates(code, first, end):
+        is_attribute = code[k] in ("__attribute__", "alignas") or code[k - 1] in _NO_FUNCTION
         if code[k] == ",":
             parts.append([])
-        elif code[k] not in ("[", "*", *_NO_FUNCTION) and code[k - 1] not in _NO_FUNCTION:
+        elif code[k] not in ("[", "*", "struct") and not is_attribute:
             parts[-1].append(code[k])
-    start = parts[0][: next((i for i, word in enumerate(parts[0]) if word in "=({"), None)]
+    start = list(itertools.takewhile(lambda word: word not in ("=", "(", "{"), parts[0]))
     is_type = all(word == "::" or (is_name(word) and word not in _NO_VARIABLE) for word in start)
     if code[first] == "*" or not (is_type and len(start) > 1 and is_name(start[-2])):
         return []
-    parts[0] = parts[0][len(start) - 1 :]
-    return [part[0] for part in parts if len(part) == 1 and is_name(part[0])]
+    names = [part[0] for part in [parts[0][len(start) - 1 :], *parts[1:]] if len(part) == 1]
+    # One that is named again may be set there, as in `float whole, rest = modff(x, &whole)`.
+    words = [code[k] for k in range(first, end)]
+    return [name for name in names if is_name(name) and words.count(name) == 1]

@@ -21,7 +21,10 @@ def find() -> str | None:
 
 
 def objections(nvcc: str, arguments: Sequence[str]) -> str:
+    """Raise a CalledProcessError if nvcc cannot judge, as with a full disk or a missing header."""
     command = [nvcc, "-ptx", "-o", os.devnull, "-std=c++20", "-arch=compute_80", "-w"]
     command += ["--expt-relaxed-constexpr", "--extended-lambda", *arguments]
-    report = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if not re.search(r"\(\d+\): error", report := result.stderr):
+        result.check_returncode()
     return "\n".join("{}:{}: error: {}".format(*found) for found in _MIXES_SIDES.findall(report))

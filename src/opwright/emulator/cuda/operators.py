@@ -40,7 +40,8 @@ class Service:
             _match_schemas(name, private)
             keys = [key for key in _KEYS if has_kernel(private, key)]
             for key in keys:
-                if key != "CPU" or with_cpu_kernels:
+                is_missing = self._device == "CUDA" and not has_kernel(name, "CPU")
+                if key != "CPU" or with_cpu_kernels or is_missing:
                     self._replace(name, key, self._forward(library, name, private, key))
             if not {"CUDA", *_COMPOSITE}.isdisjoint(keys):
                 self.served.append(name)
@@ -54,7 +55,7 @@ class Service:
         for name in internals.operator_names():
             if name.partition("::")[0] not in namespaces or not _schema(name):
                 continue
-            is_composite = has_kernel(name, *_COMPOSITE) and not has_kernel(name, "CPU", "CUDA")
+            is_composite = has_kernel(name, *_COMPOSITE) and not has_kernel(name, self._device)
             is_pythons = self._device == "CUDA" and internals.is_from_python(name, "CUDA")
             if not (is_composite or is_pythons or name in self.served):
                 self._replace(name, "CUDA", functools.partial(refuse, name))

@@ -23,7 +23,7 @@ def serving(
     if not csrc.is_dir():
         raise FileNotFoundError(f"there is no folder {csrc}")
     name = f"-DTORCH_EXTENSION_NAME={(module or '_C').rpartition('.')[2]}"
-    loaded, errors = _build(csrc, tuple(preprocessor_flags([name, *flags])), on_cpu)
+    loaded, errors = _build(csrc, tuple(preprocessor_flags([name, *flags])), on_cpu, bool(module))
     failures = "\n".join(map(str, errors))
     if not loaded and (module or not namespaces):
         raise BuildError(failures or f"there is no .cu file in {csrc}")
@@ -69,14 +69,16 @@ def _swap_module(name: str, module: object) -> object:
 
 
 def _build(
-    csrc: Path, flags: tuple[str, ...], on_cpu: bool
+    csrc: Path, flags: tuple[str, ...], on_cpu: bool, is_module: bool
 ) -> tuple[library.Library | None, list[BaseException]]:
     """Build what can be built, so that one file with inline PTX does not stop the others."""
     files = sorted(path for path in csrc.rglob("*") if path.is_file())
     cuda = [path for path in files if path.suffix == ".cu"]
     host = [path for path in files if path.suffix in (".cpp", ".cc", ".cxx")]
-    # Bindings and registrations may lie in C++ files. Those in `cpu` are needed only by others.
-    if not cuda or all("cpu" in path.relative_to(csrc).parts for path in host):
+    # Bindings and registrations may lie in C++ files. Those in `cpu` are needed only by others, or
+    # when we take the place of the module that has the CPU kernels.
+    only_cpu = all("cpu" in path.relative_to(csrc).parts for path in host)
+    if not cuda or (only_cpu and (on_cpu or not is_module)):
         host = []
     folders = [csrc, csrc / "include", csrc.parent / "include"]
     flags = ("-DUSE_CUDA", "-DWITH_CUDA", *flags, *(f"-I{f}" for f in folders if f.is_dir()))

@@ -172,10 +172,10 @@ def _effort(link: _Link) -> Effort:
 
 
 def _given_twice(values: list[Any]) -> list[torch.Tensor]:
-    """With a GPU, one of the two may be a copy on the host, as `lengths.cpu()` would be."""
-    tensors = [value for value in values if type(value) is torch.Tensor]
-    times = Counter(map(id, tensors))
-    return [tensor for tensor in tensors if times[id(tensor)] > 1]
+    """Those that share memory. With a GPU, one may be a copy on the host, as `x.cpu()` is."""
+    tensors = [v for v in values if type(v) is torch.Tensor and internals.has_storage(v)]
+    times = Counter(storages := [tensor.untyped_storage() for tensor in tensors])
+    return [tensor for tensor, storage in zip(tensors, storages, strict=True) if times[storage] > 1]
 
 
 def _behind_pointers(values: list[Any]) -> list[torch.Tensor]:

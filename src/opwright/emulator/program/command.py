@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import importlib
 import os
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -68,28 +69,28 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.pybind and not arguments.csrc:
         return _refuse("--pybind needs --csrc DIR")
 
-    sources = {
-        "csrc": arguments.csrc and str(arguments.csrc.resolve()),
-        "flags": [arguments.flags],
-        "module": arguments.pybind,
-        "reverse": arguments.reverse,
-    }
-    with tempfile.NamedTemporaryFile(prefix="opwright-launches-", delete=False) as tally:
-        atexit.register(_say_what_ran, Path(tally.name), os.getpid(), started := list[bool]())
     try:
-        setting_up.add_gpus(arguments.gpus)
-        setting_up.tally_launches(tally.name)
+        setting_up.add_gpus(arguments.gpus, arguments.reverse)
+        from opwright.emulator.cuda.loaders import preprocessor_flags
+
         running.prepare(argv, arguments.is_module)
         for name in arguments.imports:
             try:
                 importlib.import_module(name)
             except Exception as error:
                 return _refuse(f"cannot import {name}: {error!r}")
-        setting_up.add_kernels(**sources)
+        # With whole paths, since a program that this one starts may run in another folder.
+        flags = [shlex.join(preprocessor_flags([arguments.flags]))]
+        csrc = arguments.csrc and str(arguments.csrc.resolve())
+        setting_up.add_kernels(csrc, flags, arguments.pybind)
     except BuildError as error:
         return _refuse(str(error))
-    setting_up.hand_down(imports=arguments.imports, tally=tally.name, **sources)
-    started.append(True)
+    with tempfile.NamedTemporaryFile(prefix="opwright-launches-", delete=False) as tally:
+        setting_up.tally_launches(tally.name)
+    atexit.register(_say_what_ran, Path(tally.name), os.getpid())
+    settings = {name: getattr(arguments, name) for name in ("gpus", "reverse", "imports")}
+    sources = {"csrc": csrc, "flags": flags, "module": arguments.pybind}
+    setting_up.hand_down(**settings, sources=sources, tally=tally.name)
     return running.run(argv[0], arguments.is_module)
 
 
@@ -98,13 +99,11 @@ def _refuse(reason: str) -> int:
     return 2
 
 
-def _say_what_ran(tally: Path, process: int, started: list[bool]) -> None:
+def _say_what_ran(tally: Path, process: int) -> None:
     if os.getpid() != process:  # a fork
         return
     launches = tally.read_text()
     tally.unlink()
-    if not started:
-        return
     with contextlib.suppress(OSError, ValueError):  # the program may have closed it
         sys.stdout.flush()
     print(

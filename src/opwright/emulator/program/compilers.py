@@ -11,7 +11,7 @@ import torch
 import torch.utils._triton
 
 from opwright import emulator
-from opwright.emulator.program import gpu
+from opwright.emulator.device import gpu
 from opwright.emulator.program.startup.opwright_imports import after_import
 
 
@@ -19,7 +19,7 @@ def install() -> None:
     # A run on a real GPU must not find these graphs in the cache.
     tag = os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", "").removesuffix("+emulated") + "+emulated"
     torch.compiler.config.cache_key_tag = os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = tag
-    torch.utils._triton.has_triton = lambda: False  # type: ignore[assignment]
+    torch.utils._triton.has_triton = lambda *args, **kwargs: False  # type: ignore[assignment]
     after_import("torch.utils.cpp_extension", _emulate_extensions)
     after_import("triton", _answer_for_the_driver)
     after_import("torch._inductor.graph", _generate_cpp)

@@ -12,44 +12,42 @@ from typing import Any
 from opwright import events
 from opwright.emulator.faults import BuildError
 from opwright.emulator.news import Effort
-from opwright.emulator.program import startup
-from opwright.emulator.program.startup.opwright_imports import after_import
 from opwright.emulator.state import STATE
 
 GPUS = "OPWRIGHT_EMULATED_GPUS"  # how many there are. The templates read it
-HANDED_DOWN = "OPWRIGHT_EMULATE"  # the arguments of `join`
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
-def add_gpus(gpus: int) -> None:
+def add_gpus(gpus: int, reverse: bool = False) -> None:
+    STATE.reverse = reverse
     if STATE.gpus:  # `opwright emulate` has started this process, which emulates in its turn
         return
     os.environ[GPUS] = str(gpus)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that nothing runs on a GPU, even if there is one
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # or torch would ask the driver
     os.environ["TRITON_INTERPRET"] = "1"
-    from opwright.emulator.program import compilers, gpu, operators
+    from opwright.emulator.device import gpu, native, operators
+    from opwright.emulator.program import compilers
+    from opwright.emulator.session import interpreting
 
     gpu.install(gpus)
     operators.install()
     compilers.install()
+    atexit.register(_UNTIL_EXIT.close)  # after the program's own threads and exit handlers
+    _UNTIL_EXIT.enter_context(interpreting())
+    native.install()
 
 
-def add_kernels(
-    csrc: str | None, flags: list[str], module: str | None, reverse: bool = False
-) -> None:
+def add_kernels(csrc: str | None, flags: list[str], module: str | None) -> None:
     from opwright import internals
     from opwright.emulator.cuda.project import serving
-    from opwright.emulator.session import interpreting
 
     def namespaces() -> set[str]:
         return {name.partition("::")[0] for name in internals.operator_names()}
 
-    stack, STATE.reverse = contextlib.ExitStack(), reverse
-    atexit.register(stack.close)  # after the program's own threads and exit handlers
-    stack.enter_context(interpreting())
     before = namespaces()
     if csrc:
-        stack.enter_context(serving(Path(csrc).resolve(), flags, (), module, on_cpu=False))
+        _UNTIL_EXIT.enter_context(serving(Path(csrc).resolve(), flags, (), module, on_cpu=False))
     # The package would define the same operators again, and that ends the process.
     for name in sorted(namespaces() - before - sys.modules.keys()):
         if not module and importlib.util.find_spec(name):
@@ -58,26 +56,13 @@ def add_kernels(
 
 def tally_launches(file: str) -> None:
     """Add a letter to this file for each launch. All the processes of a run share it."""
-    tally = os.open(file, os.O_WRONLY | os.O_APPEND)
-    events.listen(Effort, lambda done: os.write(tally, done.kind[0].encode() * done.launches))
-
-
-def hand_down(**arguments: Any) -> None:
-    """Have each Python program that this one starts call `join` with these arguments."""
-    os.environ[HANDED_DOWN] = json.dumps(arguments)
-    folders = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-
-
-def join(imports: list[str], tally: str, **sources: Any) -> None:
-    add_gpus(int(os.environ[GPUS]))
     with contextlib.suppress(FileNotFoundError):  # the first program has ended
-        tally_launches(tally)
+        tally = os.open(file, os.O_WRONLY | os.O_APPEND)
+        events.listen(Effort, lambda done: os.write(tally, done.kind[0].encode() * done.launches))
 
-    def wait_for(names: list[str]) -> None:
-        if names:
-            after_import(names[0], lambda _: wait_for(names[1:]))
-        else:
-            add_kernels(**sources)
 
-    wait_for(imports)
+def hand_down(**settings: Any) -> None:
+    """Have each Python program that this one starts emulated too. See startup/sitecustomize.py."""
+    os.environ["OPWRIGHT_EMULATE"] = json.dumps(settings)
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

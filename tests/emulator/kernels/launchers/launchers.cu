@@ -59,10 +59,13 @@ constexpr int kFactor = 2;
 constexpr int kFactor = 3;
 #define FACTOR 2
 #endif
+constexpr int kDerived = kFactor * 1;
 __host__ __device__ float factor() { return FACTOR; }
+#define OVERLOADS float pick(int) { return FACTOR; } float pick(float) { return 0; }
+OVERLOADS
 
 Tensor uses_the_kernels_constant(Tensor x, Tensor) {
-  return scale(x, at::empty_like(x), kFactor);  // !
+  return scale(x, at::empty_like(x), kDerived);  // !
 }
 
 Tensor clears_on_no_stream(Tensor x, Tensor) {
@@ -77,7 +80,7 @@ Tensor fetches_without_waiting(Tensor x, Tensor) {
   return scale(x, at::empty_like(x), by);
 }
 
-Tensor sound_with_the_hosts_macros(Tensor x, Tensor) { return scale(x, at::empty_like(x), FACTOR * factor() / 2); }
+Tensor sound_with_the_hosts_macros(Tensor x, Tensor) { return scale(x, at::empty_like(x), pick(1) * factor() / 2); }
 
 Tensor sound_with_a_host_argument(Tensor x, Tensor host) {
   TORCH_CHECK(host.is_cpu());
@@ -89,6 +92,13 @@ Tensor sound_with_copies(Tensor x, Tensor) {
   Tensor staged = at::empty({4}), fetched = x.cpu();
   for (int i = 0; i < 4; ++i) DATA(staged)[i] = DATA(fetched)[i];
   return scale(x, at::zeros({4}).to(x.device()), 1).add(scale(staged.cuda(), at::empty_like(x), 1));
+}
+
+Tensor sound_after_a_resize(Tensor x, Tensor) {
+  Tensor scratch = scale(x, at::empty({1000}, x.options()));
+  scratch.resize_({100000});
+  std::vector<std::vector<float>> in_the_freed_memory(8, std::vector<float>(1000, 2));
+  return scale(x, at::empty_like(x), in_the_freed_memory[0][0]);
 }
 
 Tensor sound_after_waiting(Tensor x, Tensor) {
@@ -106,7 +116,8 @@ Tensor sound_with_a_guard(Tensor x, Tensor) {
 #define ALL(X) X(reads_the_gpus_memory) X(reads_it_in_a_cpp_file) X(writes_its_own_allocation) \
   X(result_with_no_device) X(clears_too_much) X(tests_the_architecture) X(clears_on_no_stream) \
   X(uses_the_kernels_constant) X(fetches_without_waiting) X(sound_with_the_hosts_macros)       \
-  X(sound_with_a_host_argument) X(sound_with_copies) X(sound_after_waiting) X(sound_with_a_guard)
+  X(sound_with_a_host_argument) X(sound_with_copies) X(sound_after_waiting) X(sound_with_a_guard) \
+  X(sound_after_a_resize)
 #define DEFINE(name) m.def(#name "(Tensor x, Tensor host) -> Tensor"), m.impl(#name, at::kCUDA, &name);
 TORCH_LIBRARY(launchers, m) { ALL(DEFINE) }
 // clang-format on

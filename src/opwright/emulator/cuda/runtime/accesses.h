@@ -193,14 +193,17 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
 // A kernel may read between a view's elements, as a wide load does, but those bytes are not its
 // own.
 [[gnu::noinline]] void check_gaps(uintptr_t address, uintptr_t end, const Access& access) {
-  for (; address != end; ++address) {
-    const auto has_it = [=](const Allocation& known) { return known.has_element_at(address); };
-    if (std::any_of(allocations.rbegin(), allocations.rend(), has_it)) continue;
-    busy = 1;
-    fail({"out_of_bounds", text(who(), " writes ", place_of(address), ", which lies between that ",
-                                "view's elements", where(traces[access.trace]),
-                                "\nUse the tensor's strides, or check that it is contiguous.")});
+  size_t outside = 0;
+  for (uintptr_t at = address; at != end; ++at) {
+    const auto has_it = [=](const Allocation& known) { return known.has_element_at(at); };
+    outside += std::none_of(allocations.rbegin(), allocations.rend(), has_it);
   }
+  // An atomic operation on a narrow type takes a whole word, and leaves the rest as it is.
+  if (outside == 0 || (access.kind == Kind::Atomic && outside < end - address)) return;
+  busy = 1;
+  fail({"out_of_bounds", text(who(), " writes ", place_of(address), ", which lies between that ",
+                              "view's elements", where(traces[access.trace]),
+                              "\nUse the tensor's strides, or check that it is contiguous.")});
 }
 
 [[gnu::noinline]] Page& find_page(uintptr_t address, size_t bytes, const Access& access) {
@@ -255,8 +258,8 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
     const bool known = recent && number == at / kPageBytes && recent->region.holds(at, end - at);
     Page& page = known ? *recent : find_page(at, end - at, access);
     if (page.region.space == Space::Unchecked) return;
-    if (kind == Kind::Write && page.region.has_gaps) check_gaps(at, end, access);
-    if (garbage && !suspect) {  // a repetition, of which only the results matter
+    if (kind >= Kind::Atomic && page.region.has_gaps) check_gaps(at, end, access);
+    if (repetition && !suspect) {  // a repetition, of which only the results matter
       at = std::min(end, (at / kPageBytes + 1) * kPageBytes);
       continue;
     }

@@ -13,14 +13,22 @@ constexpr int kHost = -1, kBoth = -2, kOneOfThem = -3;
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
+// A storage may have been freed, or have moved to grow. Memory from cudaMalloc has none.
+bool still_holds(const std::optional<WeakStorage>& storage, uintptr_t begin, uintptr_t end) {
+  if (!storage) return true;
+  const auto owner = storage->lock();
+  const auto data = owner ? uintptr_t(owner->data()) : 0;
+  return owner && data <= begin && end <= data + owner->nbytes();
+}
+
 // What has happened to a storage, or to memory from cudaMalloc, during the call from Python.
 struct Use {
-  uintptr_t end;
+  uintptr_t begin, end;
   std::optional<WeakStorage> storage;
   int owner;
   std::string name, host_access;
   const char* kernel = nullptr;  // the last that touched it
-  bool exists() const { return !storage || !storage->expired(); }
+  bool exists() const { return still_holds(storage, begin, end); }
 };
 
 struct Call {
@@ -62,9 +70,9 @@ void forget_uses(uintptr_t begin, uintptr_t end) {
   }
 }
 
-Use& new_use(uintptr_t begin, Use use) {
-  forget_uses(begin, use.end);
-  return call->uses[begin] = std::move(use);
+Use& new_use(const Use& use) {
+  forget_uses(use.begin, use.end);
+  return call->uses[use.begin] = use;
 }
 
 Use* use_of(const c10::TensorImpl& tensor) {
@@ -73,7 +81,7 @@ Use* use_of(const c10::TensorImpl& tensor) {
   if (tensor.is_meta() || !storage.nbytes()) return nullptr;
   const auto begin = uintptr_t(storage.data()), end = begin + storage.nbytes();
   if (Use* known = use_at(begin); known && known->end >= end) return known;
-  return &new_use(begin, {end, storage.getWeakStorageImpl(), kOneOfThem});
+  return &new_use({begin, end, storage.getWeakStorageImpl(), kOneOfThem});
 }
 
 // `on_cpu` says that the library was built to take CPU tensors for the GPU's.

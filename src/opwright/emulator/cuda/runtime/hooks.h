@@ -64,7 +64,7 @@ std::map<uintptr_t, std::string> differences;  // from a GPU, by the code that t
 
 void differs(const char* how, const Trace& trace) {
   const Busy busy;
-  if (!garbage && !differences.contains(trace[0]))
+  if (!repetition && !differences.contains(trace[0]))
     differences[trace[0]] = text(who(), how, where(trace));
 }
 

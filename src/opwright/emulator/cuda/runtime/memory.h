@@ -37,12 +37,7 @@ struct Allocation : Region {
     });
   }
 
-  bool exists() const {
-    if (!storage) return true;
-    const auto owner = storage->lock();
-    const auto data = owner ? uintptr_t(owner->data()) : 0;
-    return owner && data <= begin && end <= data + owner->nbytes();
-  }
+  bool exists() const { return still_holds(storage, begin, end); }
 };
 
 struct SharedVariable : Region {

@@ -41,7 +41,7 @@ inline bool synchronised(const Access& a) {
   if (a.thread == current || a.time < last_barrier) return true;
   // Lanes also meet in a shuffle or a vote. What they read before has arrived by then, but what
   // they wrote may not have, unless a fence or __syncwarp() has flushed it.
-  if (a.kind >= Kind::Write && a.time >= threads[a.thread].flushed) return false;
+  if (a.kind >= Kind::Atomic && a.time >= threads[a.thread].flushed) return false;
   return same_warp(a.thread, current) &&
          a.time < std::max(warp_met[current / kWarpSize], self().met[a.thread % kWarpSize]);
 }

@@ -120,9 +120,12 @@ void check_undefined_values(uint64_t accesses) {
     snapshot.after.assign(reinterpret_cast<char*>(begin), snapshot.before.size());
   }
   for (size_t i = 0; i < std::size(kGarbage) && !stopped(); ++i) {
-    garbage = kGarbage[i];
+    repetition = &kGarbage[i];
     std::string change = repeat(accesses);
     if (change.empty() || interruption) continue;
+    repetition = &kZeros;
+    if (!repeat(accesses).empty()) break;  // it differs anyway, as when it stores the time
+    repetition = &kGarbage[i];
     size_t culprit = 0;
     for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
       if (const std::string own = repeat(accesses); !own.empty()) {
@@ -134,7 +137,7 @@ void check_undefined_values(uint64_t accesses) {
     fault->detail += ". With another value there, " + change;
   }
   restore(&Snapshot::after);
-  garbage = 0, suspect.reset(), counting = was_counting, checked_accesses = before;
+  repetition = nullptr, suspect.reset(), counting = was_counting, checked_accesses = before;
 }
 
 void run_grid(const Launch& launch) {
@@ -230,7 +233,7 @@ void* allocate(size_t bytes, bool for_both) {
   Allocation made;
   made.begin = uintptr_t(memory), made.end = made.begin + bytes, made.name = "an allocation";
   made.owner = for_both ? kBoth : current_device();
-  if (call && bytes) new_use(made.begin, {made.end, {}, made.owner, made.name});
+  if (call && bytes) new_use({made.begin, made.end, {}, made.owner, made.name});
   const std::lock_guard lock(mutex);
   remember(std::move(made));
   return memory;

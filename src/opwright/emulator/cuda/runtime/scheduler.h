@@ -93,12 +93,12 @@ void exchange(unsigned first, unsigned lanes) {
       thread.value = all.values[thread.source];
     } else {
       thread.value =
-          0x0101010101010101u * undefined_byte(thread.name, thread.site, [&] {
+          undefined_value(thread.name, thread.site, [&] {
             return Fault{"barrier",
                          text(waiting(i), "\nIt asks for the value of lane ", thread.source,
                               ", which has returned, or is not in the mask or the block. ",
                               "That value is undefined")};
-          });
+          }).bits;
     }
     thread.state = State::Ready;
   }

@@ -9,8 +9,16 @@
 namespace opwright {
 namespace {
 
-// Each byte of an undefined value. As floats these are huge, one positive and one negative.
-constexpr uint8_t kGarbage[] = {0x77, 0xf6};
+// For each run, the bits of an undefined value. As floats they are 0, huge, hugely negative and
+// NaN. An integer first gets a small value, since it may be the number of turns of a loop.
+struct Garbage {
+  uint64_t bits, integer;
+};
+constexpr uint64_t kEachByte = 0x0101010101010101;
+constexpr Garbage kZeros = {0, 0};
+constexpr Garbage kGarbage[] = {{0x77 * kEachByte, 0x77},
+                                {0xf6 * kEachByte, 0xf6 * kEachByte},
+                                {0xff * kEachByte, 0x77 * kEachByte}};
 
 struct Undefined {
   const char* name;
@@ -19,18 +27,18 @@ struct Undefined {
 };
 
 std::vector<Undefined> undefined;  // the places that such a value has come from in this launch
-uint8_t garbage;                   // 0 in the first run
+const Garbage* repetition;         // null in the first run
 std::optional<size_t> suspect;     // if set, only this place gets the garbage
 
 template <typename Describe>
-uint8_t undefined_byte(const char* name, Site site, Describe describe) {
+Garbage undefined_value(const char* name, Site site, Describe describe) {
   const auto is_it = [&](auto& known) { return known.name == name && known.site == site; };
   const size_t i = std::ranges::find_if(undefined, is_it) - undefined.begin();
   if (i == undefined.size()) {
     const Busy busy;
     undefined.push_back({name, site, describe()});
   }
-  return suspect.value_or(i) == i ? garbage : 0;
+  return repetition && suspect.value_or(i) == i ? *repetition : kZeros;
 }
 
 // The global memory that the launch has touched, in pieces, before it and after its first run.
@@ -43,7 +51,7 @@ void take_snapshot(uintptr_t begin, uintptr_t end) {
   if (Snapshot& snapshot = snapshots[begin]; snapshot.before.size() < end - begin) {
     const size_t known = snapshot.before.size();
     snapshot.before.append(reinterpret_cast<char*>(begin) + known, end - begin - known);
-    if (garbage) snapshot.after.append(snapshot.before, known);
+    if (repetition) snapshot.after.append(snapshot.before, known);
   }
 }
 
@@ -69,18 +77,19 @@ uintptr_t first_difference() {
 
 }  // namespace
 
-uint8_t unset_byte(const char* name, const char* file, int line) {
+uint64_t unset_bits(const char* name, const char* file, int line, bool is_integer) {
   if (!in_kernel()) return 0;
   const Site site(file, line, 0);
-  return undefined_byte(name, site, [&] {
+  const Garbage garbage = undefined_value(name, site, [&] {
     return Fault{"uninitialized",
                  text(who(), " reads the variable `", name, "` before it is set", where(site),
                       "\nOn a GPU it starts with whatever was left in its register")};
   });
+  return is_integer ? garbage.integer : garbage.bits;
 }
 
 const char* unless_repeated(const char* format) {
-  return in_kernel() && garbage ? "" : format;
+  return in_kernel() && repetition ? "" : format;
 }
 
 }  // namespace opwright

@@ -2,8 +2,10 @@
 
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
+from typing import Any
 
 from opwright_imports import after_import  # type: ignore[import-not-found]
 
@@ -11,7 +13,23 @@ sys.path.remove(os.path.dirname(__file__))
 if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
     hidden.loader.exec_module(importlib.util.module_from_spec(hidden))  # type: ignore[union-attr]
 
-# Opwright's own modules import torch, and must not be half imported when we need them.
-if importlib.util.find_spec("opwright"):
+
+def arrived(module: Any) -> None:
+    from opwright.emulator.program import setting_up
+
+    if module.__name__ == "opwright":
+        setting_up.add_gpus(settings["gpus"], settings["reverse"])
+        setting_up.tally_launches(settings["tally"])
+    awaited.remove(module.__name__)
+    if not awaited:  # the operators are defined
+        setting_up.add_kernels(**settings["sources"])
+
+
+# Opwright's own modules import torch, and must not be half imported when we need them. So all
+# starts from the import of the package `opwright`, which holds next to nothing.
+if "OPWRIGHT_EMULATE" in os.environ and importlib.util.find_spec("opwright"):
+    settings = json.loads(os.environ["OPWRIGHT_EMULATE"])
+    awaited = {"opwright", *settings["imports"]}
     after_import("torch", lambda _: importlib.import_module("opwright"))
-    after_import("opwright", lambda _: importlib.import_module("opwright.emulator.program.child"))
+    for name in list(awaited):
+        after_import(name, arrived)

@@ -68,26 +68,32 @@ union Shared {
   } in;
 };
 
-// rewrite.py puts this after the declaration of a local variable that has no initial value.
+// functions.py puts this after the declaration of a local variable that has no initial value.
 template <typename T>
 [[gnu::always_inline]] constexpr void unset(T& variable, const char* name, Site site = {}) {
-  if constexpr (std::is_trivial_v<T> && std::is_same_v<T, std::remove_cv_t<T>>) {
-    if (std::is_constant_evaluated()) return;
-    if constexpr (std::is_same_v<T, bool>) {
-      variable = unset_byte(name, site.file, site.line);
-    } else {
-      // Padding must not get the bytes, since it may be stored with the rest.
+  if (std::is_constant_evaluated()) return;
+  if constexpr (std::is_integral_v<T> && !std::is_const_v<T>) {
+    variable = unset_bits(name, site.file, site.line, true);
+  } else if constexpr (std::is_trivial_v<T> && !std::is_const_v<T>) {
+    // Padding must not get the bits, since it may be stored with the rest.
+    auto* const plain = const_cast<std::remove_volatile_t<T>*>(&variable);
 #if __has_builtin(__builtin_clear_padding)
-      __builtin_memset(&variable, unset_byte(name, site.file, site.line), sizeof variable);
-      __builtin_clear_padding(&variable);
+    __builtin_memset(plain, unset_bits(name, site.file, site.line, false), sizeof(T));
+    __builtin_clear_padding(plain);
 #else
-      if (std::is_scalar_v<std::remove_all_extents_t<T>> ||
-          std::has_unique_object_representations_v<T>) {
-        __builtin_memset(&variable, unset_byte(name, site.file, site.line), sizeof variable);
-      }
-#endif
+    if (std::is_scalar_v<std::remove_all_extents_t<T> > ||
+        std::has_unique_object_representations_v<T>) {
+      __builtin_memset(plain, unset_bits(name, site.file, site.line, false), sizeof(T));
     }
+#endif
   }
+}
+
+// The same as an initial value, for the head of a `for` loop.
+template <typename T>
+[[gnu::always_inline]] constexpr T unset_value(const char* name, Site site = {}) {
+  T value;
+  return unset(value, name, site), value;
 }
 
 struct Configured {

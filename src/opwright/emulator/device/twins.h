@@ -155,7 +155,10 @@ void run_on_twins(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
   auto value = stack->end() - schema.arguments().size();
   for (const c10::Argument& argument : schema.arguments()) {
     if (value->isDevice()) *value = Device(c10::kCPU);
-    if (value->isStorage()) *value = twins.of(value->toStorage(), c10::kCPU);
+    if (value->isStorage()) {
+      TORCH_CHECK(value->toStorage().device() == device, "The storage is not on ", device);
+      *value = twins.of(value->toStorage(), c10::kCPU);
+    }
     if (argument.name() == "generator") *value = host_generator(*value, device);
     *value = with_tensors_changed(*value, [&](const Tensor& tensor) {
       TORCH_CHECK(tensor.device() == device || may_differ(schema, argument, tensor),

@@ -1,17 +1,14 @@
 """The operators for which the emulated GPU needs more than a CPU kernel."""
 
-import functools
 import re
 import warnings
-from collections.abc import Callable
-from importlib.machinery import ExtensionFileLoader
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from opwright import internals, overrides
+from opwright import internals
 
 # The CPU has no kernel for these, or one that lacks CUDA's half-to-float mode, or one that would
 # not use the GPU's generator. PyTorch can express them with other operators.
@@ -36,36 +33,10 @@ def install() -> None:
             _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     torch.backends.mha.set_fastpath_enabled(False)  # whose kernels for nested tensors call CUDA
-    builtins = _with_cuda_kernels()
-
-    def guarded(load: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(load)
-        def load_and_look(*args: Any, **kwargs: Any) -> Any:
-            loaded = load(*args, **kwargs)
-            for name in _with_cuda_kernels() - builtins:
-                if "__emulated_" not in name and not internals.is_from_python(name, "CUDA"):
-                    overrides.disable(name, "CUDA", functools.partial(_refuse, name))
-            return loaded
-
-        return load_and_look
-
-    # A package's real CUDA kernels would fail to launch, and not all packages check for that.
-    torch._ops._Ops.load_library = guarded(torch._ops._Ops.load_library)  # type: ignore[method-assign]
-    ExtensionFileLoader.create_module = guarded(ExtensionFileLoader.create_module)  # type: ignore[method-assign]
-
-
-def _with_cuda_kernels() -> set[str]:
-    return set(torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"))
-
-
-def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"{name} got a tensor on the emulated GPU, but its CUDA kernel was compiled for a real "
-        "one. Pass its CUDA sources: `opwright emulate --csrc DIR --import PACKAGE ...`."
-    )
 
 
 def _depthwise(x: Tensor, weight: Tensor, size: Any, bias: Any, *steps: Any) -> Tensor:
+    torch.cat([t.flatten()[:0] for t in (x, weight, bias) if t is not None])  # are they on one GPU?
     tensors = x.cpu(), weight.cpu(), bias if bias is None else bias.cpu()
     result = torch.convolution(*tensors, *steps, False, [0], x.shape[1])  # type: ignore[call-arg]
     return result.contiguous().to(x.device)

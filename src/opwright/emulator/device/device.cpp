@@ -1,7 +1,7 @@
 // GPUs that are real to PyTorch's dispatcher, and whose memory is the host's.
 //
 // This file gives PyTorch what it asks of any device: memory, a guard, streams, events and random
-// number generators. operators.h gives it the built-in operators.
+// number generators. twins.h gives it the built-in operators.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -137,10 +137,18 @@ struct Generator final : c10::GeneratorImpl {
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     return host.unsafeGetGeneratorImpl()->get_state();
   }
-  uint64_t get_offset() const override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "The Philox offset of a CUDA generator is not emulated.");
+  uint64_t get_offset() const override { return 0; }  // the state holds all there is
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(!offset, "The Philox offset of a CUDA generator is not emulated.");
   }
-  void set_offset(uint64_t) override { get_offset(); }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
+    host = static_cast<Generator&>(*other).host;
+  }
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    auto alias = c10::make_intrusive<Generator>(device());
+    alias->host = host;
+    return alias;
+  }
   Generator* clone_impl() const override {
     auto* copy = new Generator(device());
     copy->host = host.clone();
@@ -176,7 +184,7 @@ struct Hooks final : at::CUDAHooksInterface {
 
 }  // namespace
 
-#include "operators.h"
+#include "twins.h"
 
 #pragma GCC visibility push(default)
 

@@ -1,12 +1,14 @@
 """Installs the emulated GPUs, and puts `torch.cuda` on top of them.
 
-`torch.accelerator` needs little help, since it asks the device that device/ makes. `torch.cuda`
+`torch.accelerator` needs little help, since it asks the device that device.cpp makes. `torch.cuda`
 calls CUDA itself, through the functions of `torch._C` that are replaced here.
 """
 
 import ctypes
 import functools
 import os
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self, cast
@@ -48,10 +50,28 @@ class Stream(torch.Stream):
     cuda_stream = property(lambda self: _raw_stream(self.device_index))
     priority = 0
 
+    def record_event(self, event: Any = None) -> Any:
+        (event := event or Event()).record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None: ...
+
 
 class Event(torch.Event):
-    def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> Any:
-        return torch.Event("cuda", enable_timing=enable_timing)  # whose methods refuse a subclass
+    """torch's own methods refuse a subclass as their argument, so this keeps its own time."""
+
+    _time: float | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return super().__new__(cls, "cuda")  # type: ignore[call-arg]
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end_event: Any) -> float:
+        if self._time is None or end_event._time is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * (end_event._time - self._time)
 
 
 def install(count: int) -> None:
@@ -71,6 +91,7 @@ def install(count: int) -> None:
     _set(cuda, "_get_device_properties", _returning(PROPERTIES))
     _set(cuda, "get_arch_list", _returning(["sm_80"]))
     _set(cuda, "memory_summary", _returning("Memory is not counted by the emulator."))
+    _set(cuda, "memory_stats", lambda device=None: defaultdict(int))
     _set(cuda, "mem_get_info", _returning(free))
     _set(cuda.nvtx, "range_push range_pop range_start range_end mark", _returning(0))
     _set(cuda.profiler, "start stop", _returning(None))
@@ -91,6 +112,8 @@ def install(count: int) -> None:
     _set(_C, " ".join(f"_cuda_{name}" for name in idle.split()), _returning(None))
     _set(_C, "_accelerator_resetPeakStats _accelerator_resetAccumulatedStats", _returning(None))
     _set(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
+    _set(torch.UntypedStorage, "resize_", _resize_storage)
+    _C._jit_override_can_fuse_on_gpu(False)
     _set(cuda, "default_generators", tuple(torch.Generator(f"cuda:{i}") for i in range(count)))
     for generator in cast(Any, cuda.default_generators):
         device.opwright_add_default_generator(ctypes.c_void_p(generator._cdata))
@@ -100,6 +123,8 @@ def install(count: int) -> None:
         (cuda, "graph_pool_handle make_graphed_callables", "CUDA graphs are"),
         (cuda, "cudart current_blas_handle caching_allocator_alloc", "CUDA's libraries are"),
         (_C, "_cuda_jiterator_compile_and_launch_kernel", "The jiterator is"),
+        (_C, "_scatter _gather _broadcast_coalesced", "DataParallel is"),
+        (torch.UntypedStorage, "_share_cuda_", "Sharing a GPU's memory between processes is"),
         (cuda, "memory_snapshot utilization temperature power_draw", "A GPU's counters are"),
     ]:
         _set(owner, names, functools.partial(refuse, what))
@@ -143,3 +168,9 @@ def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if (device := kwargs.get("device")) is not None and torch.device(device).type == "cuda":
         return torch.empty(*args or [0], dtype=torch.uint8, device=device).untyped_storage()
     return _C.StorageBase.__new__(cls, *args, **kwargs)
+
+
+def _resize_storage(storage: Any, size: int) -> Any:
+    if storage.device.type != "cuda":
+        return _C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+    refuse("Resizing a storage on the GPU is")

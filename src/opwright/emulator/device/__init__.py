@@ -1,0 +1,1 @@
+"""The GPUs of `opwright emulate`, which are real to PyTorch. Read device.cpp first."""
