@@ -59,7 +59,8 @@ def _outside_templates(code: Code, first: int, end: int) -> Iterator[int]:
         if k >= end:
             return
         if code[k] == "<" and code[k + 1] not in ("<", "=") and code[k - 1] != "operator":
-            depth += is_name(code[k - 1]) or code.reads(k - 3, "operator", "(", ")")
+            follows_name = is_name(code[k - 1]) or code.reads(k - 3, "operator", "(", ")")
+            depth += follows_name and any(code[later] == ">" for later in range(k, end))
         if not depth:
             yield k
         depth -= depth > 0 and code[k] == ">" and code.spelled(k, k + 2) != ">="

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import _C, accelerator, cuda
+from torch.autograd.profiler import profile
 
 from opwright.emulator.cuda import build
 from opwright.emulator.state import STATE
@@ -55,6 +56,8 @@ class Stream(torch.Stream):
         return event
 
     def wait_event(self, event: Any) -> None: ...
+
+    def wait_stream(self, stream: Any) -> None: ...
 
 
 class Event(torch.Event):
@@ -113,6 +116,14 @@ def install(count: int) -> None:
     _set(_C, "_accelerator_resetPeakStats _accelerator_resetAccumulatedStats", _returning(None))
     _set(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
     _set(torch.UntypedStorage, "resize_", _resize_storage)
+    _set(_C, "_scatter", _scatter)  # this and the next two are for DataParallel
+    _set(
+        _C,
+        "_gather",
+        lambda ts, dim, to: torch.cat([t.to("cpu" if to == -1 else to) for t in ts], dim),
+    )
+    _set(_C, "_broadcast_coalesced", lambda ts, gpus, size: [[t.to(i) for t in ts] for i in gpus])
+    _set(profile, "__init__", _on_the_cpu_only(profile.__init__))
     _C._jit_override_can_fuse_on_gpu(False)
     _set(cuda, "default_generators", tuple(torch.Generator(f"cuda:{i}") for i in range(count)))
     for generator in cast(Any, cuda.default_generators):
@@ -123,7 +134,6 @@ def install(count: int) -> None:
         (cuda, "graph_pool_handle make_graphed_callables", "CUDA graphs are"),
         (cuda, "cudart current_blas_handle caching_allocator_alloc", "CUDA's libraries are"),
         (_C, "_cuda_jiterator_compile_and_launch_kernel", "The jiterator is"),
-        (_C, "_scatter _gather _broadcast_coalesced", "DataParallel is"),
         (torch.UntypedStorage, "_share_cuda_", "Sharing a GPU's memory between processes is"),
         (cuda, "memory_snapshot utilization temperature power_draw", "A GPU's counters are"),
     ]:
@@ -161,6 +171,15 @@ def _current_stream(index: int) -> tuple[int, int, int]:
 def _raw_stream(index: int) -> int:
     """To C++, all of a GPU's streams are its current one. See `current_stream` in the runtime."""
     return 256 + index
+
+
+def _scatter(t: torch.Tensor, gpus: list[int], sizes: Any, dim: int, streams: Any) -> list[Any]:
+    parts = t.split(sizes, dim) if sizes else t.chunk(len(gpus), dim)
+    return [part.to(gpu) for part, gpu in zip(parts, gpus, strict=False)]
+
+
+def _on_the_cpu_only(start: Callable[..., None]) -> Callable[..., None]:
+    return lambda *args, use_device=None, use_cuda=False, **kwargs: start(*args, **kwargs)
 
 
 def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
