@@ -38,6 +38,8 @@ def _sees_the_gpu() -> bool:
 
 
 def _pretend(cuda: Any) -> None:
+    if "OPWRIGHT_EMULATED_GPUS" in os.environ:  # `opwright emulate` hides the machine's own GPU
+        return
     if os.environ["STAND_IN"] == "old-driver":
         cuda.device_count = lambda: 1
     else:

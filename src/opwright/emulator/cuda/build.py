@@ -9,7 +9,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 import time
@@ -23,39 +22,12 @@ import torch
 from filelock import FileLock  # which torch depends on
 
 from opwright.emulator.cuda import architecture, nvcc, unchanged
-from opwright.emulator.cuda.functions import DEVICE, HOST
+from opwright.emulator.cuda.flags import AS_CUDA, COMMON, MACOS, NO_HALF_OPERATORS, for_compiling
 from opwright.emulator.cuda.headers import HEADERS
 from opwright.emulator.cuda.rewrite import REFUSAL, feature_of, rewrite, stretches, unsupported
 from opwright.emulator.faults import BuildError
 
 HERE, TORCH = Path(__file__).resolve().parent, Path(torch.__file__).resolve().parent
-MACOS = sys.platform == "darwin"
-COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv", "-w"]
-COMMON += ["-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer", "-fno-stack-protector", "-Wno-narrowing"]
-if MACOS:  # before any header, or ucontext_t has no room for the registers
-    COMMON += ["-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
-AS_CUDA = ["-D__CUDACC__", "-D__NVCC__", "-D__CUDACC_VER_MAJOR__=12", "-D__CUDACC_VER_MINOR__=8"]
-AS_CUDA += ["-D__CUDA_ARCH__=800", f"-D__host__={HOST}", f"-D__device__={DEVICE}"]
-# torch's build defines these, so that a half is never converted by accident.
-NO_HALF_OPERATORS = [
-    f"-D__CUDA_NO_{what}__"
-    for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
-]
-# The compiler reports each access to runtime/hooks.h, and may add none that the source lacks.
-CHECKED = ["-O1", "-gdwarf-4", "-g1", "-fno-finite-loops"]
-CHECKED += ["-fsanitize=thread,alignment,return,float-cast-overflow,shift-exponent"]
-CHECKED += ["-fno-optimize-sibling-calls", "-fno-math-errno", "-ffp-contract=off"]
-CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
-CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]
-CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0", "-fsanitize=object-size"]
-CHECKED_BY_GCC += ["-fstack-reuse=none"]  # or an unset value could become a struct's padding
-CHECKED_BY_GCC += ["-fno-tree-sra"]  # or it splits the load of a float4, which then counts as four
-CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
-CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
-# In a C++ file, all that can go wrong is that the host uses the GPU's memory.
-WATCHED = ["-O0", "-gdwarf-4", "-g1", "-fsanitize=thread"]
-# On torch's headers GCC would spend a quarter of its time collecting garbage, and free little.
-COLLECT_RARELY = ["--param=ggc-min-heapsize=1048576"]  # in kB
 # Taken at import, since it is the code in memory that rewrites a source.
 _EMULATOR = unchanged.stamps(sorted([*HERE.glob("*.py"), *HERE.glob("include/**/*")]))
 # A source with an error is not compiled again, but a full disk or a killed compiler may pass.
@@ -252,16 +224,12 @@ def _compile_text(text: str, source: Source, root: Path) -> Object:
     text, files = rewrite(text.replace(f'"{escaped}', '"'), is_cuda, source.on_cpu)
 
     is_clang = "clang" in _version(compiler())
-    checks = CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC
-    options = (
-        [*CHECKED, *checks] if is_cuda else [*WATCHED, *(c for c in checks if "object" not in c)]
-    )
+    options = for_compiling(is_cuda, is_clang)
 
     def make(product: Path) -> None:
         unit = product.with_suffix(".ii")
         unit.write_bytes(text.encode(errors="surrogateescape"))
         command = [*COMMON, *options, f"-fdebug-prefix-map={root}=."]
-        command += [] if is_clang else COLLECT_RARELY
         if is_cuda and is_clang:
             as_written = ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
             code = _run(*command, *as_written, unit, "-o", "-", folder=root)

@@ -76,7 +76,9 @@ Use& new_use(const Use& use) {
 }
 
 Use* use_of(const c10::TensorImpl& tensor) {
-  if (!call || !tensor.has_storage() || tensor.is_python_dispatch()) return nullptr;
+  const bool is_traced =
+      tensor.is_python_dispatch() || tensor.key_set().has(c10::DispatchKey::Functionalize);
+  if (!call || is_traced || !tensor.has_storage()) return nullptr;
   const c10::Storage& storage = tensor.storage();
   if (tensor.is_meta() || !storage.nbytes()) return nullptr;
   const auto begin = uintptr_t(storage.data()), end = begin + storage.nbytes();
@@ -133,6 +135,7 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& o
 }
 
 void after_operator(const at::RecordFunction& op, at::ObserverContext* context) {
+  if (!context) return;
   const auto& origin = *static_cast<Origin*>(context);
   for (const c10::IValue& value : op.outputs()) {
     Use* use = value.isTensor() ? use_of(*value.toTensor().unsafeGetTensorImpl()) : nullptr;
@@ -166,53 +169,6 @@ int current_device() {
 int exchange_device(int index) {
   if (index < 0 || !gpus()) return current_device();
   return gpus()->exchangeDevice({c10::kCUDA, c10::DeviceIndex(index)}).index();
-}
-
-// It is not the null stream, so that a launch that names no stream can be told apart. gpu.py gives
-// Python the same numbers.
-cudaStream_t& current_stream(int device) {
-  thread_local std::map<int, cudaStream_t> streams;
-  if (device < 0) device = current_device();
-  return streams.try_emplace(device, reinterpret_cast<cudaStream_t>(256 + device)).first->second;
-}
-
-void wait_for_gpu() {
-  if (call) call->has_waited = true;
-}
-
-void transfer(const Transfer& transfer, int byte) {
-  // The host may fetch what it has waited for, and fill memory of its own that PyTorch never uses.
-  const Use* target = use_at(uintptr_t(transfer.to));
-  const bool is_ordered =
-      transfer.way == Transfer::ToHost
-          ? !call || call->has_waited
-          : transfer.way == Transfer::BlockingFromHost && !(target && target->storage);
-  if (transfer.stream != current_stream() && !is_ordered) {
-    python.report("transfer", transfer.name, where(transfer.site).c_str());
-  }
-  const auto refuse = [&](const char* kind, const auto&... detail) {
-    throw std::runtime_error(
-        python.report(kind, "", text(transfer.name, detail..., where(transfer.site)).c_str()));
-  };
-  for (const void* address : {transfer.to, transfer.from}) {
-    const Use* use = use_at(uintptr_t(address));
-    if (use && transfer.bytes > use->end - uintptr_t(address)) {
-      refuse("out_of_bounds", " is given ", transfer.bytes, " bytes, but only ",
-             use->end - uintptr_t(address), " are left of ", use->name);
-    }
-    if (use && use->owner == kHost && !transfer.from) {
-      refuse("wrong_device", " is given ", use->name, " that is on the CPU");
-    }
-  }
-  // Like a launch, it touches only the end of a huge tensor, whose other pages then take no memory.
-  const size_t bytes = python.far_end ? std::min<size_t>(transfer.bytes, 1 << 26) : transfer.bytes;
-  const size_t skipped = transfer.bytes - bytes;
-  void* to = static_cast<char*>(const_cast<void*>(transfer.to)) + skipped;
-  if (transfer.from) {
-    std::memmove(to, static_cast<const char*>(transfer.from) + skipped, bytes);
-  } else {
-    std::memset(to, byte, bytes);
-  }
 }
 
 }  // namespace opwright

@@ -34,6 +34,7 @@
 #include "python.h"
 #include "threads.h"
 #include "devices.h"
+#include "streams.h"
 #include "memory.h"
 #include "ordering.h"
 #include "counts.h"

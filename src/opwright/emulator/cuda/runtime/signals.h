@@ -41,6 +41,9 @@ void on_signal(int signal, siginfo_t*, void* context) {
   const std::string place = where(trace_of(static_cast<ucontext_t*>(context)));
   if (signal == SIGFPE) fail({"trap", text(who(), " divides an integer by zero", place)});
   if (signal == SIGILL || signal == SIGTRAP) {
+#ifdef __clang__  // see flags.py
+    fail({"out_of_bounds", text(who(), " goes past the end of an array, or traps", place)});
+#endif
     fail({"trap", text(who(), " reached undefined code, such as a missing `return`", place)});
   }
   fail({"out_of_bounds", text(who(), " crashed. It overran a local array or its stack, or wrote ",

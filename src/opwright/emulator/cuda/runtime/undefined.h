@@ -1,6 +1,5 @@
 // Finds out whether a result depends on an undefined value: a local variable that was never set, or
-// a shuffle's value from a lane that takes no part. Having such a value is no fault, but using it
-// is.
+// a shuffle's value from a lane that takes no part. Only such a use of it is a fault.
 //
 // The launch first runs with zeros for these values. If it had any, it runs again from the same
 // memory with other values, and must then store the same results.
