@@ -27,7 +27,7 @@ FAULTS = {
         atomic_of_a_block_between_blocks flag_at_another_address""",
     "out_of_bounds": """one_read_too_many one_write_too_many before_the_start far_away null_pointer
         long_memcpy past_shared past_dynamic_shared atomic_past_the_end past_a_local_array
-        past_a_constant_array""",
+        past_a_constant_array past_an_array_through_a_call""",
     "misaligned": "misaligned_load misaligned_store",
     "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed
         unset_sum unset_minimum unset_count unset_turns unset_index""",
@@ -127,6 +127,14 @@ def test_a_failed_assert_is_an_error_and_no_fault(run):
 def test_a_missing_return(run):
     with pytest.raises(RuntimeError, match="(?s)without the `return`.*forgets_its_result"):
         run("no_return")
+
+
+def test_an_overrun_that_lands_in_another_tensor_is_found_and_undone(run):
+    whole = torch.ones(256)
+    assert run("either_tensor", x=whole[128:], out=whole[:128]).eq(2).all()
+    with pytest.raises(KernelFault, match="(?s)at byte 512 .* lands in another tensor"):
+        run("shifted_ones", x=whole[128:], out=whole[:128])
+    assert whole.eq(2).all()
 
 
 def test_a_kernel_may_not_call_host_code(run):

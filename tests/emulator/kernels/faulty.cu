@@ -280,6 +280,15 @@ KERNEL(past_a_local_array) {
   out[GID] = own[TID % 4];
 }
 
+__device__ void fill(float* to, const float* from, int count) {
+  for (int i = 0; i < count; ++i) to[i] = from[i];
+}
+KERNEL(past_an_array_through_a_call) {
+  float own[4] = {};
+  fill(own, x, n / 32 + 1);  // !
+  out[GID] = own[TID % 4];
+}
+
 __constant__ float weights[4][2];
 KERNEL(past_a_constant_array) {
   out[GID] = weights[TID % 5][1];  // !
@@ -340,6 +349,14 @@ KERNEL(index_of_32_bits) {
 
 KERNEL(index_of_64_bits) {
   x[int64_t{blockIdx.x} * blockDim.x + TID] = 1;
+}
+
+KERNEL(either_tensor) {
+  for (int i = 0; i < n / 64; ++i) (i ? x : out)[GID] = 2;
+}
+
+KERNEL(shifted_ones) {
+  out[GID + 1] = 1;
 }
 
 KERNEL(copy) {

@@ -24,6 +24,10 @@ std::pair<uintptr_t, Page*> recent_pages[1024];
 Trace traces[1 << 16];  // a hash table, so that an Access can name its trace in two bytes
 std::vector<uint16_t> used_traces;
 
+// For move_tensors() in repeating.h. A tensor is known by its first address.
+uintptr_t last_tensor[1 << 16];  // that each trace has used
+std::set<uintptr_t> used_by_one_line;
+
 // Three findings must wait, because what comes next decides whether they are faults:
 // 1. A write beside another thread's write is sound if it turns out to store the same value.
 struct Rewrite {
@@ -263,6 +267,12 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
       at = std::min(end, (at / kPageBytes + 1) * kPageBytes);
       continue;
     }
+    if (uintptr_t& last = last_tensor[access.trace]; last != page.region.begin) {
+      const Busy busy;
+      if (last && page.region.space == Space::Global)
+        used_by_one_line.insert({last, page.region.begin});
+      last = page.region.begin;
+    }
     const unsigned shift = std::countr_zero(address | bytes);
     if (page.block != block_number || shift < page.shift) prepare_cells(page, shift);
 
@@ -291,7 +301,7 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
 void forget_accesses() {
   pages = decltype(pages)();
   std::ranges::fill(recent_pages, std::pair<uintptr_t, Page*>{});
-  for (const uint16_t i : used_traces) traces[i] = {}, peeks[i] = false;
+  for (const uint16_t i : used_traces) traces[i] = {}, peeks[i] = false, last_tensor[i] = 0;
   used_traces.clear(), rewrites.clear(), reads_beside_atomics.clear(), unwritten_read.reset();
 }
 

@@ -25,6 +25,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <sstream>
 #include <unordered_map>
@@ -43,6 +44,7 @@
 #include "scheduler.h"
 #include "signals.h"
 #include "hooks.h"
+#include "repeating.h"
 // clang-format on
 
 namespace opwright {
@@ -85,62 +87,6 @@ std::string refusal(const Config& config) {
   return too_much_shared_memory(0);
 }
 
-void run_blocks() {
-  forget_order();
-  static_shared_bytes = 0;
-  const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
-  first_block = reversed || python.far_end ? blocks - 1 : 0;
-  for (block_number = 1;; ++block_number) {
-    run_block();
-    if (stopped() || python.far_end || block_number == blocks) break;
-  }
-}
-
-// Runs the launch again, with the current garbage. Says what then goes otherwise, if anything does.
-std::string repeat(uint64_t accesses) {
-  restore(&Snapshot::before);
-  forget_accesses();
-  ++launch_number, last_access = checked_accesses + 4 * accesses + 1000;
-  run_blocks();
-  if (const auto found = std::exchange(fault, std::nullopt)) {
-    return found->kind == "cut" ? "a loop runs far longer" : found->detail;
-  }
-  const uintptr_t address = first_difference();
-  if (!address) return "";
-  const Page& page = pages[address / kPageBytes];
-  const Cell cell = page.cells.empty() ? Cell{} : page.cells[address % kPageBytes >> page.shift];
-  const Access& store = cell.write.kind >= Kind::Write ? cell.write : cell.readers[0];
-  return text(place_of(address), " gets another result", store ? where(traces[store.trace]) : "");
-}
-
-// See undefined.h.
-void check_undefined_values(uint64_t accesses) {
-  const uint64_t before = checked_accesses;
-  const bool was_counting = std::exchange(counting, false);
-  for (auto& [begin, snapshot] : snapshots) {
-    snapshot.after.assign(reinterpret_cast<char*>(begin), snapshot.before.size());
-  }
-  for (size_t i = 0; i < std::size(kGarbage) && !stopped(); ++i) {
-    repetition = &kGarbage[i];
-    std::string change = repeat(accesses);
-    if (change.empty() || interruption) continue;
-    repetition = &kZeros;
-    if (!repeat(accesses).empty()) break;  // it differs anyway, as when it stores the time
-    repetition = &kGarbage[i];
-    size_t culprit = 0;
-    for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
-      if (const std::string own = repeat(accesses); !own.empty()) {
-        change = own, culprit = *suspect;
-        break;
-      }
-    }
-    fault = undefined[culprit].fault;
-    fault->detail += ". With another value there, " + change;
-  }
-  restore(&Snapshot::after);
-  repetition = nullptr, suspect.reset(), counting = was_counting, checked_accesses = before;
-}
-
 void run_grid(const Launch& launch) {
   if (const std::string reason = refusal(launch.config); !reason.empty()) {
     fault = {"launch", reason + where(launch.site)};
@@ -162,9 +108,7 @@ void run_grid(const Launch& launch) {
   for (const auto& [read, found] : reads_beside_atomics) {
     if (!fault && !peeks[read]) fault = found;
   }
-  if (!undefined.empty() && !stopped() && !python.far_end) {
-    check_undefined_values(checked_accesses - before);
-  }
+  repeat_if_in_doubt(checked_accesses - before);
   if (interruption) {
     fault = {"trap", text("interrupted in ", who(), interrupted_at ? where(*interrupted_at) : "")};
   }
@@ -195,7 +139,7 @@ void launch(const Launch& launch) {
   const bool is_cut = fault && fault->kind == "cut";
   if (is_cut) fault.reset();
   forget_accesses();
-  undefined.clear(), snapshots.clear();
+  undefined.clear(), snapshots.clear(), used_by_one_line.clear();
   if (call) call->has_waited = false;
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
