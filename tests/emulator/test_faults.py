@@ -137,6 +137,12 @@ def test_an_overrun_that_lands_in_another_tensor_is_found_and_undone(run):
     assert whole.eq(2).all()
 
 
+@pytest.mark.parametrize(("kernel", "words"), [("wide_cast", "saturate"), ("narrow_cast", "wrap")])
+def test_a_cast_says_what_a_gpu_would_do(run, kernel, words):
+    with pytest.raises(KernelFault, match=f"a GPU would {words}"):
+        run(kernel)
+
+
 def test_a_kernel_may_not_call_host_code(run):
     with pytest.raises(KernelFault, match=r"(?s)calls `twice`.*faulty.cu:\d+: float twice"):
         run("calls_host_code")

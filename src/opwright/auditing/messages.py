@@ -32,7 +32,7 @@ GPU_LOST = re.compile(
 TRITON_NEEDS_A_GPU = re.compile(r"0 active drivers|cannot be accessed from Triton|NVIDIA driver")
 GRID_LIMIT = re.compile(r"y and z stop at|a GPU takes 0 to")
 GRID_TOO_LONG = re.compile(r"number of blocks negative")
-OVERFLOWING_CAST = re.compile(r"casts a float to an integer type")
+SATURATING_CAST = re.compile(r"casts a float .* where a GPU would saturate")
 EMULATOR_TRAP = re.compile(r"\bkernel (.+?) stopped: (?!interrupted|.*is not emulated)(.*)", re.S)
 EMULATOR_FAULT = re.compile(
     r"\b(race|out_of_bounds|misaligned|uninitialized|barrier|launch) in kernel (.+?): (.*)", re.S

@@ -322,6 +322,10 @@ KERNEL(wide_cast) {
   out[GID] = int(x[GID] * 1e9f);  // !
 }
 
+KERNEL(narrow_cast) {
+  out[GID] = int8_t(x[GID] + 100);  // !
+}
+
 KERNEL(wide_shift) {
   out[GID] = (1u << n / 4) - 1;  // !
 }

@@ -44,8 +44,8 @@ def judge_warnings(warnings: Mapping[Warned, Call]) -> tuple[Failed | None, tupl
     """Return the failure that the emulator's warnings amount to, or else a note."""
     notes = []
     for warning, call in warnings.items():
-        # A GPU saturates such a cast, and for an extreme value that is often what was meant.
-        extreme = Change.EDGE in call.changes and messages.OVERFLOWING_CAST.search(warning.message)
+        # A GPU saturates a cast to 32 or 64 bits, which for an extreme value is often meant.
+        extreme = Change.EDGE in call.changes and messages.SATURATING_CAST.search(warning.message)
         if guess := call.guess or ("values this extreme can occur" if extreme else ""):
             notes.append(f"If {guess}, then on {call}, {warning.message}")
             continue

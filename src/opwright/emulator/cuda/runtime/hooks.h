@@ -236,9 +236,17 @@ void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address
 }
 
 // C++ leaves these two undefined, and a CPU's answer is not a GPU's.
-void __ubsan_handle_float_cast_overflow() {
+struct CastOverflow {
+  Site place;
+  const uint16_t *from, *to;  // a type's second number is twice the log of its bits, plus its sign
+};
+
+void __ubsan_handle_float_cast_overflow(const CastOverflow* data) {
   if (!in_kernel()) return;
-  differs(" casts a float to an integer type that cannot hold it", caller());
+  differs(data->to[1] / 2 < 5
+              ? " casts a float to 8 or 16 bits that cannot hold it, where a GPU would wrap round"
+              : " casts a float to an integer type that cannot hold it, where a GPU would saturate",
+          caller());
 }
 
 void __ubsan_handle_shift_out_of_bounds() {
