@@ -19,7 +19,7 @@ TORCHES = {
     "2.13-cpu": ("3.11", "torch==2.13.0+cpu"),
     "2.16": ("3.13", "torch==2.16.*"),
 }
-TOOLS = ("setuptools>=77", "hatchling>=1.27", "cmake", "ninja", "numpy", "pytest")
+TOOLS = ("setuptools>=77", "hatchling>=1.27", "cmake", "ninja", "numpy", "pytest", "pytest-xdist")
 CPU_ADVICE = (
     "pip found no CPU-only torch 2.13. Set PIP_EXTRA_INDEX_URL to the index that PyTorch's "
     "installation guide gives for CPU builds."

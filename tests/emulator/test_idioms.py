@@ -75,6 +75,7 @@ def test_printf(run, x, capfd):
 @pytest.mark.exhaustive
 def test_nvcc_takes_these_kernels_for_cuda(name, tmp_path):
     command = ["nvcc", "-cuda", "-std=c++20", "-arch=compute_80", "-DUSE_CUDA", "-w"]
+    command += ["--expt-relaxed-constexpr"]  # as torch's own build passes it
     command += [f"-I{Path(torch.__file__).parent / 'include'}", "-o", tmp_path / "out"]
     result = subprocess.run([*command, SOURCE.with_name(name)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
