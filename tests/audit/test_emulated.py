@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 from audit_operators import randn
 
 from opwright import audit, audit_tests, emulator
+from opwright.emulator.faults import Kind
 
 pytestmark = pytest.mark.slow
 
@@ -211,3 +213,18 @@ def test_the_command_takes_cases_that_were_written_for_a_gpu(source):
     assert sound["ok"]
     (failure,) = [finding for finding in faulty["findings"] if finding["outcome"] == "failed"]
     assert failure["check"] == "kernel_fault" and "out_of_bounds" in failure["message"]
+
+
+@pytest.mark.parametrize("kernel", ["scale", ""])
+@pytest.mark.parametrize("kind", get_args(Kind))
+def test_a_fault_that_keeps_only_its_text_is_no_refusal(kind, kernel):
+    def backward_in_cpp(grad):
+        raise RuntimeError(str(emulator.KernelFault(kind, kernel, "it went wrong")))
+
+    def double(x):
+        if (y := 2 * x).requires_grad:
+            y.register_hook(backward_in_cpp)
+        return y
+
+    (failure,) = audit(double, [(X,)], lambda x: 2 * x, only=["reference", "backward"]).failures
+    assert f"a fault of kind {kind}" in failure.message

@@ -1,6 +1,9 @@
 """Every error message that the audit matches, from PyTorch, Triton or the emulator."""
 
 import re
+from typing import get_args
+
+from opwright.emulator.faults import Kind
 
 ALIASED_OUTPUT = re.compile(r"may not alias any inputs")
 WRONG_ARGUMENTS = re.compile(
@@ -35,6 +38,6 @@ GRID_TOO_LONG = re.compile(r"number of blocks negative")
 SATURATING_CAST = re.compile(r"casts a float .* where a GPU would saturate")
 EMULATOR_TRAP = re.compile(r"\bkernel (.+?) stopped: (?!interrupted|.*is not emulated)(.*)", re.S)
 EMULATOR_FAULT = re.compile(
-    r"\b(race|out_of_bounds|misaligned|uninitialized|barrier|launch) in kernel (.+?): (.*)", re.S
+    rf"\b({'|'.join(get_args(Kind))}) in (?:kernel (.+?)|host code): (.*)", re.S
 )
 """A `KernelFault` that has passed through C++ keeps only its text."""

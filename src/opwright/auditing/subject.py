@@ -241,7 +241,7 @@ def _kernel_fault(error: BaseException | None) -> KernelFault | None:
     if inner := _kernel_fault(error.__cause__):
         return inner
     match = messages.EMULATOR_FAULT.search(str(error))
-    return KernelFault(*match.groups()) if match else None  # type: ignore[arg-type]
+    return KernelFault(*match.groups("")) if match else None  # type: ignore[arg-type]
 
 
 def _written(live: Call) -> Outputs:

@@ -53,11 +53,8 @@ def work(job: dict[str, Any], emit: Emit) -> None:
         except (TypeError, ValueError) as error:
             raise ValueError(f"in case {number}: {error}" if len(cases) > 1 else error) from error
     samples = [sample for session in sessions for sample in session.subject.samples]
-    if (
-        emulator
-        and emulator["csrc"]
-        and not any(t.is_cuda for s in samples for t in s.tensors.values())
-    ):
+    devices = {t.device.type for sample in samples for t in sample.tensors.values()}
+    if emulator and emulator["csrc"] and devices == {"cpu"}:  # a factory has no tensors
         raise ValueError('no sample is on the GPU, so --csrc would not be used. Pass device="cuda"')
     emit(cases=len(sessions))
     for session in sessions[job["done"] :]:
