@@ -1,8 +1,8 @@
 """Tells that preprocessing a source again would give the same text, without running the compiler.
 
 A note holds for as long as nothing changes in the libraries' headers that were read, or anywhere in
-the folders where the user's own headers could be. In any doubt, the note is not
-written, and serves only this process.
+the folders where the user's own headers could be. If a header could also come from elsewhere, the
+note is kept in memory, and serves only this process.
 """
 
 import hashlib

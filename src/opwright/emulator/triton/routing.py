@@ -49,9 +49,9 @@ def _interpreted_attribute(kernel: Any, name: str) -> Any:
 
 
 def _is_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    tensors = tensors_in((*args, *kwargs.values()))
     if STATE.gpus:
         return True
+    tensors = tensors_in((*args, *kwargs.values()))
     if kwargs.get("warmup") and not tensors:  # it was given dtypes
         return not torch.cuda.is_available()
     return all(t.is_cpu for t in tensors)
