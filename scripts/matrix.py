@@ -153,9 +153,9 @@ def pages_row(torch: str) -> str:
 
 
 def machine_row(name: str, **variables: Any) -> str:
-    """`make test` with every replay, with this torch, on the machine that `variables` make."""
+    """`make test` with this torch, on the machine that `variables` make."""
     python, copy = like_this_one(), checkout(name)
-    output = run("make", "test", "EXHAUSTIVE=1", f"VENV={python.parents[1]}", cwd=copy, **variables)
+    output = run("make", "test", f"VENV={python.parents[1]}", cwd=copy, **variables)
     outcomes = re.findall(r"(\d+) (passed|skipped)(?=.* in [\d.]+s)", output)
     passed, skipped = (sum(int(n) for n, o in outcomes if o == w) for w in ("passed", "skipped"))
     return f"{versions(python)}: built the site; {passed} passed, {skipped} skipped"
@@ -229,7 +229,7 @@ ROWS: dict[str, Callable[[], str]] = {
     "isolated-uv": lambda: isolated_row("uv"),
     "pages-2.11": lambda: pages_row("2.11"),
     "site-2.16": lambda: site_row("2.16"),
-    "exhaustive": lambda: machine_row("exhaustive"),
+    "exhaustive": lambda: machine_row("exhaustive", EXHAUSTIVE="1"),
     "gpu-no-nvcc": lambda: machine_row(
         "gpu-no-nvcc", PYTHONPATH=STAND_IN, STAND_IN="gpu", USE_CUDA="0", TRITON_INTERPRET="1"
     ),
