@@ -24,16 +24,19 @@ FAULTS = {
         different_values neighbour_in_another_block zeroed_by_one_block read_before_all_have_added
         counter_without_fence counter_with_block_fence byte_inside_a_word device_variable
         structs_through_a_call maximum_by_exchange shuffle_as_barrier
-        atomic_of_a_block_between_blocks flag_at_another_address""",
+        atomic_of_a_block_between_blocks flag_at_another_address shuffle_before_an_overwrite
+        vote_before_an_overwrite""",
     "out_of_bounds": """one_read_too_many one_write_too_many before_the_start far_away null_pointer
         long_memcpy past_shared past_dynamic_shared atomic_past_the_end past_a_local_array
         past_a_constant_array past_an_array_through_a_call""",
     "misaligned": "misaligned_load misaligned_store",
     "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed
-        unset_sum unset_minimum unset_count unset_turns unset_index""",
+        unset_sum unset_minimum unset_count unset_turns unset_index unset_by_a_constructor
+        unset_beside_a_default unset_vector unset_union unset_after_a_label
+        unset_in_its_own_value""",
     "barrier": """barrier_in_a_branch shuffle_in_a_branch shuffle_from_a_lane_that_returned
         mask_without_own_lane maximum_with_a_lane_that_returned shuffle_of_width_12
-        two_barriers_on_one_line absent_lane_times_zero""",
+        two_barriers_on_one_line absent_lane_times_zero one_barrier_from_two_branches""",
     "undefined": "wide_cast wide_shift",
 }
 
@@ -135,6 +138,10 @@ def test_an_overrun_that_lands_in_another_tensor_is_found_and_undone(run):
     with pytest.raises(KernelFault, match="(?s)at byte 512 .* lands in another tensor"):
         run("shifted_ones", x=whole[128:], out=whole[:128])
     assert whole.eq(2).all()
+    run("ones_from_an_offset", x=whole[128:].zero_(), out=whole[:128])
+    with pytest.raises(KernelFault, match="lands in another tensor"):  # with every index
+        run("ones_from_an_offset", x=whole[128:].fill_(128), out=whole[:128])
+    assert whole[128:].eq(128).all()
 
 
 @pytest.mark.parametrize(("kernel", "words"), [("wide_cast", "saturate"), ("narrow_cast", "wrap")])

@@ -29,7 +29,13 @@ def test_each_result_is_where_its_arguments_are():
     assert gpu.grad.device == GPU
     second = gpu.to("cuda:1")
     assert (second + 1).device == torch.device("cuda:1")
-    for mixed in (lambda: gpu + host, lambda: gpu + second, lambda: host[0].add_(gpu[0])):
+    for mixed in (
+        lambda: gpu + host,
+        lambda: gpu + second,
+        lambda: host[0].add_(gpu[0]),
+        lambda: gpu.index_select(0, torch.tensor(1)),
+        lambda: torch.addmv(host[0], gpu[None], gpu),
+    ):
         with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
             mixed()
     with pytest.raises(TypeError, match="can't convert cuda:0 device type tensor to numpy"):
@@ -55,6 +61,11 @@ def test_built_ins_that_need_more_than_a_cpu_kernel():
         nn.Conv2d(2, 2, 1, groups=2)(torch.ones(1, 2, 3, 3, device="cuda"))
     with pytest.raises(NotImplementedError, match="aten::mm.dtype"):
         torch.mm(y[0].half(), y[0].T.half(), out_dtype=torch.float32)
+    with pytest.raises(NotImplementedError, match="softmax"):
+        torch.arange(3, device="cuda").softmax(0)
+    scores, lengths = torch.zeros(2, 1, 3, device="cuda"), torch.tensor([1])
+    assert nn.functional.ctc_loss(scores, lengths.cuda(), lengths + 1, lengths).is_cuda
+    assert torch.linalg.svd(torch.ones(2, 3, device="cuda")).Vh.is_contiguous()
 
 
 def test_random_numbers_come_from_the_gpus_own_generator():
@@ -287,7 +298,7 @@ library.define("fill(Tensor(a!) x, int n) -> ()")
 library.impl("fill", lambda x, n: x.__setitem__(..., -1), "CPU")
 """
 SCRIPT = """
-import atexit, pathlib, subprocess, sys, torch, filling
+import atexit, os, pathlib, subprocess, sys, torch, filling
 from torch.utils.cpp_extension import load_inline
 
 print(__name__, sys.modules["__main__"].__file__ == __file__, sys.argv[1:], sys.path[0])
@@ -298,7 +309,7 @@ print(host.tolist(), gpu.tolist())
 torch.ops.filling.fill(host, 3)
 print(host.tolist(), flush=True)
 child = "import filling, torch; torch.ops.filling.fill(x := torch.zeros(2).cuda(), 2); print(x)"
-subprocess.run([sys.executable, "-c", child], cwd=sys.path[0])
+subprocess.run([sys.executable, "-c", child], env=os.environ | {"PYTHONPATH": sys.path[0]})
 
 source = pathlib.Path("csrc/fill.cu").read_text().replace("filling", "inlined")
 source += 'STABLE_TORCH_LIBRARY(inlined, m) { m.def("fill(Tensor(a!) x, int n) -> ()"); }'

@@ -226,6 +226,34 @@ KERNEL(shuffle_as_barrier) {
   out[GID] = first + s[TID ^ 1];  // !
 }
 
+KERNEL(shuffle_before_an_overwrite) {
+  const float own = x[GID];
+  const float neighbour = x[GID ^ 1];  // !
+  const float first = __shfl_sync(~0u, own, 0);
+  x[GID] += first + neighbour;  // !
+}
+
+KERNEL(vote_before_an_overwrite) {
+  const float count = out[GID / 32];  // !
+  const unsigned votes = __ballot_sync(~0u, x[GID] > 3);
+  if (TID % 32 == 0) out[GID / 32] = count + __popc(votes);  // !
+  x[GID] = count;
+}
+
+__device__ float from_across(float* s, float value) {
+  s[TID] = value;
+  __syncthreads();
+  return s[63 - TID];
+}
+KERNEL(one_barrier_from_two_branches) {
+  __shared__ float s[64];
+  if (TID < 32) {
+    out[GID] = from_across(s, x[GID]);  // !
+  } else {
+    out[GID] = from_across(s, 0);  // !
+  }
+}
+
 KERNEL(atomic_of_a_block_between_blocks) {
   atomicAdd_block(out, x[GID]);  // !
 }
@@ -267,6 +295,55 @@ KERNEL(unset_turns) {
 
 KERNEL(unset_index) {
   for (int i; i < n; ++i) out[GID] += x[i];  // !
+}
+
+template <typename T>
+struct Mean {
+  __device__ explicit Mean(int count) : count(count) {}
+  __device__ T get() const { return sum / count; }
+  T sum;
+ private:
+  int count;
+};
+KERNEL(unset_by_a_constructor) {
+  Mean<float> mean(n);
+  mean.sum += x[GID];
+  out[GID] = mean.get();  // !
+}
+
+struct Counted { float sum; int count = 0; };
+KERNEL(unset_beside_a_default) {
+  Counted all[2];  // !
+  for (int i = 0; i < n; ++i) all[i % 2].sum += x[i], ++all[i % 2].count;
+  out[GID] = all[0].sum / all[0].count;  // !
+}
+
+KERNEL(unset_vector) {
+  float4 v;  // !
+  v.x = v.y = v.z = x[GID];
+  out[GID] = v.x + v.w;  // !
+}
+
+KERNEL(unset_union) {
+  union { float number; short halves[2]; } u;  // !
+  u.halves[0] = 0;
+  out[GID] = u.number;  // !
+}
+
+KERNEL(unset_after_a_label) {
+  switch (n) {
+    case 128: bool found;  // !
+      for (int i = 0; i < n; ++i) if (x[i] < 0) found = true;
+      out[GID] = found;  // !
+  }
+}
+
+KERNEL(unset_in_its_own_value) {
+  const float sum = x[GID];
+  if (sum > 0) {
+    const float sum = 2 * sum + 1, twice = 2 * sum;  // !
+    out[GID] = twice;  // !
+  }
 }
 
 KERNEL(absent_lane_times_zero) {
@@ -361,6 +438,10 @@ KERNEL(either_tensor) {
 
 KERNEL(shifted_ones) {
   out[GID + 1] = 1;
+}
+
+KERNEL(ones_from_an_offset) {
+  if (TID) out[GID + int(x[0])] = 1;
 }
 
 KERNEL(copy) {

@@ -181,6 +181,46 @@ KERNEL(sum_over_what_was_shuffled) {
   if (__shfl_sync(~0u, TID, 0) == TID) atomicAdd(out, x[GID]);
 }
 
+// The compiler gives each branch its own copy of the barrier.
+__device__ float exchanged(float* s, float value) {
+  s[TID] = value;
+  __syncthreads();
+  return s[63 - TID];
+}
+KERNEL(sum_with_a_barrier_between_branches) {
+  __shared__ float s[64];
+  const bool is_low = TID < 32;
+  float v = x[GID];
+  if (is_low) atomicAdd(out, v), v = 0;
+  v = exchanged(s, v);
+  if (is_low) atomicAdd(out, v);
+}
+
+struct Parts {
+  __device__ Parts(const float* x, int) : Parts(x) {}
+  __device__ Parts(const float* x) : is_set(load(x)) {}
+  __device__ Parts(float value);
+  __device__ bool load(const float* x) { return first = *x, true; }
+  float first, second = 0;
+  bool is_set;
+  friend struct Loader;
+};
+__device__ Parts::Parts(float value) { first = value; }
+struct __attribute__((packed)) Packed {
+  __device__ Packed() {}
+  char tag;
+  float first;
+};
+KERNEL(sum_of_constructed_members) {
+  const float first = Parts(x + GID, 0).first;
+  Packed packed;
+  packed.first = Parts(first).first + Parts(first).second;
+  int divisor, divisors[2];  // a GPU does not stop at a division by zero
+  if (x[GID] > 100) divisor = divisors[TID % 2] = n;
+  volatile int quotient = n / divisor * (n / divisors[TID % 2]);
+  atomicAdd(out, x[GID] > 100 ? packed.first * quotient : first);
+}
+
 KERNEL(flag_of_one_value) {
   __shared__ float any;
   any = 1;

@@ -56,7 +56,7 @@ def _varying_constants(
         (each.name, _words(device, each))
         for each in ours.values()
         if each.name
-        and not each.is_member
+        and not each.owner
         and (not each.is_function or (each.is_constant and device.reads(each.end - 2, "(", ")")))
     ]
     same = {tuple(_words(host, each)) for each in theirs.values()}

@@ -24,6 +24,7 @@ CHECKED += [f"-fno-builtin-{name}" for name in ("memcpy", "memmove", "memset")]
 CHECKED_BY_GCC = ["--param=tsan-distinguish-volatile=1", "-fno-tree-loop-im"]
 CHECKED_BY_GCC += ["--param=tsan-instrument-func-entry-exit=0"]
 CHECKED_BY_GCC += ["-fstack-reuse=none"]  # or an unset value could become a struct's padding
+CHECKED_BY_GCC += ["-fno-lifetime-dse"]  # or a constructor would discard an unset member's value
 CHECKED_BY_GCC += ["-fno-tree-sra"]  # or it splits the load of a float4, which then counts as four
 CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
 CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]

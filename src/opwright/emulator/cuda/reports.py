@@ -9,10 +9,18 @@ from pathlib import Path
 
 # For each loaded library: the folder that its files are named from, and those that are the user's.
 SOURCES: dict[str, tuple[Path, frozenset[str]]] = {}
+_PLACE = re.compile(r"<<(.*?)\|(.*?)>>")
 
 
 def with_source(detail: str) -> str:
-    return re.sub(r"<<(.*?)\|(.*?)>>", lambda match: _lines(match[1], match[2]), detail)
+    return _PLACE.sub(lambda match: _lines(match[1], match[2]), detail)
+
+
+def lines_differ(detail: str) -> bool:
+    """Whether the two places in this report are known to be reached through different lines."""
+    one, other = (_resolve(name, tuple(place.split())) for name, place in _PLACE.findall(detail))
+    are_known = all(re.search(r":[1-9]\d*$", line) for line in one + other)
+    return are_known and any(a != b for a, b in zip(one, other, strict=False))
 
 
 def _lines(library: str, place: str) -> str:

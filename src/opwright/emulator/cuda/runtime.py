@@ -84,6 +84,10 @@ def _report(*texts: bytes) -> int:
     if kind in ("reached", "cut"):
         events.send(Reached(tuple(map(int, detail.split())), kind == "cut"))
         return 0
+    if kind == "paths":
+        if not reports.lines_differ(detail):
+            return 0
+        kind = "barrier"
     detail = reports.with_source(detail)
     if kind == "differs" and not events.is_heard(Warned):
         kind, detail = "undefined", f"{detail}\n{_UNDEFINED}"

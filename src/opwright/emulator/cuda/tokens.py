@@ -1,5 +1,6 @@
 """Splits C++ into tokens, and collects edits that leave every line where it is."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -14,6 +15,10 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
+CLASSES = {"struct", "class", "union", "enum"}
+# Parentheses after one of these do not make a function.
+NO_FUNCTION = {"__attribute__", "alignas", "decltype", "__typeof__", "__launch_bounds__"}
+NO_FUNCTION |= {"requires", "explicit", "noexcept", "sizeof", "static_assert"}
 _PAIRS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -45,9 +50,7 @@ class Code:
         spans = [(0, len(text))] if spans is None else spans
         self.tokens = [token for span in spans for token in tokenize(text, *span)]
         self._edits: dict[int, str] = {}
-        self._resumes: dict[
-            int, int
-        ] = {}  # where the text goes on after an edit, if not right there
+        self._resumes: dict[int, int] = {}  # where the text goes on after an edit, if elsewhere
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -73,6 +76,17 @@ class Code:
         while self[i] and self[i] not in _PAIRS.values():
             yield i
             i = self.partner(i) + 1 if self[i] in _PAIRS else i + 1
+
+    def outside_templates(self, first: int, end: int) -> Iterator[int]:
+        """The same up to `end`, and also without the arguments of templates."""
+        depth = 0
+        for k in itertools.takewhile(lambda k: k < end, self.outermost(first)):
+            if self[k] == "<" and self[k + 1] not in ("<", "=") and self[k - 1] != "operator":
+                follows_name = is_name(self[k - 1]) or self.reads(k - 3, "operator", "(", ")")
+                depth += follows_name and any(self[later] == ">" for later in range(k, end))
+            if not depth:
+                yield k
+            depth -= depth > 0 and self[k] == ">" and self.spelled(k, k + 2) != ">="
 
     def spelled(self, first: int, stop: int) -> str:
         """These tokens, with their edits, on one line."""

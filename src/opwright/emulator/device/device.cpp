@@ -12,6 +12,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace {
 
@@ -191,6 +192,10 @@ struct Hooks final : at::CUDAHooksInterface {
 // Python makes the default generators, since it can hold only those that it has made.
 extern "C" void opwright_add_default_generator(c10::GeneratorImpl* generator) {
   default_generators.emplace_back(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+}
+
+extern "C" void opwright_add_strict_operator(const char* name) {
+  strict_operators.insert(name);
 }
 
 extern "C" void opwright_install(int gpus) {

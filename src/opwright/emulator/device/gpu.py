@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -18,12 +19,14 @@ from torch import _C, accelerator, cuda
 from torch.autograd.profiler import profile
 
 from opwright.emulator.cuda import build
+from opwright.emulator.device import operators
 from opwright.emulator.state import STATE
 
 # The limits are those of compute capability 8.0.
 PROPERTIES = SimpleNamespace(
     name="Opwright emulator on the CPU, not a GPU",
     gcnArchName="",
+    uuid=uuid.UUID(int=0),
     major=8,
     minor=0,
     total_memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
@@ -49,7 +52,7 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("cuda", index), priority=priority)  # type: ignore[call-arg]
 
     cuda_stream = property(lambda self: _raw_stream(self.device_index))
-    priority = 0
+    priority, priority_range = 0, staticmethod(lambda: (0, 0))
 
     def record_event(self, event: Any = None) -> Any:
         (event := event or Event()).record(self)
@@ -80,6 +83,8 @@ class Event(torch.Event):
 def install(count: int) -> None:
     device = ctypes.CDLL(str(build.device()))
     device.opwright_install(count)
+    for name in operators.strict_about_devices():
+        device.opwright_add_strict_operator(name.encode())
     STATE.gpus = count
     free = PROPERTIES.total_memory, PROPERTIES.total_memory
     cuda.Stream = cuda.streams.Stream = Stream  # type: ignore[misc, assignment]

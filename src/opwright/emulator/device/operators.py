@@ -1,7 +1,10 @@
 """The operators for which the emulated GPU needs more than a CPU kernel."""
 
+import functools
 import re
 import warnings
+from collections.abc import Iterator
+from importlib import resources
 from typing import Any
 
 import torch
@@ -22,7 +25,8 @@ _library = torch.library.Library("aten", "IMPL")
 def install() -> None:
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         for name in _DECOMPOSED.split():
-            _library.impl(name, decomposition_table[internals.overload(f"aten::{name}")], "CUDA")
+            _library.impl(name, functools.partial(_decomposed, name), "CUDA")
+        _library.impl("_linalg_svd", _svd, "CUDA")
         _library.impl("record_stream", lambda *args: None, "CUDA")
         for name in internals.operator_names():
             if re.match(r"aten::_use_\w+_ctc_loss", name):  # whether to use cuDNN's, or AMD's
@@ -33,6 +37,27 @@ def install() -> None:
             _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     torch.backends.mha.set_fastpath_enabled(False)  # whose kernels for nested tensors call CUDA
+
+
+def strict_about_devices() -> Iterator[str]:
+    """Those whose CUDA kernels take no CPU tensor, not even a single number."""
+    table = resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    for entry in table.read_text("utf-8").split("\n- func: ")[1:]:
+        has_kernel = re.search(r"\n +(structured_delegate:|(\w+, )*CUDA\b)", entry)
+        if has_kernel and "device_check: NoCheck" not in entry:
+            yield "aten::" + entry.partition("(")[0]
+
+
+def _decomposed(name: str, x: Tensor, *args: Any) -> Any:
+    if not x.is_floating_point():
+        raise NotImplementedError(f'"{name}" not implemented for {x.dtype}')
+    return decomposition_table[internals.overload(f"aten::{name}")](x, *args)
+
+
+def _svd(x: Tensor, *args: Any, driver: str | None = None) -> Any:
+    """CUDA lays out the last factor by rows, and compiled code relies on that."""
+    u, s, vh = torch.ops.aten._linalg_svd(x.cpu(), *args)
+    return u.to(x.device), s.to(x.device), vh.contiguous().to(x.device)
 
 
 def _depthwise(x: Tensor, weight: Tensor, size: Any, bias: Any, *steps: Any) -> Tensor:

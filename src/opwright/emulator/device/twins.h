@@ -106,13 +106,18 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+// The operators whose CUDA kernels start by checking the device of each positional argument.
+std::set<std::string> strict_operators;
+
 // A copy may join any two devices. Otherwise only these tensors may stay on the host.
 bool may_differ(const c10::FunctionSchema& schema, const c10::Argument& argument, const Tensor& t) {
   if (schema.name().starts_with("aten::copy_")) return true;
+  if (strict_operators.contains(c10::toString(schema.operator_name())) && !argument.kwarg_only()) {
+    return false;
+  }
   const bool are_indices =
       argument.name() == "indices" && schema.name().find("index") != size_t(-1);
-  return t.is_cpu() && !is_written(argument) &&
-         (t.dim() == 0 || are_indices || argument.name().ends_with("_lengths"));
+  return t.is_cpu() && !is_written(argument) && (t.dim() == 0 || are_indices);
 }
 
 Device device_of_call(c10::ArrayRef<c10::IValue> arguments) {

@@ -2,10 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import importlib.util
 import json
 import os
+import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +66,17 @@ def tally_launches(file: str) -> None:
 
 def hand_down(**settings: Any) -> None:
     """Have each Python program that this one starts emulated too. See startup/sitecustomize.py."""
-    os.environ["OPWRIGHT_EMULATE"] = json.dumps(settings)
-    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    ours, start = {"OPWRIGHT_EMULATE": json.dumps(settings)}, subprocess.Popen.__init__
+    os.environ.update(_for_a_child({**os.environ, **ours}))
+
+    @functools.wraps(start)  # for a child that is given an environment of its own
+    def start_emulated(*args: Any, env: Mapping[str, str] | None = None, **kwargs: Any) -> None:
+        start(*args, env=_for_a_child({**ours, **(os.environ if env is None else env)}), **kwargs)
+
+    subprocess.Popen.__init__ = start_emulated  # type: ignore[method-assign]
+
+
+def _for_a_child(environment: Mapping[str, str]) -> dict[str, str]:
+    startup, path = str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH", "")
+    others = [folder for folder in os.fspath(path).split(os.pathsep) if folder != startup]
+    return {**environment, "PYTHONPATH": os.pathsep.join([startup, *(others if path else [])])}

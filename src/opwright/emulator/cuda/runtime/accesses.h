@@ -25,8 +25,8 @@ Trace traces[1 << 16];  // a hash table, so that an Access can name its trace in
 std::vector<uint16_t> used_traces;
 
 // For move_tensors() in repeating.h. A tensor is known by its first address.
-uintptr_t last_tensor[1 << 16];  // that each trace has used
-std::set<uintptr_t> used_by_one_line;
+uintptr_t last_tensor[1 << 16];                                 // that each trace has used
+std::map<std::pair<uint16_t, uintptr_t>, uint64_t> first_uses;  // when a trace first used a tensor
 
 // Three findings must wait, because what comes next decides whether they are faults:
 // 1. A write beside another thread's write is sound if it turns out to store the same value.
@@ -110,6 +110,13 @@ inline void check_stored_values() {
   }
 }
 
+[[gnu::cold]] void note_doubtful_read(uintptr_t address, const Access& read, const Access& write) {
+  const Busy busy;
+  if (repetition || doubtful_reads.contains(traces[read.trace])) return;
+  doubtful_reads[traces[read.trace]] = {read, race(address, read, write), shuffled,
+                                        checked_accesses - first_access};
+}
+
 [[gnu::cold]] void note_unwritten(uintptr_t address, const Access& access) {
   const Busy busy;
   // Shared memory starts as zeros, so anything else was written by code that has no checks.
@@ -143,7 +150,9 @@ inline void check_read(Cell& cell, uintptr_t address, const Access& access, bool
   for (const Access& other : cell.readers) {
     if (other.kind != rival || access.kind == Kind::Load) continue;
     if (may_follow_peek && is_own(other, Kind::Read)) peeks[other.trace] = true;
-    if (unordered(other)) note_read_beside_atomic(address, other, access);
+    if (unordered(other) && !may_be_shuffled(other)) {
+      note_read_beside_atomic(address, other, access);
+    }
   }
   add_reader(cell, access);
 }
@@ -156,6 +165,10 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
       is_own(cell.readers[0], Kind::Atomic) || is_own(cell.readers[1], Kind::Atomic);
   for (const Access& other : cell.readers) {
     if (!unordered(other) || (resets && other.kind == Kind::Atomic)) continue;
+    if (may_be_shuffled(other)) {
+      note_doubtful_read(address, other, access);
+      continue;
+    }
     if (!beside_write && cell.write.kind != Kind::Agreed) fail_race(address, other, access);
     if (!earlier) earlier = other;
   }
@@ -264,14 +277,14 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
     if (page.region.space == Space::Unchecked) return;
     if (kind >= Kind::Atomic && page.region.has_gaps) check_gaps(at, end, access);
     if (repetition && !suspect) {  // a repetition, of which only the results matter
+      if (tried_read && kind < Kind::Atomic && at == address) cover_with_garbage(at, bytes, trace);
       at = std::min(end, (at / kPageBytes + 1) * kPageBytes);
       continue;
     }
     if (uintptr_t& last = last_tensor[access.trace]; last != page.region.begin) {
       const Busy busy;
-      if (last && page.region.space == Space::Global)
-        used_by_one_line.insert({last, page.region.begin});
       last = page.region.begin;
+      first_uses.try_emplace({access.trace, last}, checked_accesses - first_access);
     }
     const unsigned shift = std::countr_zero(address | bytes);
     if (page.block != block_number || shift < page.shift) prepare_cells(page, shift);
@@ -303,6 +316,7 @@ void forget_accesses() {
   std::ranges::fill(recent_pages, std::pair<uintptr_t, Page*>{});
   for (const uint16_t i : used_traces) traces[i] = {}, peeks[i] = false, last_tensor[i] = 0;
   used_traces.clear(), rewrites.clear(), reads_beside_atomics.clear(), unwritten_read.reset();
+  first_uses.clear();
 }
 
 }  // namespace

@@ -7,9 +7,6 @@
 namespace opwright {
 namespace {
 
-uint64_t checked_accesses;  // so far, as a measure of work that no clock affects
-uint64_t last_access;       // the count at which the running launch is cut short
-
 [[gnu::always_inline]] inline bool is_checked(const volatile void* address) {
   return in_kernel() && uintptr_t(address) - watched_stack >= kStackBytes;  // not its own variable
 }
@@ -79,7 +76,7 @@ unsigned thread_rank() {
 }
 
 Votes block_barrier(bool vote, Site site) {
-  self().value = vote, self().site = site;
+  self().value = vote, self().site = site, self().path = caller();
   wait(State::AtBarrier);
   return votes;
 }

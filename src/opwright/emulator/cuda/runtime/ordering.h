@@ -36,14 +36,22 @@ bool same_warp(unsigned a, unsigned b) {
   return a / kWarpSize == b / kWarpSize;
 }
 
+// True if that thread and this one have since been in a shuffle, a vote or __syncwarp() together.
+inline bool has_met(const Access& a) {
+  return a.block == block_number && same_warp(a.thread, current) &&
+         a.time < std::max(warp_met[current / kWarpSize], self().met[a.thread % kWarpSize]);
+}
+
 inline bool synchronised(const Access& a) {
   if (a.block != block_number) return false;
   if (a.thread == current || a.time < last_barrier) return true;
-  // Lanes also meet in a shuffle or a vote. What they read before has arrived by then, but what
-  // they wrote may not have, unless a fence or __syncwarp() has flushed it.
-  if (a.kind >= Kind::Atomic && a.time >= threads[a.thread].flushed) return false;
-  return same_warp(a.thread, current) &&
-         a.time < std::max(warp_met[current / kWarpSize], self().met[a.thread % kWarpSize]);
+  // A shuffle or a vote orders no memory, unless a fence or __syncwarp() has flushed it.
+  return a.time < threads[a.thread].flushed && has_met(a);
+}
+
+// A read is done by the time that its value is shuffled. shuffled_reads.h finds out if it is.
+inline bool may_be_shuffled(const Access& a) {
+  return a.kind < Kind::Atomic && has_met(a);
 }
 
 bool published(const Access& a) {

@@ -1,5 +1,4 @@
-// Two faults that show only when a launch is run again, from the same memory, with something
-// changed.
+// Faults that show only when a launch is run again, from the same memory, with something changed.
 #pragma once
 
 namespace opwright {
@@ -7,7 +6,7 @@ namespace {
 
 void run_blocks() {
   forget_order();
-  static_shared_bytes = 0;
+  static_shared_bytes = shuffled = 0;
   const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
   first_block = reversed || python.far_end ? blocks - 1 : 0;
   for (block_number = 1;; ++block_number) {
@@ -16,19 +15,20 @@ void run_blocks() {
   }
 }
 
-// Returns the fault of this run, if it has one. The first run made that many `accesses`.
-std::optional<Fault> run_again(uint64_t accesses) {
+// Returns the fault of this run, if it has one. It is cut short some way after that many accesses.
+std::optional<Fault> run_again(uint64_t accesses, uint64_t garbage = kFirstBits) {
   forget_accesses();
-  ++launch_number, last_access = checked_accesses + 4 * accesses + 1000;
+  repetition = garbage;
+  ++launch_number, last_access = checked_accesses + accesses + 1000;
   run_blocks();
   return std::exchange(fault, std::nullopt);
 }
 
 // Says what goes otherwise than in the first run, if anything does.
-std::string difference_with(const Garbage& garbage, uint64_t accesses) {
+std::string difference_with(uint64_t garbage, uint64_t accesses) {
   restore(&Snapshot::before);
-  repetition = &garbage;
-  if (const auto found = run_again(accesses)) {
+  if (const auto found = run_again(4 * accesses, garbage)) {
+    if (found->detail.find(kDividesByZero) != size_t(-1)) return "";  // a GPU would go on
     return found->kind == "cut" ? "a loop runs far longer" : found->detail;
   }
   const uintptr_t address = first_difference();
@@ -41,10 +41,10 @@ std::string difference_with(const Garbage& garbage, uint64_t accesses) {
 
 // Does a result depend on an undefined value? See undefined.h.
 void vary_undefined_values(uint64_t accesses) {
-  for (const Garbage& garbage : kGarbage) {
+  for (const uint64_t garbage : kGarbage) {
     std::string change = difference_with(garbage, accesses);
     if (change.empty() || interruption) continue;
-    if (!difference_with(kZeros, accesses).empty()) return;  // as when it stores the time
+    if (!difference_with(kFirstBits, accesses).empty()) return;  // as when it stores the time
     size_t culprit = 0;
     for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
       if (const std::string own = difference_with(garbage, accesses); !own.empty()) {
@@ -58,50 +58,103 @@ void vary_undefined_values(uint64_t accesses) {
   }
 }
 
+// Does each doubtful read go into a shuffle? See shuffled_reads.h.
+void vary_doubtful_reads() {
+  for (const auto& read : doubtful_reads) {
+    tried_read = &read;
+    const auto leaves_the_shuffles_alone = [&](uint64_t garbage) {
+      restore(&Snapshot::before);
+      garbage_byte = garbage;
+      const auto found = run_again(read.second.accesses);
+      return found && found->kind == "race";
+    };
+    if (std::ranges::all_of(kGarbage, leaves_the_shuffles_alone)) fault = read.second.fault;
+    if (stopped()) return;
+  }
+}
+
+// Did a line reach its tensor through that tensor's pointer, or by overrunning another? We give the
+// kernel copies of the tensors instead, and an overrun then misses them.
 constexpr size_t kMostBytesMoved = 64 << 20;
 std::vector<std::vector<char>> copies;
+std::set<std::pair<Trace, size_t>> trusted;  // lines that passed, each with its tensor's argument
 
-// One line has used several tensors. Did it choose among their pointers, or overrun one of them
-// into the next? We give the kernel copies instead, and an overrun then misses them.
+std::span<uintptr_t> argument_words() {
+  return {static_cast<uintptr_t*>(const_cast<void*>(running->arguments)),
+          running->argument_bytes / sizeof(uintptr_t)};
+}
+
+// The first word of the arguments that points into this tensor, if the tensor can be moved.
+std::optional<size_t> word_for(const Region& region) {
+  const auto words = argument_words();
+  const auto found = std::ranges::find_if(words, [&](auto word) { return region.holds(word, 1); });
+  // A kernel may be given a tensor's end too, and that can be the start of the next view.
+  const bool is_ambiguous =
+      std::ranges::count(words, region.begin) > 1 || std::ranges::any_of(words, [&](auto word) {
+        const bool is_near = word + kPageBytes > region.begin && word < region.end + kPageBytes;
+        return is_near && !find_region(word, 1);
+      });
+  const bool is_large = region.end - region.begin > kMostBytesMoved;
+  if (found == words.end() || is_ambiguous || is_large) return std::nullopt;
+  return found - words.begin();
+}
+
+// How many accesses it takes to see each line use each tensor that it is not yet trusted with.
+std::optional<uint64_t> accesses_to_check_uses(decltype(trusted)& lines) {
+  std::optional<uint64_t> accesses;
+  for (const auto& [use, when] : first_uses) {
+    const auto [trace, begin] = use;
+    const auto tensor = usable.find(begin);
+    const auto word = tensor == usable.end() ? std::nullopt : word_for(tensor->second);
+    const bool has_several = last_tensor[trace] != begin;
+    if (!word || (trusted.contains({traces[trace], *word}) && !has_several)) continue;
+    accesses = std::max(accesses.value_or(0), when);
+    lines.insert({traces[trace], *word});
+  }
+  return accesses;
+}
+
 void move_tensors(uint64_t accesses) {
-  const std::span words(static_cast<uintptr_t*>(const_cast<void*>(running->arguments)),
-                        running->argument_bytes / sizeof(uintptr_t));
+  const auto words = argument_words();
   const std::vector given(words.begin(), words.end());
   restore(&Snapshot::before);
-  for (const uintptr_t begin : used_by_one_line) {
-    const auto found = usable.find(begin);
-    if (found == usable.end() || found->second.end - begin > kMostBytesMoved) continue;
-    Region region = found->second;
-    const auto points_into = [&](uintptr_t word) { return region.holds(word, 1); };
-    // The end of one view can be the start of the next, and a kernel may be given both.
-    if (!std::ranges::any_of(given, points_into) || std::ranges::count(given, begin) > 1) continue;
-    const auto room = uintptr_t(copies.emplace_back(region.end - begin + 3 * kPageBytes).data());
+  std::vector<Region> movable;
+  for (const auto& [begin, region] : std::map(usable)) {
+    if (word_for(region)) movable.push_back(region);
+  }
+  for (Region& region : movable) {
+    const uintptr_t begin = region.begin, bytes = region.end - begin;
+    const auto room = uintptr_t(copies.emplace_back(bytes + 3 * kPageBytes).data());
     const uintptr_t shift = (room / kPageBytes + 2 - begin / kPageBytes) * kPageBytes;
-    std::memcpy(reinterpret_cast<void*>(begin + shift), reinterpret_cast<void*>(begin),
-                region.end - begin);
-    for (size_t i = 0; i < given.size(); ++i) words[i] += points_into(given[i]) ? shift : 0;
-    usable.erase(found);
+    std::memcpy(reinterpret_cast<void*>(begin + shift), reinterpret_cast<void*>(begin), bytes);
+    for (size_t i = 0; i < given.size(); ++i) words[i] += region.holds(given[i], 1) ? shift : 0;
+    usable.erase(begin);
     region.begin += shift, region.end += shift, region.has_gaps = false;
     allow(region);
   }
-  repetition = &kZeros, suspect.reset();
-  const auto found = copies.empty() ? std::nullopt : run_again(accesses);
-  if (found && found->kind == "out_of_bounds") {
+  if (const auto found = run_again(accesses); found && found->kind == "out_of_bounds") {
     fault = {found->kind, found->detail + "\nIn this call, that lands in another tensor."};
   }
 }
 
-void repeat_if_in_doubt(uint64_t accesses) {
-  if (stopped() || python.far_end || (undefined.empty() && used_by_one_line.empty())) return;
+void repeat_if_in_doubt() {
+  if (stopped() || python.far_end) return;
+  decltype(trusted) lines;
+  const auto to_check_uses = accesses_to_check_uses(lines);
+  if (undefined.empty() && doubtful_reads.empty() && !to_check_uses) return;
   const uint64_t before = checked_accesses;
   const bool was_counting = std::exchange(counting, false);
   for (auto& [begin, snapshot] : snapshots) {
     snapshot.after.assign(reinterpret_cast<char*>(begin), snapshot.before.size());
   }
-  if (!undefined.empty()) vary_undefined_values(accesses);
-  if (!used_by_one_line.empty() && !stopped()) move_tensors(accesses);
+  if (!undefined.empty()) vary_undefined_values(before - first_access);
+  suspect.reset();
+  if (!stopped()) vary_doubtful_reads();
+  tried_read = nullptr;
+  if (to_check_uses && !stopped()) move_tensors(*to_check_uses);
+  if (!stopped()) trusted.merge(lines);
   restore(fault ? &Snapshot::before : &Snapshot::after);
-  repetition = nullptr, suspect.reset(), copies.clear();
+  repetition.reset(), copies.clear();
   counting = was_counting, checked_accesses = before;
 }
 

@@ -40,6 +40,7 @@
 #include "ordering.h"
 #include "counts.h"
 #include "undefined.h"
+#include "shuffled_reads.h"
 #include "accesses.h"
 #include "scheduler.h"
 #include "signals.h"
@@ -100,7 +101,7 @@ void run_grid(const Launch& launch) {
   }
   choose_usable_memory(launch);
 
-  const uint64_t before = checked_accesses;
+  first_access = checked_accesses;
   reversed = python.reverse;
   last_access = python.most_accesses ? checked_accesses + python.most_accesses : UINT64_MAX;
   const Signals signals;
@@ -108,7 +109,7 @@ void run_grid(const Launch& launch) {
   for (const auto& [read, found] : reads_beside_atomics) {
     if (!fault && !peeks[read]) fault = found;
   }
-  repeat_if_in_doubt(checked_accesses - before);
+  repeat_if_in_doubt();
   if (interruption) {
     fault = {"trap", text("interrupted in ", who(), interrupted_at ? where(*interrupted_at) : "")};
   }
@@ -139,12 +140,13 @@ void launch(const Launch& launch) {
   const bool is_cut = fault && fault->kind == "cut";
   if (is_cut) fault.reset();
   forget_accesses();
-  undefined.clear(), snapshots.clear(), used_by_one_line.clear();
+  undefined.clear(), snapshots.clear(), doubtful_reads.clear();
   if (call) call->has_waited = false;
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
   const auto found = std::exchange(fault, std::nullopt);
   const auto warnings = std::exchange(differences, {});
+  const auto paths = std::exchange(paths_to_a_barrier, {});
   const Counts counts = take_counts();
   const bool counted = counting && !found;
   const int signal = interruption;
@@ -159,8 +161,11 @@ void launch(const Launch& launch) {
   const char* message = nullptr;  // of the last fault
   for (const auto& [code, warning] : warnings)
     message = python.report("differs", name, warning.c_str());
+  for (const auto& [both, report] : paths) {
+    if (!found && !message) message = python.report("paths", name, report.c_str());
+  }
   if (!reached.empty()) python.report(is_cut ? "cut" : "reached", name, reached.c_str());
-  if (counted) python.counted(name, &counts);
+  if (counted && !message) python.counted(name, &counts);
   if (found && !message) message = python.report(found->kind.c_str(), name, found->detail.c_str());
   const std::runtime_error error(message ? message : "");
   if (signal) raise(signal);  // now for Python's handler

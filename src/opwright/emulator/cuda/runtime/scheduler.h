@@ -46,6 +46,7 @@ void make_fiber(unsigned i) {
     if (!interruption) _longjmp(thread.watched ? thread.resume : thread.start, 1);
   }
   busy = 1, watched_stack = 0;
+  uncover();
   // After reading unwritten memory, a thread may well go astray. The others may yet show a race.
   if (fault && unwritten_read && fault->kind != "race" && !interruption) {
     fault.reset(), rewrites.clear(), self().state = State::Done;
@@ -73,10 +74,9 @@ unsigned lanes_where(unsigned first, unsigned count, Test test) {
 
 std::string waiting(unsigned i) {
   const Thread& t = threads[i];
-  const std::string call = t.state == State::AtBarrier
-                               ? "__syncthreads"
-                               : text(t.name, " with mask 0x", std::hex, t.mask);
-  return text(who(block_number, i), " waits at ", call, where(t.site));
+  const std::string start = who(block_number, i) + " waits at ";
+  if (t.state == State::AtBarrier) return start + "__syncthreads" + where(t.path);
+  return text(start, t.name, " with mask 0x", std::hex, t.mask, where(t.site));
 }
 
 void exchange(unsigned first, unsigned lanes) {
@@ -84,6 +84,7 @@ void exchange(unsigned first, unsigned lanes) {
   for (unsigned i = 0; i < kWarpSize; ++i) {
     all.values[i] = lanes >> i & 1 ? threads[first + i].value : 0;
   }
+  note_exchange(all);
   for (unsigned rest = lanes; rest; rest &= rest - 1) {
     const unsigned i = first + std::countr_zero(rest);
     Thread& thread = threads[i];
@@ -92,13 +93,11 @@ void exchange(unsigned first, unsigned lanes) {
     } else if (lanes >> thread.source & 1) {
       thread.value = all.values[thread.source];
     } else {
-      thread.value =
-          undefined_value(thread.name, thread.site, [&] {
-            return Fault{"barrier",
-                         text(waiting(i), "\nIt asks for the value of lane ", thread.source,
-                              ", which has returned, or is not in the mask or the block. ",
-                              "That value is undefined")};
-          }).bits;
+      thread.value = undefined_value(thread.name, thread.site, [&] {
+        return Fault{"barrier", text(waiting(i), "\nIt asks for the value of lane ", thread.source,
+                                     ", which has returned, or is not in the mask or the block. ",
+                                     "That value is undefined")};
+      });
     }
     thread.state = State::Ready;
   }
@@ -132,6 +131,16 @@ bool meet(unsigned first, unsigned count) {
 
 // ---- Blocks ----
 
+// Threads that have reached one barrier by two paths, with the report. The compiler may only have
+// copied the code, so runtime.py compares their source lines.
+std::map<std::pair<Trace, Trace>, std::string> paths_to_a_barrier;
+
+std::string waiting_apart(const Thread& a, const Thread& b) {
+  return text("the threads of a block wait at different barriers.\n", waiting(&a - threads), "\n",
+              waiting(&b - threads), "\nAll that have not returned must reach the same one, ",
+              "through the same calls.");
+}
+
 // No thread can run. Lets them pass their barrier, and says whether they were all at the same one.
 bool pass_barrier() {
   const std::span block(threads, thread_count);
@@ -152,10 +161,12 @@ bool pass_barrier() {
   for (Thread& thread : block) {
     if (thread.state == State::Done) continue;
     if (thread.site != leader->site) {
-      fault = {"barrier", text("the threads of a block wait at different barriers.\n",
-                               waiting(leader - block.begin()), "\n", waiting(&thread - threads),
-                               "\nAll that have not returned must reach the same one.")};
+      fault = {"barrier", waiting_apart(*leader, thread)};
       return false;
+    }
+    if (thread.path != leader->path && !repetition) {
+      std::string& report = paths_to_a_barrier[{leader->path, thread.path}];
+      if (report.empty()) report = waiting_apart(*leader, thread);
     }
     votes.threads += 1, votes.yes += thread.value;
   }

@@ -9,6 +9,7 @@ constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGINT, SI
 struct sigaction earlier_handlers[NSIG];
 pthread_t launching_thread;
 std::optional<Trace> interrupted_at;
+constexpr const char* kDividesByZero = " divides an integer by zero";
 
 bool is_interruption(int signal) {
   return signal == SIGINT || signal == SIGALRM;
@@ -39,7 +40,7 @@ void on_signal(int signal, siginfo_t*, void* context) {
   }
   busy = 1;
   const std::string place = where(trace_of(static_cast<ucontext_t*>(context)));
-  if (signal == SIGFPE) fail({"trap", text(who(), " divides an integer by zero", place)});
+  if (signal == SIGFPE) fail({"trap", text(who(), kDividesByZero, place)});
   if (signal == SIGILL || signal == SIGTRAP) {
 #ifdef __clang__  // see flags.py
     fail({"out_of_bounds", text(who(), " goes past the end of an array, or traps", place)});

@@ -30,6 +30,9 @@ struct Known {
   Received received;
 };
 
+// The addresses of an instruction and of the calls that led to it, back to the kernel.
+using Trace = std::array<uintptr_t, 4>;
+
 struct Thread {
   jmp_buf start, resume;
   uintptr_t stack, kernel_frame;
@@ -40,6 +43,7 @@ struct Thread {
 
   // What it waits at, and what it gets there.
   Site site;
+  Trace path;
   const char* name;
   unsigned mask;
   int source;
@@ -65,6 +69,9 @@ uint64_t first_block;
 bool reversed;
 uintptr_t watched_stack;  // that of the running thread while it is in the kernel, and otherwise 0
 std::optional<Fault> fault;
+uint64_t checked_accesses;  // so far, as a measure of work that no clock affects
+uint64_t first_access;      // the count at which the running launch began
+uint64_t last_access;       // and that at which it is cut short
 
 Thread& self() {
   return threads[current];
@@ -134,9 +141,6 @@ std::string where(Site site) {
   const char* library = library_of(site.file).dli_fname;
   return text("<<", library ? library : "", "|", site.file, ":", site.line, ">>");
 }
-
-// The addresses of an instruction and of the calls that led to it, back to the kernel.
-using Trace = std::array<uintptr_t, 4>;
 
 [[gnu::always_inline]] inline Trace trace_from(uintptr_t code, uintptr_t frame) {
   Trace trace{code};

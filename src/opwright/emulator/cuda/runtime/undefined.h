@@ -1,23 +1,17 @@
 // Finds out whether a result depends on an undefined value: a local variable that was never set, or
 // a shuffle's value from a lane that takes no part. Only such a use of it is a fault.
 //
-// The launch first runs with zeros for these values. If it had any, it runs again from the same
-// memory with other values, and must then store the same results.
+// The launch first runs with small numbers for these values. If it had any, it runs again from the
+// same memory with other values, and must then store the same results.
 #pragma once
 
 namespace opwright {
 namespace {
 
-// For each run, the bits of an undefined value. As floats they are 0, huge, hugely negative and
-// NaN. An integer first gets a small value, since it may be the number of turns of a loop.
-struct Garbage {
-  uint64_t bits, integer;
-};
-constexpr uint64_t kEachByte = 0x0101010101010101;
-constexpr Garbage kZeros = {0, 0};
-constexpr Garbage kGarbage[] = {{0x77 * kEachByte, 0x77},
-                                {0xf6 * kEachByte, 0xf6 * kEachByte},
-                                {0xff * kEachByte, 0x77 * kEachByte}};
+// For each run, the bits of an undefined value. The first run has no zeros, which a CPU cannot
+// divide by. As floats the others are 0, huge, hugely negative and NaN.
+constexpr uint64_t kEachByte = 0x0101010101010101, kFirstBits = 1;
+constexpr uint64_t kGarbage[] = {0, 0x77 * kEachByte, 0xf6 * kEachByte, 0xff * kEachByte};
 
 struct Undefined {
   const char* name;
@@ -25,19 +19,19 @@ struct Undefined {
   Fault fault;  // if it reaches a result
 };
 
-std::vector<Undefined> undefined;  // the places that such a value has come from in this launch
-const Garbage* repetition;         // null in the first run
-std::optional<size_t> suspect;     // if set, only this place gets the garbage
+std::vector<Undefined> undefined;    // the places that such a value has come from in this launch
+std::optional<uint64_t> repetition;  // the garbage of this run, unless it is the first
+std::optional<size_t> suspect;       // if set, only this place gets the garbage
 
 template <typename Describe>
-Garbage undefined_value(const char* name, Site site, Describe describe) {
+uint64_t undefined_value(const char* name, Site site, Describe describe) {
   const auto is_it = [&](auto& known) { return known.name == name && known.site == site; };
   const size_t i = std::ranges::find_if(undefined, is_it) - undefined.begin();
   if (i == undefined.size()) {
     const Busy busy;
     undefined.push_back({name, site, describe()});
   }
-  return repetition && suspect.value_or(i) == i ? *repetition : kZeros;
+  return repetition && suspect.value_or(i) == i ? *repetition : kFirstBits;
 }
 
 // The global memory that the launch has touched, in pieces, before it and after its first run.
@@ -76,15 +70,14 @@ uintptr_t first_difference() {
 
 }  // namespace
 
-uint64_t unset_bits(const char* name, const char* file, int line, bool is_integer) {
+uint64_t unset_bits(const char* name, const char* file, int line) {
   if (!in_kernel()) return 0;
   const Site site(file, line, 0);
-  const Garbage garbage = undefined_value(name, site, [&] {
+  return undefined_value(name, site, [&] {
     return Fault{"uninitialized",
                  text(who(), " reads the variable `", name, "` before it is set", where(site),
                       "\nOn a GPU it starts with whatever was left in its register")};
   });
-  return is_integer ? garbage.integer : garbage.bits;
 }
 
 const char* unless_repeated(const char* format) {

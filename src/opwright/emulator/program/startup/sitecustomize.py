@@ -20,6 +20,7 @@ def arrived(module: Any) -> None:
     if module.__name__ == "opwright":
         setting_up.add_gpus(settings["gpus"], settings["reverse"])
         setting_up.tally_launches(settings["tally"])
+        setting_up.hand_down(**settings)
     awaited.remove(module.__name__)
     if not awaited:  # the operators are defined
         setting_up.add_kernels(**settings["sources"])

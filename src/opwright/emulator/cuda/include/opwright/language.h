@@ -1,6 +1,7 @@
 // CUDA's keywords, and what rewrite.py puts in place of `<<<>>>` and `__shared__`.
 #pragma once
 
+#include <new>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -68,26 +69,48 @@ union Shared {
   } in;
 };
 
-// functions.py puts this after the declaration of a local variable that has no initial value.
+// A constant expression may not read padding, so this is one only for a type that has none.
+template <typename T>
+constexpr bool read_each_byte(T value) {
+  struct Bytes {
+    unsigned char of[sizeof(T)];
+  };
+  int sum = 0;
+  for (const int byte : __builtin_bit_cast(Bytes, value).of) sum += byte;
+  return sum >= 0;
+}
+
+template <typename T>
+concept Unpadded =
+    std::is_scalar_v<T> || std::is_union_v<T> || std::has_unique_object_representations_v<T> ||
+    requires { typename std::bool_constant<read_each_byte(T{})>; };
+
+// unset.py calls this for a local variable or a member that has no initial value.
 template <typename T>
 [[gnu::always_inline]] constexpr void unset(T& variable, const char* name, Site site = {}) {
-  if (std::is_constant_evaluated()) return;
-  if constexpr (std::is_integral_v<T> && !std::is_const_v<T>) {
-    variable = unset_bits(name, site.file, site.line, true);
-  } else if constexpr (std::is_trivial_v<T> && !std::is_const_v<T>) {
+  using Plain = std::remove_cv_t<T>;
+  using Element = std::remove_all_extents_t<Plain>;
+  if (std::is_constant_evaluated() || (std::is_const_v<T> && !std::is_scalar_v<T>)) return;
+  auto* const plain = const_cast<Plain*>(__builtin_addressof(variable));
+  // A struct with no constructor may give only some of its members an initial value.
+  constexpr bool is_partly_set = std::is_aggregate_v<Element> && !std::is_trivial_v<Element> &&
+                                 std::is_trivially_copyable_v<Element>;
+  if constexpr (std::is_integral_v<Plain>) {
+    *plain = unset_bits(name, site.file, site.line);
+  } else if constexpr (std::is_trivial_v<Plain> || is_partly_set) {
     // Padding must not get the bits, since it may be stored with the rest.
-    auto* const plain = const_cast<std::remove_volatile_t<T>*>(&variable);
 #if __has_builtin(__builtin_clear_padding)
-    __builtin_memset(plain, unset_bits(name, site.file, site.line, false), sizeof(T));
+    __builtin_memset(plain, unset_bits(name, site.file, site.line), sizeof(T));
     __builtin_clear_padding(plain);
 #else
-    if (std::is_scalar_v<std::remove_all_extents_t<T> > ||
-        std::has_unique_object_representations_v<T>) {
-      __builtin_memset(plain, unset_bits(name, site.file, site.line, false), sizeof(T));
-    }
+    if (Unpadded<Element>)
+      __builtin_memset(plain, unset_bits(name, site.file, site.line), sizeof(T));
 #endif
+    if constexpr (is_partly_set && std::is_default_constructible_v<Plain>) ::new (plain) Plain;
   }
 }
+
+constexpr void unset(const volatile void*, const char*) {}  // an array with no size
 
 // The same as an initial value, for the head of a `for` loop.
 template <typename T>

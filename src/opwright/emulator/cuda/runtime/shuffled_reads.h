@@ -1,0 +1,49 @@
+// One lane reads some bytes, the warp does a shuffle or a vote, and another lane writes them. That
+// is sound only if the value that was read goes into the shuffle, as in a reduction in place.
+//
+// To find out, the launch runs again with garbage for what was read. If every shuffle up to the
+// write gets the same values as before, then none had to wait for the read.
+#pragma once
+
+namespace opwright {
+namespace {
+
+uint64_t shuffled;  // a hash of all values that lanes have exchanged in this run
+
+struct DoubtfulRead {
+  Access access;
+  Fault fault;
+  uint64_t shuffled, accesses;  // as they were at the write
+};
+
+std::map<Trace, DoubtfulRead> doubtful_reads;
+const decltype(doubtful_reads)::value_type* tried_read;  // the one that gets garbage in this run
+char garbage_byte;
+std::pair<char*, std::string> covered;  // the bytes that the garbage stands in for
+
+void uncover() {
+  if (char* memory = std::exchange(covered.first, nullptr)) {
+    covered.second.copy(memory, covered.second.size());
+  }
+}
+
+// Called just before each read of a run that has a `tried_read`.
+void cover_with_garbage(uintptr_t address, size_t bytes, const Trace& trace) {
+  uncover();
+  const Access& first = tried_read->second.access;
+  if (trace != tried_read->first || block_number != first.block || now != first.time) return;
+  const Busy busy;
+  covered.first = reinterpret_cast<char*>(address);
+  covered.second.assign(covered.first, bytes);
+  std::memset(covered.first, garbage_byte, bytes);
+}
+
+void note_exchange(const Exchange& exchange) {
+  for (const uint64_t value : exchange.values) {
+    shuffled = std::rotl(shuffled, 29) * 0x9e3779b97f4a7c15 + value + 1;
+  }
+  if (tried_read && tried_read->second.shuffled == shuffled) fault = tried_read->second.fault;
+}
+
+}  // namespace
+}  // namespace opwright
