@@ -142,6 +142,7 @@ def test_an_overrun_that_lands_in_another_tensor_is_found_and_undone(run):
     with pytest.raises(KernelFault, match="lands in another tensor"):  # with every index
         run("ones_from_an_offset", x=whole[128:].fill_(128), out=whole[:128])
     assert whole[128:].eq(128).all()
+    run("ones_up_to_an_end", x=whole[:128], out=whole[128:])  # which is no overrun
 
 
 @pytest.mark.parametrize(("kernel", "words"), [("wide_cast", "saturate"), ("narrow_cast", "wrap")])

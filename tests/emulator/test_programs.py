@@ -362,6 +362,14 @@ def test_launchers_on_two_gpus():
 
 
 @pytest.mark.slow
+def test_an_audit_refuses_cuda_sources_that_no_sample_would_reach(tmp_path):
+    (tmp_path / "cases.py").write_text("import torch\nCASE = torch.sin, [(torch.ones(4),)]")
+    command = [sys.executable, "-m", "opwright", "audit", "cases:CASE", f"--csrc={CSRC}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "no sample is on the GPU" in done.stderr, done.stderr
+
+
+@pytest.mark.slow
 def test_a_script_with_cuda_sources(tmp_path):
     files = {"csrc/fill.cu": FILL, "app/filling.py": PACKAGE, "app/run.py": SCRIPT}
     for name, text in files.items():

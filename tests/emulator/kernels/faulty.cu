@@ -289,7 +289,7 @@ KERNEL(unset_turns) {
   int turns;  // !
   if (TID == 0) turns = n;
   float v = 0;
-  for (int i = 0; i < turns; ++i) v = v * 0.5f + 1;
+  for (int i = 1; i < turns; ++i) v = v * 0.5f + 1;
   out[GID] = v;
 }
 
@@ -298,7 +298,8 @@ KERNEL(unset_index) {
 }
 
 template <typename T>
-struct Mean {
+class Mean {
+ public:
   __device__ explicit Mean(int count) : count(count) {}
   __device__ T get() const { return sum / count; }
   T sum;
@@ -442,6 +443,10 @@ KERNEL(shifted_ones) {
 
 KERNEL(ones_from_an_offset) {
   if (TID) out[GID + int(x[0])] = 1;
+}
+
+KERNEL(ones_up_to_an_end) {
+  for (float* at = x + GID; at < out; at += n) *at = 1;
 }
 
 KERNEL(copy) {

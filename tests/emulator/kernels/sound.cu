@@ -206,8 +206,10 @@ struct Parts {
   friend struct Loader;
 };
 __device__ Parts::Parts(float value) { first = value; }
-struct __attribute__((packed)) Packed {
-  __device__ Packed() {}
+struct Adds {};
+struct __attribute__((packed, aligned(1))) Packed {
+  __device__ Packed() : tag(1) {}
+  [[no_unique_address]] Adds operation;
   char tag;
   float first;
 };
@@ -218,7 +220,16 @@ KERNEL(sum_of_constructed_members) {
   int divisor, divisors[2];  // a GPU does not stop at a division by zero
   if (x[GID] > 100) divisor = divisors[TID % 2] = n;
   volatile int quotient = n / divisor * (n / divisors[TID % 2]);
-  atomicAdd(out, x[GID] > 100 ? packed.first * quotient : first);
+  atomicAdd(out, x[GID] > 100 ? packed.first * packed.tag * quotient : first);
+}
+
+struct Ticket { float* at; int unused, count = 0; };
+KERNEL(sum_after_a_lookup) {
+  Ticket ticket;
+  ticket.at = x + GID / 32 * 32;
+  atomicAdd(out, x[GID] + ticket.count);
+  __syncwarp();
+  if (!__any_sync(~0u, ticket.at[31 - TID % 32] == -7) && TID % 32 == 0) *ticket.at = -7;
 }
 
 KERNEL(flag_of_one_value) {

@@ -101,8 +101,7 @@ def add_checks(code: Code) -> None:
             if function.name[0] != "~":  # we destroy a kernel's arguments in its threads
                 code.append(function.end, f' ::opwright::enter_host_function("{function.name}");')
         elif owner := _class_built_by(function, found):
-            methods = {each.name for each in found if each.owner == owner and each.is_function}
-            unset.mark_members(code, owner.body, methods, function.first, function.end)
+            _mark_members(code, function, owner, found)
         for body in bodies:
             for i in range(body, code.partner(body)):
                 _silence_repetitions(code, i)
@@ -131,3 +130,19 @@ def _class_built_by(function: Declaration, found: list[Declaration]) -> Class | 
         return function.owner if function.owner.name == function.name else None
     classes = {each.owner for each in found if each.owner and each.owner.name == function.name}
     return classes.pop() if len(classes) == 1 and "::" in function.head else None
+
+
+def _mark_members(
+    code: Code, constructor: Declaration, owner: Class, found: list[Declaration]
+) -> None:
+    members = [each for each in found if each.owner == owner]
+    # An alias counts as a method, because it may name the class and so another constructor.
+    methods = {each.name for each in members if each.is_function or "using" in each.head}
+    methods |= {code[each.end - 1] for each in members if "typedef" in each.head}
+    # `Outer()` fills a struct with zeros before it calls its members' default constructors.
+    holders = (each for each in found if not each.is_function and owner.name in each.head)
+    outers = {each.owner.name for each in holders if each.owner}
+    outers -= {each.name for each in found if each.is_function}  # unless it has its own constructor
+    is_zeroed = any(code.reads(i, outer, "(", ")") for outer in outers for i in range(len(code)))
+    if not (is_zeroed and code.reads(constructor.end - 2, "(", ")")):
+        unset.mark_members(code, owner.body, methods, constructor.first, constructor.end)

@@ -31,22 +31,24 @@ def mark_variables(code: Code, i: int) -> None:
 
 def mark_members(code: Code, members: int, methods: set[str], constructor: int, body: int) -> None:
     """Mark the members that a constructor's list leaves out. `members` is its class's `{`."""
-    colon = next((k for k in code.outside_templates(constructor, body) if code[k] == ":"), body)
+    head = itertools.dropwhile(lambda k: code[k] != "(", code.outside_templates(constructor, body))
+    colon = next((k for k in head if code[k] == ":"), body)
     named, names = {code[k] for k in range(colon, body)}, []
     for first, end in _statements(code, members):
         names += _unset_names(code, first, end)
         for _, *value in _declarators(code, first, end):
             if value and code[value[0]] != "(":  # a member's own initial value
                 named |= {code[k] for k in range(value[0], end)}
-    close = code.partner(members)
-    is_packed = "packed" in code.spelled(members - 8, members) + code.spelled(close, close + 5)
-    # A call may have set any member, and a reference to a packed one would not compile.
-    if named.isdisjoint({"this", *methods}) and not is_packed:
-        code.append(body, "".join(f" {_unset(n, 'this->')};" for n in names if n not in named))
+    if named.isdisjoint({"this", *methods}):  # a call may have set any member
+        for name in (name for name in names if name not in named):
+            member = f"this->{name}"
+            code.append(
+                body, f' ::opwright::unset_member<decltype({member})>(&{member}, "{name}");'
+            )
 
 
-def _unset(name: str, owner: str = "") -> str:
-    return f'::opwright::unset({owner}{name}, "{name}")'
+def _unset(name: str) -> str:
+    return f'::opwright::unset({name}, "{name}")'
 
 
 def _mark_own_initial_values(code: Code, first: int, end: int) -> None:

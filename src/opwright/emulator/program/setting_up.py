@@ -4,11 +4,11 @@ import atexit
 import contextlib
 import functools
 import importlib.util
+import inspect
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +70,18 @@ def hand_down(**settings: Any) -> None:
     os.environ.update(_for_a_child({**os.environ, **ours}))
 
     @functools.wraps(start)  # for a child that is given an environment of its own
-    def start_emulated(*args: Any, env: Mapping[str, str] | None = None, **kwargs: Any) -> None:
-        start(*args, env=_for_a_child({**ours, **(os.environ if env is None else env)}), **kwargs)
+    def start_emulated(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(start).bind(*args, **kwargs)
+        given = os.environ if call.arguments.get("env") is None else call.arguments["env"]
+        given = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+        if (needed := _for_a_child(ours | given)) != given:
+            call.arguments["env"] = needed
+        start(*call.args, **call.kwargs)
 
     subprocess.Popen.__init__ = start_emulated  # type: ignore[method-assign]
 
 
-def _for_a_child(environment: Mapping[str, str]) -> dict[str, str]:
-    startup, path = str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH", "")
-    others = [folder for folder in os.fspath(path).split(os.pathsep) if folder != startup]
-    return {**environment, "PYTHONPATH": os.pathsep.join([startup, *(others if path else [])])}
+def _for_a_child(environment: dict[str, str]) -> dict[str, str]:
+    startup, path = str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")
+    others = [folder for folder in path.split(os.pathsep) if folder != startup] if path else []
+    return environment | {"PYTHONPATH": os.pathsep.join([startup, *others])}

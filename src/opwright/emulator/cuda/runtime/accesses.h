@@ -150,8 +150,11 @@ inline void check_read(Cell& cell, uintptr_t address, const Access& access, bool
   for (const Access& other : cell.readers) {
     if (other.kind != rival || access.kind == Kind::Load) continue;
     if (may_follow_peek && is_own(other, Kind::Read)) peeks[other.trace] = true;
-    if (unordered(other) && !may_be_shuffled(other)) {
+    if (!unordered(other)) continue;
+    if (!may_be_shuffled(other)) {
       note_read_beside_atomic(address, other, access);
+    } else if (!may_follow_peek) {
+      note_doubtful_read(address, other, access);
     }
   }
   add_reader(cell, access);

@@ -16,16 +16,16 @@ void run_blocks() {
 }
 
 // Returns the fault of this run, if it has one. It is cut short some way after that many accesses.
-std::optional<Fault> run_again(uint64_t accesses, uint64_t garbage = kFirstBits) {
+std::optional<Fault> run_again(uint64_t accesses, const Garbage& garbage = kFirst) {
   forget_accesses();
-  repetition = garbage;
+  repetition = &garbage;
   ++launch_number, last_access = checked_accesses + accesses + 1000;
   run_blocks();
   return std::exchange(fault, std::nullopt);
 }
 
 // Says what goes otherwise than in the first run, if anything does.
-std::string difference_with(uint64_t garbage, uint64_t accesses) {
+std::string difference_with(const Garbage& garbage, uint64_t accesses) {
   restore(&Snapshot::before);
   if (const auto found = run_again(4 * accesses, garbage)) {
     if (found->detail.find(kDividesByZero) != size_t(-1)) return "";  // a GPU would go on
@@ -41,10 +41,10 @@ std::string difference_with(uint64_t garbage, uint64_t accesses) {
 
 // Does a result depend on an undefined value? See undefined.h.
 void vary_undefined_values(uint64_t accesses) {
-  for (const uint64_t garbage : kGarbage) {
+  for (const Garbage& garbage : kGarbage) {
     std::string change = difference_with(garbage, accesses);
     if (change.empty() || interruption) continue;
-    if (!difference_with(kFirstBits, accesses).empty()) return;  // as when it stores the time
+    if (!difference_with(kFirst, accesses).empty()) return;  // as when it stores the time
     size_t culprit = 0;
     for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
       if (const std::string own = difference_with(garbage, accesses); !own.empty()) {
@@ -59,16 +59,21 @@ void vary_undefined_values(uint64_t accesses) {
 }
 
 // Does each doubtful read go into a shuffle? See shuffled_reads.h.
-void vary_doubtful_reads() {
+void vary_doubtful_reads(uint64_t accesses) {
   for (const auto& read : doubtful_reads) {
     tried_read = &read;
-    const auto leaves_the_shuffles_alone = [&](uint64_t garbage) {
+    const auto changes_a_shuffle = [&](const Garbage& garbage) {
       restore(&Snapshot::before);
-      garbage_byte = garbage;
-      const auto found = run_again(read.second.accesses);
-      return found && found->kind == "race";
+      garbage_byte = garbage.bits, shuffles_are_the_same = false;
+      run_again(read.second.accesses);
+      return !shuffles_are_the_same;
     };
-    if (std::ranges::all_of(kGarbage, leaves_the_shuffles_alone)) fault = read.second.fault;
+    const auto changes_a_result = [&](const Garbage& garbage) {
+      garbage_byte = garbage.bits;
+      return !difference_with(kFirst, accesses).empty();
+    };
+    if (std::ranges::any_of(kGarbage, changes_a_shuffle)) continue;
+    if (std::ranges::any_of(kGarbage, changes_a_result)) fault = read.second.fault;
     if (stopped()) return;
   }
 }
@@ -89,11 +94,11 @@ std::optional<size_t> word_for(const Region& region) {
   const auto words = argument_words();
   const auto found = std::ranges::find_if(words, [&](auto word) { return region.holds(word, 1); });
   // A kernel may be given a tensor's end too, and that can be the start of the next view.
-  const bool is_ambiguous =
-      std::ranges::count(words, region.begin) > 1 || std::ranges::any_of(words, [&](auto word) {
-        const bool is_near = word + kPageBytes > region.begin && word < region.end + kPageBytes;
-        return is_near && !find_region(word, 1);
-      });
+  const bool is_ambiguous = std::ranges::any_of(words, [&](auto word) {
+    const bool is_edge = word == region.begin || word == region.end;
+    const bool is_near = word + kPageBytes > region.begin && word < region.end + kPageBytes;
+    return (is_edge && std::ranges::count(words, word) > 1) || (is_near && !find_region(word, 1));
+  });
   const bool is_large = region.end - region.begin > kMostBytesMoved;
   if (found == words.end() || is_ambiguous || is_large) return std::nullopt;
   return found - words.begin();
@@ -114,12 +119,14 @@ std::optional<uint64_t> accesses_to_check_uses(decltype(trusted)& lines) {
   return accesses;
 }
 
-void move_tensors(uint64_t accesses) {
+// A pointer between two views moves with the second, or with the first if `as_ends`.
+std::optional<Fault> overrun_of_copies(uint64_t accesses, bool as_ends) {
   const auto words = argument_words();
   const std::vector given(words.begin(), words.end());
+  const auto originals = usable;
   restore(&Snapshot::before);
   std::vector<Region> movable;
-  for (const auto& [begin, region] : std::map(usable)) {
+  for (const auto& [begin, region] : originals) {
     if (word_for(region)) movable.push_back(region);
   }
   for (Region& region : movable) {
@@ -127,12 +134,21 @@ void move_tensors(uint64_t accesses) {
     const auto room = uintptr_t(copies.emplace_back(bytes + 3 * kPageBytes).data());
     const uintptr_t shift = (room / kPageBytes + 2 - begin / kPageBytes) * kPageBytes;
     std::memcpy(reinterpret_cast<void*>(begin + shift), reinterpret_cast<void*>(begin), bytes);
-    for (size_t i = 0; i < given.size(); ++i) words[i] += region.holds(given[i], 1) ? shift : 0;
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (words[i] == given[i] && given[i] - begin < bytes + as_ends) words[i] += shift;
+    }
     usable.erase(begin);
     region.begin += shift, region.end += shift, region.has_gaps = false;
     allow(region);
   }
-  if (const auto found = run_again(accesses); found && found->kind == "out_of_bounds") {
+  const auto found = run_again(accesses);
+  std::ranges::copy(given, words.begin()), usable = originals;
+  return found && found->kind == "out_of_bounds" ? found : std::nullopt;
+}
+
+void move_tensors(uint64_t accesses) {
+  const auto found = overrun_of_copies(accesses, false);
+  if (found && overrun_of_copies(accesses, true)) {
     fault = {found->kind, found->detail + "\nIn this call, that lands in another tensor."};
   }
 }
@@ -149,12 +165,12 @@ void repeat_if_in_doubt() {
   }
   if (!undefined.empty()) vary_undefined_values(before - first_access);
   suspect.reset();
-  if (!stopped()) vary_doubtful_reads();
+  if (!stopped()) vary_doubtful_reads(before - first_access);
   tried_read = nullptr;
   if (to_check_uses && !stopped()) move_tensors(*to_check_uses);
   if (!stopped()) trusted.merge(lines);
   restore(fault ? &Snapshot::before : &Snapshot::after);
-  repetition.reset(), copies.clear();
+  repetition = nullptr, copies.clear();
   counting = was_counting, checked_accesses = before;
 }
 

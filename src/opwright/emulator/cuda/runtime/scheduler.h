@@ -93,11 +93,12 @@ void exchange(unsigned first, unsigned lanes) {
     } else if (lanes >> thread.source & 1) {
       thread.value = all.values[thread.source];
     } else {
-      thread.value = undefined_value(thread.name, thread.site, [&] {
+      const Garbage garbage = undefined_value(thread.name, thread.site, [&] {
         return Fault{"barrier", text(waiting(i), "\nIt asks for the value of lane ", thread.source,
                                      ", which has returned, or is not in the mask or the block. ",
                                      "That value is undefined")};
       });
+      thread.value = garbage.bits ? garbage.bits : garbage.integer;
     }
     thread.state = State::Ready;
   }

@@ -1,8 +1,8 @@
 // One lane reads some bytes, the warp does a shuffle or a vote, and another lane writes them. That
 // is sound only if the value that was read goes into the shuffle, as in a reduction in place.
 //
-// To find out, the launch runs again with garbage for what was read. If every shuffle up to the
-// write gets the same values as before, then none had to wait for the read.
+// To find out, the launch runs again with garbage for what was read. If that changes a result,
+// but no value in a shuffle before the write, then no shuffle had to wait for the read.
 #pragma once
 
 namespace opwright {
@@ -19,6 +19,7 @@ struct DoubtfulRead {
 std::map<Trace, DoubtfulRead> doubtful_reads;
 const decltype(doubtful_reads)::value_type* tried_read;  // the one that gets garbage in this run
 char garbage_byte;
+bool shuffles_are_the_same;             // up to its write
 std::pair<char*, std::string> covered;  // the bytes that the garbage stands in for
 
 void uncover() {
@@ -42,7 +43,7 @@ void note_exchange(const Exchange& exchange) {
   for (const uint64_t value : exchange.values) {
     shuffled = std::rotl(shuffled, 29) * 0x9e3779b97f4a7c15 + value + 1;
   }
-  if (tried_read && tried_read->second.shuffled == shuffled) fault = tried_read->second.fault;
+  shuffles_are_the_same |= tried_read && tried_read->second.shuffled == shuffled;
 }
 
 }  // namespace

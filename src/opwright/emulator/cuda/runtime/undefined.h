@@ -8,10 +8,18 @@
 namespace opwright {
 namespace {
 
-// For each run, the bits of an undefined value. The first run has no zeros, which a CPU cannot
-// divide by. As floats the others are 0, huge, hugely negative and NaN.
-constexpr uint64_t kEachByte = 0x0101010101010101, kFirstBits = 1;
-constexpr uint64_t kGarbage[] = {0, 0x77 * kEachByte, 0xf6 * kEachByte, 0xff * kEachByte};
+// For each run, the bits of an undefined value. As floats they are 0, huge, hugely negative and
+// NaN. An integer is 1 in the first run, since a CPU cannot divide by 0. It then gets a small value
+// before any large one, since it may be the number of turns of a loop.
+struct Garbage {
+  uint64_t bits, integer;
+};
+constexpr uint64_t kEachByte = 0x0101010101010101;
+constexpr Garbage kFirst = {0, 1};
+constexpr Garbage kGarbage[] = {{0x77 * kEachByte, 0x77},
+                                {0, 0},
+                                {0xf6 * kEachByte, 0xf6 * kEachByte},
+                                {0xff * kEachByte, 0x77 * kEachByte}};
 
 struct Undefined {
   const char* name;
@@ -19,19 +27,19 @@ struct Undefined {
   Fault fault;  // if it reaches a result
 };
 
-std::vector<Undefined> undefined;    // the places that such a value has come from in this launch
-std::optional<uint64_t> repetition;  // the garbage of this run, unless it is the first
-std::optional<size_t> suspect;       // if set, only this place gets the garbage
+std::vector<Undefined> undefined;  // the places that such a value has come from in this launch
+const Garbage* repetition;         // null in the first run
+std::optional<size_t> suspect;     // if set, only this place gets the garbage
 
 template <typename Describe>
-uint64_t undefined_value(const char* name, Site site, Describe describe) {
+Garbage undefined_value(const char* name, Site site, Describe describe) {
   const auto is_it = [&](auto& known) { return known.name == name && known.site == site; };
   const size_t i = std::ranges::find_if(undefined, is_it) - undefined.begin();
   if (i == undefined.size()) {
     const Busy busy;
     undefined.push_back({name, site, describe()});
   }
-  return repetition && suspect.value_or(i) == i ? *repetition : kFirstBits;
+  return repetition && suspect.value_or(i) == i ? *repetition : kFirst;
 }
 
 // The global memory that the launch has touched, in pieces, before it and after its first run.
@@ -70,14 +78,15 @@ uintptr_t first_difference() {
 
 }  // namespace
 
-uint64_t unset_bits(const char* name, const char* file, int line) {
+uint64_t unset_bits(const char* name, const char* file, int line, bool is_integer) {
   if (!in_kernel()) return 0;
   const Site site(file, line, 0);
-  return undefined_value(name, site, [&] {
+  const Garbage garbage = undefined_value(name, site, [&] {
     return Fault{"uninitialized",
                  text(who(), " reads the variable `", name, "` before it is set", where(site),
                       "\nOn a GPU it starts with whatever was left in its register")};
   });
+  return is_integer ? garbage.integer : garbage.bits;
 }
 
 const char* unless_repeated(const char* format) {

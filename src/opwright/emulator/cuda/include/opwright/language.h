@@ -85,32 +85,51 @@ concept Unpadded =
     std::is_scalar_v<T> || std::is_union_v<T> || std::has_unique_object_representations_v<T> ||
     requires { typename std::bool_constant<read_each_byte(T{})>; };
 
-// unset.py calls this for a local variable or a member that has no initial value.
+// A struct that gives some of its members an initial value, and may be constructed twice.
+template <typename T>
+concept PartlySet = std::is_trivially_copyable_v<T> && !std::is_trivial_v<T> && requires {
+  new T;
+  typename std::bool_constant<(T{}, true)>;
+};
+
+// unset.py calls this for a local variable that has no initial value.
 template <typename T>
 [[gnu::always_inline]] constexpr void unset(T& variable, const char* name, Site site = {}) {
   using Plain = std::remove_cv_t<T>;
   using Element = std::remove_all_extents_t<Plain>;
   if (std::is_constant_evaluated() || (std::is_const_v<T> && !std::is_scalar_v<T>)) return;
   auto* const plain = const_cast<Plain*>(__builtin_addressof(variable));
-  // A struct with no constructor may give only some of its members an initial value.
-  constexpr bool is_partly_set = std::is_aggregate_v<Element> && !std::is_trivial_v<Element> &&
-                                 std::is_trivially_copyable_v<Element>;
-  if constexpr (std::is_integral_v<Plain>) {
-    *plain = unset_bits(name, site.file, site.line);
-  } else if constexpr (std::is_trivial_v<Plain> || is_partly_set) {
+  if constexpr (std::is_integral_v<Element>) {
+    const Element value = unset_bits(name, site.file, site.line, true);
+    for (size_t i = 0; i < sizeof(T) / sizeof value; ++i)
+      static_cast<Element*>(static_cast<void*>(plain))[i] = value;
+  } else if constexpr (std::is_trivial_v<Plain> || PartlySet<Element>) {
+    const int byte = unset_bits(name, site.file, site.line, false);
     // Padding must not get the bits, since it may be stored with the rest.
 #if __has_builtin(__builtin_clear_padding)
-    __builtin_memset(plain, unset_bits(name, site.file, site.line), sizeof(T));
+    __builtin_memset(plain, byte, sizeof(T));
     __builtin_clear_padding(plain);
 #else
-    if (Unpadded<Element>)
-      __builtin_memset(plain, unset_bits(name, site.file, site.line), sizeof(T));
+    if (Unpadded<Element>) __builtin_memset(plain, byte, sizeof(T));
 #endif
-    if constexpr (is_partly_set && std::is_default_constructible_v<Plain>) ::new (plain) Plain;
+    if constexpr (PartlySet<Element>) ::new (plain) Plain;
   }
 }
 
-constexpr void unset(const volatile void*, const char*) {}  // an array with no size
+// The same for a member, in a constructor. It takes an address, because a member may be packed.
+template <typename T>
+[[gnu::always_inline]] constexpr void unset_member(const volatile void* member, const char* name,
+                                                   Site site = {}) {
+  if constexpr (std::is_trivial_v<T> && !std::is_empty_v<T> && requires {
+                  T{};
+                  requires sizeof(T) > 0;
+                }) {
+    if (std::is_constant_evaluated()) return;
+    std::remove_cv_t<T> value{};
+    unset(value, name, site);
+    __builtin_memcpy(const_cast<void*>(member), &value, sizeof(T));
+  }
+}
 
 // The same as an initial value, for the head of a `for` loop.
 template <typename T>

@@ -91,7 +91,7 @@ void enter_host_function(const char* name, Site site = {});
 void host_code_tests_architecture(Site site);
 bool runs_on_device();
 // The bits of a variable that is not set. The compiler drops the call if nothing can read them.
-[[gnu::const]] uint64_t unset_bits(const char* name, const char* file, int line);
+[[gnu::const]] uint64_t unset_bits(const char* name, const char* file, int line, bool is_integer);
 const char* unless_repeated(const char* format);  // for printf. See runtime/undefined.h
 const char* private_namespace(const char* name);
 bool defer_registration(void (*run)());
