@@ -21,7 +21,7 @@ ORDER = [
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
 # Private names that are not torch's: those of namedtuple, and of Triton.
-NOT_TORCHS = {"_replace", "_get_np_dtype", "_implicit_cvt", "_as_jit"}
+NOT_TORCHS = {"_replace", "_emulated", "_pack_args"}
 
 
 def imported(tree):
@@ -72,7 +72,7 @@ def test_imports_run_one_way(modules):
 
 def test_torchs_private_names_are_in_the_leaf(modules):
     users = {str(path) for path, tree in modules.items() if any(private_names(tree))}
-    replacers = ("emulator/device/", "emulator/program/")
+    replacers = ("emulator/device/", "emulator/program/", "emulator/triton/adapter.py")
     assert {path for path in users if not path.startswith(replacers)} == {"internals.py"}
 
 

@@ -81,6 +81,11 @@ def test_shared_files_are_identical(path):
     assert not aten.exists() or aten.read_text() == cpp
 
 
+def test_the_triton_template_has_the_emulators_adapter():
+    copy = ROOT / "extension_triton/src/extension_triton/_interpreter.py"
+    assert copy.read_text() == (ROOT / "src/opwright/emulator/triton/adapter.py").read_text()
+
+
 @pytest.mark.parametrize("name", ["LICENSE", ".clang-format"])
 def test_copies_of_root_files_are_identical(name):
     copies = list(ROOT.glob(f"extension_*/{name}"))

@@ -89,11 +89,9 @@ def _main(package: str, example: str, language: str) -> None:
         emulate = {"csrc": "csrc", "namespaces": [package]}
 
     def audit() -> str:
-        # Long sequences take too long in Triton's interpreter, so attention's function limits them.
-        given = tests.sample if example == "attention" else sample
         events.listen(Stepping, _start_the_clock)
         try:
-            return audit_objects(tests.op, given, tests.reference, emulate)
+            return audit_objects(tests.op, sample, tests.reference, emulate)
         except ValueError as error:
             return DOES_NOT_BUILD if isinstance(error.__cause__, BuildError) else "the sample"
 

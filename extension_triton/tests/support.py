@@ -24,7 +24,7 @@ def each_device(op):
     """Return a fixture whose value is the device to put the tensors of `op` on.
 
     That is "cuda", or "cpu" if the kernels are interpreted. If Opwright is installed, its emulator
-    then checks that every load and store stays inside its tensor.
+    then checks every load and store, for overruns and for races.
     """
 
     @pytest.fixture(params=[DEVICE])
@@ -41,8 +41,8 @@ def each_device(op):
 def audit(op, samples, reference=None, **options):
     """Return a test that runs `opwright.audit` on `op`, and one for each of the TARGETS.
 
-    The TARGETS tests compile the forward and backward kernels, which needs no GPU. The interpreter
-    accepts code that the compiler rejects, so a kernel that was only interpreted may fail on a GPU.
+    The TARGETS tests compile the forward and backward kernels, which needs no GPU. A kernel that
+    compiles for one GPU may fail for another, or need more shared memory than that one has.
     Each sample is a tuple of arguments on the CPU, or a function that makes one for given sizes.
     """
     samples = [samples] if callable(samples) else list(samples)

@@ -38,17 +38,12 @@ def backward_reference(grad, q, k, v, logsumexp, mean, causal):
 
 
 def sample(queries=5, keys=7, width=3, v_width=4):
-    # The audit tries no size that gets None. Longer sequences take minutes in the interpreter.
-    if max(queries, keys, width, v_width) > 128:
-        return None
     shapes = (queries, width), (keys, width), (keys, v_width)
     return *(torch.randn(1, 1, *shape) for shape in shapes), True
 
 
 def backward_sample(queries=5, keys=7, width=3, v_width=4):
-    if (arguments := sample(queries, keys, width, v_width)) is None:
-        return None
-    q, k, v, causal = arguments
+    q, k, v, causal = sample(queries, keys, width, v_width)
     out, logsumexp = reference(q, k, v, causal)
     grad = torch.randn_like(out)
     return grad, q, k, v, logsumexp, (grad * out).sum(-1), causal

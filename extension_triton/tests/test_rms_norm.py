@@ -19,15 +19,11 @@ def backward_reference(grad, x, weight, eps):
 
 
 def sample(rows=5, width=3):
-    # The audit tries no size that gets None. Larger ones take minutes in the interpreter.
-    if rows > 40 or width > 1100:
-        return None
     return torch.randn(rows, width), torch.randn(width), 1e-6
 
 
 def backward_sample(rows=5, width=3):
-    arguments = sample(rows, width)
-    return arguments and (torch.randn(rows, width), *arguments)
+    return torch.randn(rows, width), *sample(rows, width)
 
 
 @pytest.mark.kernel

@@ -320,24 +320,7 @@ def with_graphs_shown(function: Callable[..., Any], show: Callable[[Any], None])
     return aot_function(function, compiler)
 
 
-def is_inductor_tracing() -> bool:
-    from torch._inductor.virtualized import NullHandler, V
-
-    return not isinstance(V.fake_mode, NullHandler)
-
-
 # Triton kernels in a graph
-
-# Each is a module and a function in it. A release of torch may lack the last.
-TRITON_WRITES = "torch._higher_order_ops.triton_kernel_wrap", "get_mutated_tensors"
-TRITON_OP_STAYS_WHOLE = "torch.export._trace", "custom_triton_ops_decomposition_disabled"
-TRITON_TUNER_IS_INTERPRETED = "torch._library.triton", "_has_interpreted_triton_autotuner"
-
-
-def triton_kernel(index: int) -> Any:
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-
-    return kernel_side_table.get_kernel(index)
 
 
 def triton_launch(node: Any) -> tuple[Any, dict[str, Any], list[str]] | None:
@@ -348,5 +331,5 @@ def triton_launch(node: Any) -> tuple[Any, dict[str, Any], list[str]] | None:
         return None
     traced = torch.fx.node.map_arg(launch["kwargs"], lambda argument: argument.meta["val"])
     constants = kernel_side_table.get_constant_args(launch["constant_args_idx"])
-    kernel = triton_kernel(launch["kernel_idx"])
+    kernel = kernel_side_table.get_kernel(launch["kernel_idx"])
     return kernel, {**traced, **constants}, sorted(launch["tensors_to_clone"])

@@ -77,6 +77,7 @@ def test_inductor_finds_a_fake_with_wrong_strides():
 def test_every_check_has_a_broken_operator():
     # dtype_float32 shares its code with the other dtypes, and Inductor has the test above.
     elsewhere = {"dtype_float32", "inductor", "kernel_fault", "large_offsets"}  # test_emulated.py
+    elsewhere |= {"configs", "shared_memory"}  # also there
     elsewhere |= {"other_arguments", "backward_fake"}  # test_further_inputs.py
     caught = {case.check for case in BROKEN.values()} | {case.check for case in PAIRS.values()}
     assert CHECKS.keys() - caught == elsewhere

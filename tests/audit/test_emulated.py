@@ -160,6 +160,35 @@ def tuned(restore):
         tuner[lambda config: (triton.cdiv(x.numel(), config["BLOCK"]),)](x, x.numel())
     return launch
 
+def doubling(blocks, width=None):
+    tuner = triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], [])(double)
+    def launch(x):
+        out = torch.empty_like(x := x.contiguous())
+        tuner[lambda config: (triton.cdiv(x.numel(), width or config["BLOCK"]),)](x, out, x.numel())
+        return out
+    return launch
+
+@triton.jit
+def double(x, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < count) * 2, at < count)
+
+@triton.jit
+def gram(x, out, count, SIDE: tl.constexpr, PRECISION: tl.constexpr):
+    i, total = tl.arange(0, SIDE), tl.zeros((SIDE, SIDE), tl.float32)
+    for start in range(0, count, SIDE):
+        inside = (i[:, None] < 4) & (start + i < count)
+        tile = tl.load(x + i[:, None] * count + start + i, inside, 0.0)
+        total = tl.dot(tile, tile.T, total, input_precision=PRECISION)
+    tl.store(out + i[:, None] * 4 + i, total, (i[:, None] < 4) & (i < 4))
+
+def products(*sides, precision="ieee"):
+    tuner = triton.autotune([triton.Config({"SIDE": side}) for side in sides], [])(gram)
+    def launch(x):
+        tuner[(1,)](x, out := x.new_empty(4, 4), x.shape[1], PRECISION=precision)
+        return out
+    return launch
+
 def cases():
     sample = [torch.randn(9, 6, device="cuda"), torch.randn(3, 6, device="cuda")]
     sample.append(torch.tensor([8, 0, 5], device="cuda"))
@@ -203,6 +232,27 @@ def test_an_autotuner_that_repeats_an_update(launchers):
     found = failures(launchers.tuned(None), [(X,)], lambda x: x / 2, **options)
     assert "restore_value" in found["reference"].hint
     assert not failures(launchers.tuned(["x"]), [(X,)], lambda x: x / 2, **options)
+
+
+@pytest.mark.parametrize("blocks", [(2048, 4096), (4096, 8192, 2048)])
+@pytest.mark.parametrize("reference", [lambda x: 2 * x, None])
+def test_a_bad_config_is_named_wherever_it_stands(launchers, blocks, reference):
+    found = failures(launchers.doubling(blocks, 4096), [(X,)], reference, only=["sizes", "configs"])
+    assert list(found) == ["configs"] and "{'BLOCK': 2048}" in found["configs"].message
+    assert not failures(launchers.doubling(blocks), [(X,)], reference, only="configs")
+
+
+def test_a_kernel_needs_one_config_that_fits_a_common_gpu(launchers):
+    found = failures(launchers.products(128, precision="tf32"), [(X,)], only="shared_memory")
+    assert "kernel gram needs more shared memory" in found["shared_memory"].message
+    assert not failures(launchers.products(128, 16, precision="tf32"), [(X,)], only="shared_memory")
+
+
+def test_an_error_from_tf32_says_so(launchers):
+    arguments = [(X,)], lambda x: x @ x.T
+    assert not failures(launchers.products(16), *arguments, only="reference")
+    found = failures(launchers.products(16, precision=None), *arguments, only="reference")
+    assert 'input_precision="ieee"' in found["reference"].notes[0]
 
 
 def test_the_command_takes_cases_that_were_written_for_a_gpu(source):

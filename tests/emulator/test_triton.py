@@ -4,6 +4,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import forking
@@ -14,14 +15,14 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 
 import triton.language as tl  # noqa: E402
 from triton.language.extra import libdevice  # noqa: E402
-from triton.language.extra.cuda.libdevice import tanh  # noqa: E402
-from triton.runtime.interpreter import InterpretedFunction, interpreter_builder  # noqa: E402
+from triton.language.extra.cuda import libdevice as for_cuda  # noqa: E402
+from triton.runtime.interpreter import InterpretedFunction  # noqa: E402
 
-from opwright import events, internals  # noqa: E402
-from opwright.emulator import far_end  # noqa: E402
+from opwright import events  # noqa: E402
+from opwright.emulator import Traffic, count, far_end  # noqa: E402
 from opwright.emulator.news import Effort  # noqa: E402
 from opwright.emulator.state import STATE  # noqa: E402
-from opwright.emulator.triton import interpret  # noqa: E402
+from opwright.emulator.triton import adapter, interpret  # noqa: E402
 from opwright.kernels import states, watch  # noqa: E402
 
 
@@ -77,12 +78,12 @@ def test_blocks_nest_and_the_last_leaves_everything_as_it_was():
     owners += [tl, tl.core, tl.math, tl.tensor, sys.modules[__name__]]
     with interpret():
         statistics(torch.ones(1, 1))
-    before = [dict(vars(owner)) for owner in owners], type(interpreter_builder)
+    before = [dict(vars(owner)) for owner in owners]
     with interpret():
         with interpret():
             statistics(torch.ones(1, 1))
         statistics(torch.ones(1, 1))
-    assert ([dict(vars(owner)) for owner in owners], type(interpreter_builder)) == before
+    assert [dict(vars(owner)) for owner in owners] == before
     assert "__getattribute__" not in vars(triton.JITFunction) and "np" not in globals()
 
 
@@ -90,13 +91,12 @@ def test_a_patch_that_someone_adds_meanwhile_stays(monkeypatch):
     from torch.export import _trace
 
     name = "custom_triton_ops_decomposition_disabled"
-    monkeypatch.setattr(internals, "is_inductor_tracing", lambda: "ours")
-    torchs = getattr(_trace, name)()
+    monkeypatch.setattr(adapter, "V", SimpleNamespace(fake_mode="that of Inductor"))
     with interpret():
         ours = getattr(_trace, name)
         monkeypatch.setattr(_trace, name, lambda: ("theirs", ours()))
-        assert getattr(_trace, name)() == ("theirs", "ours")
-    assert getattr(_trace, name)() == ("theirs", torchs)
+        assert getattr(_trace, name)() == ("theirs", True)
+    assert getattr(_trace, name)() == ("theirs", False)
 
 
 def test_tensors_on_another_device_are_left_to_triton():
@@ -176,6 +176,7 @@ def test_a_loop_counts_in_tensors():
     assert out.tolist() == [0, 2**30, -(2**31), 0, 2**30, 2**31]
 
 
+@pytest.mark.filterwarnings("ignore:.*non-scalar tensor")
 @interpret()
 def test_python_operators_are_elementwise():
     @triton.jit
@@ -223,19 +224,19 @@ def apply(x, out, F: tl.constexpr):
 def test_libdevice(dtype):
     @triton.jit
     def mixed(x):
-        return libdevice.pow(x, 3) + libdevice.atan2(x, x * x) + tanh(x)
+        return libdevice.pow(x, 3) + libdevice.atan2(x, x * x) + for_cuda.tanh(x)
 
     x = torch.tensor([0.1, 0.5, 0.9, 1.5, 2.5, -0.5, torch.inf, torch.nan], dtype=dtype)
     names = "acos asinh erf erfc erfinv exp expm1 floor isinf isnan lgamma log1p rsqrt tanh trunc"
-    cases = {getattr(libdevice, name): getattr(x, name)() for name in names.split()}
-    cases[libdevice.rint] = x.round()
-    cases[libdevice.round] = (x + x.sign() / 2).trunc()
+    cases = {getattr(for_cuda, name): getattr(x, name)() for name in names.split()}
+    cases[for_cuda.rint] = x.round()
+    cases[for_cuda.round] = (x + x.sign() / 2).trunc()
     cases[mixed] = x**3 + x.atan2(x * x) + x.tanh()
     for function, expected in cases.items():
         apply[(1,)](x, out := torch.empty_like(x), function)
         torch.testing.assert_close(out, expected.to(dtype), equal_nan=True, msg=function.__name__)
     with pytest.raises(NotImplementedError, match="__nv_j0f? is not emulated"):
-        apply[(1,)](x, out, libdevice.j0)
+        apply[(1,)](x, out, for_cuda.j0)
 
 
 @interpret()
@@ -247,6 +248,16 @@ def test_a_device_assert_needs_debug_mode_as_on_a_gpu():
     kernel[(1,)](0)
     with pytest.raises(AssertionError, match="n must be positive"):
         kernel[(1,)](0, debug=True)
+
+
+@interpret()
+def test_a_launch_is_counted():
+    with count() as launches:
+        statistics(torch.ones(3, 16))
+    (launch,) = launches
+    assert (launch.kernel, launch.grid, launch.warps) == ("row_statistics", (3, 1, 1), 6)
+    assert launch.loads == Traffic(accesses=3 * 5, bytes=3 * (64 + 4), transactions=3 * 3)
+    assert launch.stores == Traffic(accesses=3 * 2, bytes=3 * (4 + 8), transactions=3 * 2)
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_a_load_that_lands_in_another_argument():
 
 @triton.jit
 def peek(x, offset):
-    tl.load(x + offset)
+    tl.load(x + offset, volatile=True)  # or the compiler drops it, since nothing uses it
 
 
 @pytest.mark.parametrize(
@@ -117,12 +117,15 @@ def test_a_pointer_keeps_its_tensor_through_a_cast_and_a_choice():
     @triton.jit
     def kernel(a, b, n):
         i = tl.arange(0, 8)
-        tl.load(tl.where(i < 4, a + i, b + i - 4).to(tl.pointer_type(tl.int64)), i < n)
+        pairs = tl.where(i < 4, a + 2 * i, b + 2 * i - 8).to(tl.pointer_type(tl.int64))
+        tl.load(pairs, i < n, volatile=True)
 
-    a, b = torch.ones(5), torch.ones(3)
+    a, b = torch.ones(8), torch.ones(5)
     kernel[(1,)](a, b, 6)
-    with fault("offset 2 of `b`"):  # its second half is outside
+    with fault("offset 4 of `b`"):  # its second half is outside
         kernel[(1,)](a, b, 7)
+    with fault("misaligned .* no multiple of 8"):
+        kernel[(1,)](a[1:], b, 3)
 
 
 def test_pointers_from_a_table():
@@ -201,3 +204,39 @@ def test_the_far_end_shows_a_32_bit_offset_and_touches_no_memory():
         with fault(r"\(33554432, 0, 0\), is at offset -2147483648 of `x`.*32-bit offset"):
             number_rows[(len(x),)](x, 64, tl.int32)
     assert resident_kilobytes() - before < 100_000
+
+
+@triton.jit
+def sum_kernel(x, out, n, FAULT: tl.constexpr):
+    total = 0.0 if FAULT == "loop" else tl.zeros((8,), tl.float32)
+    for start in range(0, n.to(tl.int64) if FAULT == "one" else n, 8):
+        total += tl.load(x + start + tl.arange(0, 8), start + tl.arange(0, 8) < n, 0.0)
+    tl.static_assert(FAULT != "meant", "not this one")
+    tl.store(out, tl.sum(total))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "words"),
+    [
+        ("loop", {}, "Loop-carried variable total"),
+        ("one", {}, "becomes a constant, here n"),
+        ("", {"num_warps": 3}, "num_warps must be a power of 2"),
+        ("", {"num_wraps": 4}, "num_wraps was specified but unrecognised"),
+    ],
+)
+def test_what_tritons_compiler_refuses(kind, options, words):
+    x, out = torch.ones(9), torch.zeros(1)
+    sum_kernel[(1,)](x, out, 9, "one")
+    with fault(f"(?s)compile in kernel sum_kernel.*{words}"):
+        sum_kernel[(1,)](x, out, 1, kind, **options)
+    assert out.item() == 9
+
+
+def test_a_static_assertion_is_no_fault_and_an_autotuner_passes_over_it():
+    with pytest.raises(triton.CompilationError, match="not this one"):
+        sum_kernel[(1,)](x := torch.ones(9), out := torch.zeros(1), 9, "meant")
+    configs = [triton.Config({"FAULT": kind}) for kind in ("meant", "")]
+    triton.autotune(configs, [])(sum_kernel)[(1,)](x, out, 9)
+    assert out.item() == 9
+    with fault(r"(?s)offset 9 of `x`.*config is Config\({'FAULT': ''}"):
+        triton.autotune(configs, [])(sum_kernel)[(1,)](x, out, 10)

@@ -82,7 +82,9 @@ def test_integers_and_float64():
 
 def test_another_float8_is_refused():
     x = triton.reinterpret(torch.ones(4, dtype=torch.int8), tl.float8e4b15)
-    with pytest.raises(NotImplementedError, match="fp8e4b15 .* not emulated"):
+    with pytest.raises(
+        NotImplementedError, match=r"floats.py:\d+: inline assembly is not emulated"
+    ):
         cast_kernel[(1,)](x, torch.empty(4), 4, 4, None)
 
 
@@ -136,6 +138,35 @@ def test_dot(dtype):
     a, b = torch.randint(-100, 100, (2, 32, 32)).to(dtype)
     kernel[(1,)](a, b, out := torch.empty(32, 32))
     assert_same(out, a.double() @ b.double().T)
+
+
+def test_a_float32_dot_rounds_to_tf32_unless_it_is_told_not_to():
+    @triton.jit
+    def kernel(x, out, PRECISION: tl.constexpr):
+        i = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+        tl.store(out + i, tl.dot(tl.load(x + i), tl.load(x + i), input_precision=PRECISION))
+
+    x, out = torch.eye(16) * (1 + 2**-10 + 2**-11), torch.empty(16, 16)
+    for precision, factor in [(None, 1 + 2**-10), ("ieee", x[0, 0]), ("tf32x3", x[0, 0])]:
+        kernel[(1,)](x, out, precision)
+        assert out[0, 0] == factor * factor
+
+
+def test_a_scaled_dot():
+    @triton.jit
+    def kernel(a, scales, b, out):
+        row, i = tl.arange(0, 16)[:, None], tl.arange(0, 64)
+        nibbles = tl.load(a + row * 32 + tl.arange(0, 32))
+        exponents, right = tl.load(scales + row * 2 + tl.arange(0, 2)), tl.load(b + row * 64 + i)
+        product = tl.dot_scaled(nibbles, exponents, "e2m1", right.T, None, "bf16")
+        tl.store(out + row * 16 + tl.arange(0, 16), product)
+
+    codes, exponents = torch.randint(16, (16, 64)), torch.randint(-2, 3, (16, 2))
+    b, sizes = torch.randint(9, (16, 64)).bfloat16(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    packed = codes[:, ::2] + 16 * codes[:, 1::2]
+    kernel[(1,)](packed.byte(), (127 + exponents).byte(), b, out := torch.empty(16, 16))
+    a = sizes[codes % 8] * (1 - codes // 8 * 2) * 2.0 ** exponents.repeat_interleave(32, 1)
+    assert_same(out, a @ b.float().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

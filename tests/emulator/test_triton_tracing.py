@@ -12,11 +12,12 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 
 import triton.language as tl  # noqa: E402
 from torch import Tensor  # noqa: E402
+from torch._subclasses.functional_tensor import dispatch_functionalize  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.library import triton_op, wrap_triton  # noqa: E402
 
 from opwright.emulator import KernelFault  # noqa: E402
 from opwright.emulator.triton import interpret  # noqa: E402
-from opwright.emulator.triton.writes import written  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -137,23 +138,17 @@ def test_a_launch_on_fake_tensors_asks_for_wrap_triton():
         add_rows_kernel[(1,)](*inputs(), 5, BLOCK=8)
 
 
-def test_what_a_kernel_writes():
-    @triton.jit
-    def put(value, where):
-        tl.store(pointer=where, value=value)
+def test_pytorch_finds_what_a_kernel_writes_as_it_does_with_a_gpu():
+    def launch(table, index, rows):
+        wrap_triton(add_rows_kernel)[(3,)](table, index, rows, 5, BLOCK=8)
 
-    @triton.jit
-    def kernel(read, index, helped, late, described, method, unused, F: tl.constexpr, passed):
-        source, target = read, helped
-        for _ in range(2):
-            put(tl.load(source), where=target + tl.load(index).to(unused.dtype.element_ty))
-            target = late
-        tl.make_tensor_descriptor(described, [8], [1], [8]).store([0], tl.load(read))
-        (method + 1).atomic_add(tl.load(read))
-        F(passed)
-
-    assert written(kernel) == {"helped", "late", "described", "method", "passed"}
-    assert written(add_rows_kernel) == {"table", "width"}  # the caller keeps only the tensors
+    table, index, _ = inputs()
+    graph = make_fx(dispatch_functionalize(launch), tracing_mode="fake")(
+        table, index, table[:3] + 1
+    )
+    assert [node.kwargs["tensors_to_clone"] for node in graph.graph.nodes if node.kwargs] == [
+        ["table"]
+    ]
 
 
 TEMPLATE = """

@@ -7,7 +7,7 @@ threads on one address, and an index that wraps at 32 bits.
 
 :You will build: ``histogram``, a CUDA operator that counts bytes. Its first draft passes a test and
    has all three faults.
-:You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
+:You need: torch, triton, numpy, matplotlib, opwright, extension_cpp, a C++ compiler
 :Read first: :doc:`/course/cpp/first_cuda_operator`
 
 On a GPU, each of these faults usually gives the right answer in a small test, and a wrong one in
@@ -18,13 +18,14 @@ and store, so it stops at the fault itself and names the line.
 # %% hidden
 try:
     import matplotlib.pyplot as plt
+    import triton
 
     import extension_cpp
     import opwright
 except ModuleNotFoundError as error:
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . ./extension_cpp matplotlib` in "
-        "Opwright's source folder."
+        f"This page needs {error.name}: run `pip install . ./extension_cpp triton numpy "
+        "matplotlib` in Opwright's source folder."
     ) from error
 
 # %%
@@ -236,6 +237,80 @@ with far_end():
 assert counts[9] == 5 and counts.sum() == 5
 print(f"far end: the last block counted {counts[9]} nines, expected 5")
 
+# %%
+# Races in Triton
+# ---------------
+# A :term:`Triton` kernel can have all three faults too, and the emulator finds them in the same
+# way. Two programs race as two threads do, and ``tl.atomic_add`` is the fix for a shared counter.
+#
+# Triton hides one more kind of race. A program reads like one thread, but its elements are divided
+# among several :term:`warps <warp>`, and those do not run in step. This kernel reverses each row in
+# place, and is wrong: one warp may store over elements that another has yet to load. Triton reads a
+# kernel's source code, so run these blocks from a file or in a notebook.
+
+import triton
+import triton.language as tl
+
+from opwright.emulator import emulate
+
+# %%
+
+
+@triton.jit
+def hasty_reverse(x, WIDTH: tl.constexpr):
+    row, i = x + tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, WIDTH)
+    values = tl.load(row + i)
+    tl.store(row + WIDTH - 1 - i, values)  # WRONG: other warps may still be loading
+
+
+try:
+    with emulate():
+        hasty_reverse[(2,)](torch.arange(512.0), 256)
+except KernelFault as fault:
+    assert fault.kind == "race" and "two parts of program" in str(fault)
+    print(f"KernelFault: {fault}")
+else:
+    raise AssertionError("the emulator missed the race inside a program")
+
+# %%
+# The fix is ``tl.debug_barrier()``, which makes all warps of a program wait for each other. In
+# spite of its name, it is Triton's ``__syncthreads()``, and it belongs in finished code.
+
+
+@triton.jit
+def reverse(x, WIDTH: tl.constexpr):
+    row, i = x + tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, WIDTH)
+    values = tl.load(row + i)
+    tl.debug_barrier()
+    tl.store(row + WIDTH - 1 - i, values)
+
+
+rows = torch.arange(512.0).view(2, 256)
+flipped = rows.flip(1)
+with emulate():
+    reverse[(2,)](rows, 256)
+print("equal to the reference:", torch.equal(rows, flipped))
+assert torch.equal(rows, flipped)
+
+# %%
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - One program
+#      - Needs a barrier
+#    * - Stores over elements that it loaded at other positions of a block, as when it shifts or
+#        reorders them in place
+#      - Yes, between the load and the store
+#    * - Loads what it has stored at other positions, as when it uses a tensor as scratch space
+#      - Yes, between the store and the load
+#    * - Loads elements, changes them, and stores them through the same pointers
+#      - No, because each thread keeps its own elements
+#    * - Stores a sum, or another reduction, over the elements that went into it
+#      - No, because the reduction has waited for all of those loads
+#
+# A barrier does nothing between two programs. If one program reads what another writes, write to a
+# second tensor, or make two launches.
+
 # %% finished
 # Let the audit choose the inputs
 # -------------------------------
@@ -279,9 +354,8 @@ assert report.ok and {report[check].outcome for check in checks} == {"passed"}
 #
 # Limits
 # ------
-# - The emulator finds overruns and overflows in :term:`Triton` kernels too, but no races there.
-# - It does not run inline PTX, tensor cores or CUDA's libraries. :doc:`/docs/emulator` lists what
-#   it runs, and the other faults that it finds.
+# - The emulator does not run inline PTX, tensor cores or CUDA's libraries. :doc:`/docs/emulator`
+#   lists what it runs, and the other faults that it finds.
 # - It checks addresses, and not your arithmetic. Compare the results with a reference too.
 #
 # What to read next

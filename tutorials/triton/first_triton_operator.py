@@ -543,10 +543,10 @@ def deposit_reference(cache: Tensor, slots: Tensor, values: Tensor) -> tuple[Ten
     return values.amin(1), values.amax(1)
 
 
-# The audit tries sizes up to 65,539, and the emulator needs milliseconds for each program. With a
-# program for each row, that would take many minutes. A function as the sample sets a limit.
+# A function as the sample lets the audit choose the sizes. It returns None for any that make no
+# sense.
 def deposit_sample(rows: int = 7, count: int = 5, width: int = 3) -> tuple[Tensor, ...] | None:
-    if count > 40 or rows == 0:
+    if rows == 0:
         return None
     made = torch.randn(rows, width), torch.randint(rows, (count,)), torch.randn(count, width)
     return tuple(t.to(device) for t in made)
@@ -604,9 +604,9 @@ with gpu():
 #
 # Limits
 # ------
-# * The emulator checks your arithmetic and indexing. It shows no speed and no race between Triton
-#   programs, and it accepts some code that Triton's compiler refuses. The tests of a project
-#   from the template also compile each kernel for a GPU. Run yours on one before you ship.
+# * The emulator checks your arithmetic and indexing, finds :doc:`races
+#   </course/cpp/finding_faults>`, and refuses what Triton's compiler refuses. It shows no speed,
+#   and does not run the GPU's own code. Run your kernel on a GPU before you ship.
 # * ``muladd`` refuses float64, :term:`broadcasting` and forward mode, and has no :term:`vmap` rule.
 #   The one in the :doc:`extension_triton template </docs/extension_triton>` has them all.
 #

@@ -592,10 +592,10 @@ print(f"second derivatives in float64 match finite differences: {passed}")
 assert passed
 
 # %%
-# The interpreter does not check types as the compiler does, and does not notice a store beyond the
-# end of a tensor. So the template's tests also compile every kernel for NVIDIA and AMD targets,
-# which needs no GPU, and with Opwright installed they check the address of every load and store.
-# Speed and races show only on a GPU.
+# The interpreter does not check types as the compiler does, and notices neither a race nor a store
+# beyond the end of a tensor. With Opwright installed, the template's tests run in the
+# :term:`emulator`, which finds all three. They also compile every kernel for NVIDIA and AMD
+# targets, which needs no GPU. Speed shows only on a GPU.
 #
 # What to read next
 # -----------------

@@ -23,6 +23,10 @@ if isinstance(tl.sum, triton.JITFunction) == _INTERPRETED:
         "extension_triton: TRITON_INTERPRET changed after Triton was imported, which leaves half "
         "of Triton in the other mode. Set it before Python starts, or before the first import."
     )
+if _INTERPRETED:
+    from . import _interpreter
+
+    _interpreter.install()
 add_package_to_key()
 
 
@@ -48,11 +52,9 @@ def kernel_device() -> Literal["cuda", "cpu"]:
 
 def interpretable(kernel: Any) -> Any:
     """Put this outermost on every kernel. It does nothing unless kernels are interpreted."""
-    if not _INTERPRETED:
-        return kernel
-    from ._interpreter import adapt
-
-    return adapt(kernel)
+    if _INTERPRETED and isinstance(kernel, triton.runtime.Autotuner):
+        kernel.do_bench = lambda launch, quantiles: [0.0] * 3  # no timing: the first config wins
+    return kernel
 
 
 def check_runnable(op: str, **tensors: Tensor) -> None:

@@ -32,7 +32,6 @@ GPU_LOST = re.compile(
     re.IGNORECASE,
 )
 """After one of these, every CUDA call in the process raises."""
-TRITON_NEEDS_A_GPU = re.compile(r"0 active drivers|cannot be accessed from Triton|NVIDIA driver")
 GRID_LIMIT = re.compile(r"y and z stop at|a GPU takes 0 to")
 GRID_TOO_LONG = re.compile(r"number of blocks negative")
 SATURATING_CAST = re.compile(r"casts a float .* where a GPU would saturate")

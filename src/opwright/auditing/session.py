@@ -14,11 +14,11 @@ from opwright.auditing import findings
 from opwright.auditing.calls import Call
 from opwright.auditing.checks import CHECKS, Check
 from opwright.auditing.checks.contracts import aliasing, aliasing_failure
-from opwright.auditing.checks.emulated import kernel_fault
+from opwright.auditing.checks.emulated import TF32_NOTE, kernel_fault
 from opwright.auditing.discovery import discover
 from opwright.auditing.findings import Crash, Judge, Result
 from opwright.auditing.inputs.binding import bind_all
-from opwright.auditing.messages import GPU_LOST, TRITON_NEEDS_A_GPU
+from opwright.auditing.messages import GPU_LOST
 from opwright.auditing.options import Options, check_known
 from opwright.auditing.oracles.compare import Comparer
 from opwright.auditing.report import Finding, Report
@@ -26,9 +26,9 @@ from opwright.auditing.state import isolated, quietly
 from opwright.auditing.subject import Run, Step, Subject
 from opwright.auditing.target import resolve
 from opwright.auditing.trial import Trial
-from opwright.auditing.verdicts import Crashed, Fault, Refused, Uncompared, Verdict, brief
+from opwright.auditing.verdicts import Crashed, Failed, Fault, Refused, Uncompared, Verdict, brief
 from opwright.emulator.faults import BuildError
-from opwright.emulator.news import Effort
+from opwright.emulator.news import Effort, Interpreted
 from opwright.emulator.session import emulate
 from opwright.emulator.state import tuning
 
@@ -86,6 +86,7 @@ class Session:
         self._judge = Judge(self.subject, self.options, self._result)
         self._emulator = self.options.emulator()
         self._tuned: dict[Any, Any] = {}
+        self._tf32_kernel = ""
 
     def report(self) -> Report:
         for name in self.selected:  # A later check's crash may be blamed on an earlier one.
@@ -137,15 +138,11 @@ class Session:
         """Run the samples as they were given. A refusal here is the caller's error."""
         if self.trial or self.halted_by:
             return
-        # Triton's plain interpreter checks no bounds, and gets bfloat16 wrong.
-        interpreted = "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"
-        if self._emulator is None and interpreted:
-            self._emulator = {}
+        had_triton = self._interprets()
         try:
             self._within(self._first_calls)
         except Refused as refusal:
-            if self._emulator is None and _needs_the_emulator(refusal):
-                self._emulator = {}
+            if self._interprets() and not had_triton:  # The operator imported it only just now.
                 return self.start()
             if not (failure := aliasing_failure(refusal)):
                 who = self.target.schema or self.operator
@@ -158,6 +155,13 @@ class Session:
             self._crashed(crash)
         except BuildError as error:
             raise ValueError(f"the emulator cannot build {self.operator}: {error}") from error
+
+    def _interprets(self) -> bool:
+        """Whether a Triton kernel would need the emulator. Triton cannot launch on CPU tensors, and
+        its plain interpreter checks nothing."""
+        tensors = [t for sample in self.subject.samples for t in sample.tensors.values()]
+        on_cpu = all(t.is_cpu for t in tensors) if tensors else not torch.cuda.is_available()
+        return "triton" in sys.modules and (on_cpu or os.environ.get("TRITON_INTERPRET") == "1")
 
     def _first_calls(self) -> None:
         subject, options = self.subject, self.options
@@ -190,8 +194,9 @@ class Session:
     def _within(self, work: Callable[[], Any]) -> Any:
         def emulating() -> Any:
             with contextlib.ExitStack() as stack:
-                if self._emulator is not None:
-                    stack.enter_context(emulate(**self._emulator))
+                if self._emulator is not None or self._interprets():
+                    stack.enter_context(emulate(**self._emulator or {}))
+                stack.enter_context(events.listening(Interpreted, self._note_tf32))
                 stack.enter_context(tuning(self._tuned))
                 return work()
 
@@ -200,6 +205,9 @@ class Session:
             return quietly(emulating)
         finally:
             events.send(Working(self, starts=False))
+
+    def _note_tf32(self, launch: Interpreted) -> None:
+        self._tf32_kernel = launch.function.__name__ if launch.rounds_to_tf32 else self._tf32_kernel
 
     def _result(self, name: str) -> Result:
         self.start()
@@ -236,6 +244,8 @@ class Session:
             finding = Finding(check.name, "passed", str(message), notes=notes, compared=compared)
             self._keep(Result(replace(finding, unchecked=tuple(trial.unchecked))))
         except Verdict as verdict:
+            if self._tf32_kernel and type(verdict) is Failed and check.about_values:
+                trial.note(TF32_NOTE.format(self._tf32_kernel))
             self._keep(findings.of_verdict(check, self.target, verdict, tuple(trial.notes)))
         except Crashed as crash:
             self._crashed(crash)
@@ -275,8 +285,3 @@ def _labelled(calls: list[Call], options: Options, is_operator: bool) -> list[Ca
             for call in calls
         ]
     return calls
-
-
-def _needs_the_emulator(refusal: Refused) -> bool:
-    on_cpu = refusal.call and all(t.is_cpu for t in refusal.call.tensors.values())
-    return bool(on_cpu and TRITON_NEEDS_A_GPU.search(str(refusal.error)))

@@ -109,7 +109,10 @@ class Subject:
     def _explain(self, error: Exception, what: str, call: Call, by_reference: bool) -> Exception:
         plain = _is_plain(call)
         shown, in_forward = call if plain else self.current, plain and self._calling
-        if not by_reference and (fault := _kernel_fault(error)):
+        fault = None if by_reference else _kernel_fault(error)
+        # Triton's compiler may refuse another dtype, as any operator may.
+        is_cast = any(isinstance(c, torch.dtype) or c is Change.MIXED_DTYPES for c in call.changes)
+        if fault and not (fault.kind == "compile" and is_cast):
             return Fault(fault.kind, fault.kernel, fault.detail, shown)
         trap = None if by_reference else messages.EMULATOR_TRAP.search(str(error))
         if trap and _only_its_form_differs(shown):

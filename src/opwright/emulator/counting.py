@@ -1,4 +1,4 @@
-"""`count`, which records what each emulated CUDA launch asks of a GPU."""
+"""`count`, which records what each emulated launch asks of a GPU."""
 
 import contextlib
 import math
@@ -22,11 +22,11 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Launch:
-    """One emulated CUDA launch. These are counts, and not times."""
+    """One emulated launch, of CUDA or Triton. These are counts, and not times."""
 
     #: The kernel's name, without its template arguments.
     kernel: str
-    #: The number of blocks along x, y and z.
+    #: The number of blocks, or of Triton programs, along x, y and z.
     grid: tuple[int, int, int]
     #: The number of threads in a block along x, y and z.
     block: tuple[int, int, int]
@@ -43,10 +43,11 @@ class Launch:
 
 @contextlib.contextmanager
 def count() -> Iterator[list[Launch]]:
-    """Inside the block, each emulated CUDA launch is added to the list that the block gets.
+    """Inside the block, each emulated launch is added to the list that the block gets.
 
     The emulator has no caches, and sees the loads and stores that the C++ compiler made of the
-    source, not those that nvcc would. Triton launches, and launches that fault, are left out.
+    source, not those that nvcc would. For Triton it assumes the best division of each block among
+    the threads. Launches that fault are left out.
     """
     with events.collected(Launch) as launches:
         yield launches

@@ -11,6 +11,7 @@ Kind = Literal[
     "launch",
     "wrong_device",
     "undefined",
+    "compile",
 ]
 
 

@@ -1,5 +1,6 @@
 """The events that the emulator sends, besides the `Launch` of counting.py."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,6 +32,25 @@ class Reached:
 
     addresses: tuple[int, ...]
     is_cut: bool  # short, by `stopping_after`
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A Triton autotuner is about to launch its kernel with one of its configs."""
+
+    kernel: str
+    config: str
+    constants: tuple[str, ...]  # those that each of its configs gives the kernel
+
+
+@dataclass(frozen=True)
+class Interpreted:
+    """A Triton launch has ended without a fault."""
+
+    function: Callable[..., Any]  # the one under `triton.jit`
+    rounds_to_tf32: bool  # in a `tl.dot`
+    shared_memory: Callable[[], int]
+    """Compiles the kernel for a common GPU, and returns the bytes that one program needs there."""
 
 
 @dataclass

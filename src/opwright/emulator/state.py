@@ -15,18 +15,26 @@ class State:
     far_end: bool = False  # run only the last block of each grid
     most_accesses: int = 0  # see `stopping_after`; 0 is no limit
     tuned: dict[Any, Any] | None = None  # see `tuning`
+    config: int = 0  # see `using_config`
 
 
 STATE = State()
 
 
 @contextlib.contextmanager
-def tuning(tuned: dict[Any, Any]) -> Iterator[None]:
-    """Inside the block, an autotuner tries two configs for a key that is not yet in `tuned`.
+def tuning(tuned: dict[Any, Any] | None) -> Iterator[None]:
+    """Inside the block, an autotuner launches its kernel twice for a key that is not in `tuned`.
 
-    On a GPU it tries them all, so a kernel that updates an argument does so more than once.
+    On a GPU it tries every config, so a kernel that updates an argument does so more than once.
     """
     with mock.patch.object(STATE, "tuned", tuned):
+        yield
+
+
+@contextlib.contextmanager
+def using_config(number: int) -> Iterator[None]:
+    """Inside the block, this config wins in each autotuner. A shorter list wraps round."""
+    with mock.patch.object(STATE, "config", number):
         yield
 
 

@@ -17,6 +17,7 @@ from opwright.auditing.checks import (
     results,
     sizes,
     tape,
+    tuning,
 )
 from opwright.auditing.checks.declaring import PURPOSES, Check
 
@@ -27,7 +28,7 @@ _TRANSFORMS = (backward, tape, backward_fakes, beyond_backward, forward_mode, ba
 
 CHECKS: dict[str, Check] = {
     value.name: value
-    for module in (*_RESULTS, *_TRANSFORMS, offsets, emulated)
+    for module in (*_RESULTS, *_TRANSFORMS, offsets, tuning, emulated)
     for value in vars(module).values()
-    if isinstance(value, Check)
+    if isinstance(value, Check) and value.run.__module__ == module.__name__
 }

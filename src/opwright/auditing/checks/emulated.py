@@ -16,7 +16,9 @@ from opwright.auditing.verdicts import (
 from opwright.emulator.news import Warned
 
 FAULT_HINTS: dict[str, str] = {
-    "race": "Put a barrier (__syncthreads) between the two accesses, or make the update atomic.",
+    "race": "Put a barrier (__syncthreads, or tl.debug_barrier) between two accesses of one block. "
+    "Between blocks or programs, make the update atomic, or write to a second buffer.",
+    "compile": "Change the line that Triton names, or refuse this input before the launch.",
     "out_of_bounds": "Compare the index with the size before the access, or mask it, and check on "
     "the host that the tensors have the shapes and strides that the kernel assumes.",
     "misaligned": "Use the wide type only if the pointer and the row length allow it.",
@@ -32,6 +34,10 @@ FAULT_HINTS: dict[str, str] = {
     "assertion": "On a GPU, a failed assertion in a kernel ends all use of the GPU in that "
     "process. Make the kernel handle this input, or refuse it on the host, before the launch.",
 }
+TF32_NOTE = (
+    "In kernel {}, tl.dot keeps only 10 of a float32's 23 bits, as on a GPU. If the error is "
+    'about 0.001 of the result, pass input_precision="ieee" to tl.dot, or rtol=0.01 to the audit'
+)
 
 
 def need_the_emulator(trial: Trial) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from opwright import events
 from opwright.auditing.calls import INDICES, Call, Change
 from opwright.auditing.inputs.binding import MAX_ELEMENTS, Maker
 from opwright.auditing.inputs.resizing import resized, shapes_at, sizes_of
@@ -16,9 +17,11 @@ from opwright.auditing.inputs.work import BUDGET, work_of
 from opwright.auditing.state import several_threads
 from opwright.auditing.subject import Run, Subject
 from opwright.auditing.verdicts import Avoided, Fault, Refused
+from opwright.emulator.news import Effort
 
 GRAIN = 32768
 """PyTorch gives a thread at least this many elements."""
+_FEW_PROGRAMS = 64
 
 Axis = Any
 """A size that can change: a parameter of the sample's function, or else the size itself."""
@@ -29,8 +32,13 @@ Sizes = Mapping[Axis, int]
 class Variant:
     sizes: Sizes
     first: Run
-    is_cheap: bool = True
-    """Whether it costs so little that more checks than need it may run it."""
+    cost: float = 0
+    """The emulator's share of the work of one call. See work.py."""
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it costs so little that more checks than need it may run it."""
+        return self.cost <= BUDGET // 4
 
     @property
     def call(self) -> Call:
@@ -77,7 +85,7 @@ class Survey:
         self.tiny = self._together(2, step=1)
         odd = self._together(5, step=2)
         self.medium = (
-            self._together(35 if len(self.free) < 3 else 9, step=2)
+            self._affordable(35 if len(self.free) < 3 else 9)
             or self._add({axis: self.axes[axis] + 3 | 1 for axis in self.free})
             or odd
         )
@@ -204,9 +212,19 @@ class Survey:
             self._small.append(variant)
         return variant.call if variant else None
 
-    def _together(self, first: int, step: int) -> Call | None:
+    def _affordable(self, first: int) -> Call | None:
+        """Most checks run this call many times. If it has many Triton programs, the smallest sizes,
+        which are usually those of a batch, keep their values."""
+        for kept in range(max(len(self.free) - 2, 1)):
+            with events.collected(Effort) as efforts:
+                call = self._together(first, step=2, kept=kept)
+            if sum(effort.programs for effort in efforts) <= _FEW_PROGRAMS:
+                break
+        return call
+
+    def _together(self, first: int, step: int, kept: int = 0) -> Call | None:
         """Change every free size at once, keeping them distinct and in order."""
-        sizes = {axis: first + step * rank for rank, axis in enumerate(self.free)}
+        sizes = {axis: first + step * rank for rank, axis in enumerate(self.free) if rank >= kept}
         if all(self.axes[axis] == new for axis, new in sizes.items()):
             return vary(self.sample, generator(self.subject.seed))
         return self._add(sizes)
@@ -242,7 +260,7 @@ class Survey:
             doublings -= 1
         steps = {doublings, min(doublings, (1024 // power).bit_length() - 1)}
         variants = {step: at(power << step) for step in sorted(steps)}
-        return [replace(v, is_cheap=emulated(n) <= BUDGET // 4) for n, v in variants.items() if v]
+        return [replace(v, cost=emulated(n)) for n, v in variants.items() if v]
 
 
 def _counts(run: Run) -> list[int]:

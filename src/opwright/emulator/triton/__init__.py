@@ -1,22 +1,17 @@
-"""Runs unchanged Triton kernels on CPU tensors, in Triton's interpreter, with their bounds checked.
+"""Runs unchanged Triton kernels on the CPU, with each access checked.
 
-routing.py takes a launch from Triton and launch.py runs it. language.py, builder.py, floats.py and
-libdevice.py mend where the interpreter differs from a GPU, and bounds.py checks each access.
-shortcuts.py makes it faster. tracing.py and writes.py let PyTorch compile and export an operator
-that launches such a kernel.
+routing.py takes a launch from Triton, and launch.py runs it. For that, compiler.py has Triton make
+its intermediate representation, ttir.py reads it, and translation.py turns it into Python that
+computes with arithmetic.py and blocks.py. Accesses go through run.py to bounds.py and races.py.
+adapter.py, of which the Triton template has a copy, lets PyTorch compile and export the operator.
 """
 
 import contextlib
 import functools
-import importlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from triton.runtime import Autotuner
-
-from opwright import internals
-from opwright.emulator.triton import routing, tracing
+from opwright.emulator.triton import adapter, routing
 
 __all__ = ["interpret"]
 
@@ -37,7 +32,7 @@ def interpret() -> Iterator[None]:
         with _lock:
             _open_blocks += 1
             if _open_blocks == 1:
-                routing.install(_patches)
+                routing.take_compiled_kernels(_patches)
                 _wrap_for_good()
         yield
     finally:
@@ -49,17 +44,6 @@ def interpret() -> Iterator[None]:
 
 @functools.cache
 def _wrap_for_good() -> None:
-    """A package that is imported inside a block may wrap the same functions, as the Triton template
-    does. Putting ours back would undo its change, so they stay, and do nothing outside a block."""
-    Autotuner.run = _inside_blocks(Autotuner.run, routing.run_first_config)
-    for (path, name), around in tracing.WRAPPERS.items():
-        module = importlib.import_module(path)
-        if hasattr(module, name) or (path, name) != internals.TRITON_TUNER_IS_INTERPRETED:
-            setattr(module, name, _inside_blocks(getattr(module, name), around))
-
-
-def _inside_blocks(function: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(function, *args, **kwargs) if _open_blocks else function(*args, **kwargs)
-
-    return wrapper
+    """A package that is imported inside a block may wrap the same functions, so ours must stay."""
+    adapter.install(lambda: _open_blocks)
+    routing.install(lambda: _open_blocks)

@@ -1,16 +1,16 @@
 """Turns the arguments of a launch into the values that the kernel gets on a GPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
-from triton.runtime.jit import TensorWrapper, mangle_type
+from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from opwright.emulator.triton.bounds import Pointer, Span
+from opwright.emulator.triton.bounds import Span
+from opwright.emulator.triton.floats import encode
+from opwright.emulator.triton.ttir import Value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -21,33 +21,27 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def bind(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by name, without the compiler's options, such as `num_warps`."""
-    bound = kernel.signature.bind(*args, **{k: kwargs[k] for k in kernel.arg_names if k in kwargs})
-    bound.apply_defaults()
-    return dict(bound.arguments)
+def flattened(name: str, value: Any, kind: Any) -> Iterator[tuple[str, Any]]:
+    """What the compiled kernel is passed for this argument, whose type Triton calls `kind`."""
+    if isinstance(kind, tuple):
+        for i, item in enumerate(value):
+            yield from flattened(f"{name}[{i}]", item, kind[i])
+    elif isinstance(value, TensorDescriptor):
+        layout = [*value.shape, *value.strides]
+        rounds = [value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else []
+        parts = [value.base, *layout, value.padding == "nan", *rounds, *layout]
+        yield from ((name, part) for part in parts)
+    elif kind != "constexpr":
+        yield name, value
 
 
-def convert(parameter: Any, value: Any) -> Any:
-    if parameter.is_constexpr:
-        return value
-    return _convert(parameter.name, value, parameter.annotation_type)
+@np.errstate(over="ignore")
+def converted(value: Any, parameter: Value) -> Any:
+    if parameter.is_pointer:
+        return np.int64(value.data_ptr() if hasattr(value, "data_ptr") else value)
+    exact = np.uint64(int(value) % 2**64) if parameter.element[0] == "i" else np.float64(value)
+    return encode(exact, parameter.element)
 
 
-def _convert(name: str, value: Any, annotation: str = "") -> Any:
-    if isinstance(value, tuple):
-        make: Callable[[Iterable[Any]], Any] = getattr(value, "_make", tuple)
-        return make(_convert(f"{name}[{i}]", item) for i, item in enumerate(value))
-    if isinstance(value, int | float):
-        # A float is a float32, and an int an int32 if it fits, unless the annotation says more.
-        dtype = tl.str_to_ty(annotation or mangle_type(value), None)
-        if dtype.is_floating():
-            exact = interpreter.interpreter_builder.get_fp64(value)
-            return tl.tensor(exact, tl.float64).to(dtype)
-        data = np.array([value]).astype(interpreter._get_np_dtype(dtype))
-        return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
-    converted = interpreter._implicit_cvt(value)
-    for tensor in tensors_in(value):
-        handle = getattr(converted.handle, "base", converted.handle)  # a descriptor has a base
-        handle.dtype = Pointer(handle.dtype, (Span.of(name, tensor),))
-    return converted
+def span_of(name: str, value: Any) -> Span | None:
+    return next((Span.of(name, tensor) for tensor in tensors_in(value)), None)

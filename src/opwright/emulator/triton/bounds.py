@@ -2,15 +2,15 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-import triton.language as tl
 
 from opwright.emulator.faults import KernelFault
-from opwright.emulator.state import STATE, CutShort
-from opwright.emulator.triton.language import LEAST_ACCESSES, source_lines
+from opwright.emulator.triton.sites import Lanes, Site
+from opwright.emulator.triton.ttir import place
+
+_ACCESS = {"loads": "a load", "polls": "a load", "stores": "a store"}
 
 
 class Span(NamedTuple):
@@ -28,49 +28,33 @@ class Span(NamedTuple):
         return cls(name, t.data_ptr(), t.data_ptr() + length * t.itemsize, t.itemsize)
 
 
-class Pointer(tl.pointer_type):
-    """A pointer's type, which also says where the pointer came from. The interpreter hands a type
-    on through arithmetic, broadcasts, block pointers and descriptors, and so hands this on too."""
-
-    def __init__(self, plain: Any, spans: tuple[Span, ...]) -> None:
-        super().__init__(plain.element_ty, plain.address_space, plain.const)
-        self.spans = spans  # several after a `tl.where`; none if it was made from an integer
-
-
-def spans_of(handle: Any) -> tuple[Span, ...]:
-    return getattr(handle.dtype, "spans", ())
-
-
 class Bounds:
     """The checks of one launch."""
 
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
-        self.accesses = 0
         self.reached: dict[tuple[Span, ...], int] = {}  # the highest address in each tensor
 
-    def check(self, access: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
-        addresses = pointers.data.view(np.int64)
-        self.accesses += max(addresses.size, LEAST_ACCESSES)
-        if 0 < STATE.most_accesses < self.accesses:
-            raise CutShort
-        if mask is not None:
-            addresses = addresses[np.broadcast_to(np.asarray(mask.data, bool), addresses.shape)]
-        if not addresses.size:
-            return
-        width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        low, high = int(addresses.min()), int(addresses.max()) + width
-        spans = spans_of(pointers)
-        self.reached[spans] = max(self.reached.get(spans, 0), high - width)
+    def check(self, site: Site, lanes: Lanes, spans: tuple[Span, ...], program: object) -> None:
+        """A pointer has several `spans` after a `tl.where`, and none if it was an integer."""
+        addresses, _, width, low, high = lanes
+        self.reached[spans] = max(self.reached.get(spans, 0), high)
         ranges = [(span.start, span.end) for span in spans] or self._mapped
-        if any(start <= low and high <= end for start, end in ranges):
+        if (low | high) % width == 0 and any(
+            start <= low and high + width <= end for start, end in ranges
+        ):
             return
+        where = (
+            f"{_ACCESS.get(site.kind, 'an atomic')} at {place(site.lines)}, in program {program},"
+        )
         for start, end in ranges:
             addresses = addresses[(addresses < start) | (addresses > end - width)]
         if addresses.size:
-            where = f"{access} at {source_lines()}, in program {program},"
             detail = _describe(int(addresses[0]), spans, addresses.size)
             raise KernelFault("out_of_bounds", self.kernel, f"{where} {detail}")
+        if (low | high) % width:
+            detail = f"moves {width} bytes at an address that is no multiple of {width}."
+            raise KernelFault("misaligned", self.kernel, f"{where} {detail}")
 
     @functools.cached_property
     def _mapped(self) -> list[tuple[int, int]]:

@@ -1,61 +1,65 @@
-"""bfloat16 and float8, which NumPy lacks. The interpreter holds their bits in unsigned integers."""
+"""TTIR's types in NumPy. It lacks bfloat16 and float8, so their bits are held as integers."""
 
 from typing import Any
 
 import numpy as np
-from triton.runtime.interpreter import TensorHandle
 
-from opwright.emulator.triton.shortcuts import numpy_dtype
-
-# The bits of the largest finite number. The next code is infinity, where the format has one.
-_LARGEST = {"fp8e4nv": 0x7E, "fp8e5": 0x7B, "bf16": 0x7F7F, "fp16": 0x7BFF, "fp32": 0x7F7FFFFF}
-
-
-def is_narrow(dtype: Any) -> bool:
-    return bool(dtype.scalar.is_bf16() or dtype.scalar.is_fp8())
-
-
-def _require(dtype: Any) -> None:
-    if dtype.name not in _LARGEST:
-        raise NotImplementedError(
-            f"{dtype} can be loaded and stored, but computing with it is not emulated. "
-            "Of the 8-bit floats, float8_e4m3fn and float8_e5m2 are."
-        )
+# For each format: its digits after the point, its exponent's bias, and the bits of its largest
+# finite number. The next code is infinity, where the format has one.
+_FORMATS = {
+    "f8E4M3FN": (3, 7, 0x7E),
+    "f8E5M2": (2, 15, 0x7B),
+    "bf16": (7, 127, 0x7F7F),
+    "f16": (10, 15, 0x7BFF),
+    "f32": (23, 127, 0x7F7FFFFF),
+}
 
 
-def decode(handle: Any) -> Any:
-    """The numbers of a handle, as an array that NumPy can compute with."""
-    dtype, bits = handle.dtype.scalar, handle.data
-    if not is_narrow(dtype):
+def is_narrow(element: str) -> bool:
+    return element.startswith(("bf16", "f8"))
+
+
+def storage(element: str) -> Any:
+    """TTIR's integers have no sign. They are held as signed ones."""
+    if is_narrow(element):
+        return np.dtype(np.uint16 if element == "bf16" else np.uint8)
+    return np.dtype(bool if element == "i1" else f"{element[0]}{int(element[1:]) // 8}")
+
+
+def decode(bits: Any, element: str) -> Any:
+    """The numbers of this type, as an array that NumPy can compute with."""
+    if not is_narrow(element):
         return bits
-    _require(dtype)
-    if dtype.is_bf16():
-        return (bits.astype(np.uint32) << 16).view(np.float32)
+    if element == "bf16":
+        return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
     bits = bits.astype(np.uint16)
-    if dtype.is_fp8e5():
-        return (bits << 8).view(np.float16).astype(np.float32)
+    if element == "f8E5M2":
+        return (bits << np.uint16(8)).view(np.float16).astype(np.float32)
     # Move the fields to where float16 has them. Its exponent's bias is greater by 8.
-    half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16)
+    half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).astype(np.uint16).view(np.float16)
     return np.where(bits & 0x7F == 0x7F, np.float32("nan"), half.astype(np.float32) * 2**8)
 
 
-def encode(values: Any, dtype: Any, toward_zero: bool = False) -> Any:
-    """A handle of `values`, rounded once: to the nearest, and to even on a tie."""
-    storage = numpy_dtype(dtype)
-    if not (is_narrow(dtype) or toward_zero):
-        return TensorHandle(values.astype(storage), dtype)
-    _require(dtype)
-    values = values.astype(np.float64)
-    size = np.nan_to_num(np.abs(values))
-    digits, lowest = dtype.fp_mantissa_width, 1 - dtype.exponent_bias
+def encode(values: Any, element: str, toward_zero: bool = False) -> Any:
+    """`values` in this type, rounded once: to the nearest, and to even on a tie."""
+    dtype = storage(element)
+    if not (is_narrow(element) or toward_zero):
+        return values.astype(dtype)
+    values, (digits, bias, largest) = values.astype(np.float64), _FORMATS[element]
+    size, lowest = np.nan_to_num(np.abs(values)), 1 - bias
     exponent = np.frexp(np.maximum(size, 2.0**lowest))[1].astype(np.int64) - 1
     steps = (np.trunc if toward_zero else np.rint)(np.ldexp(size, digits - exponent))
     code = ((exponent - lowest) << digits) + steps.astype(np.int64)  # a carry lands in the exponent
 
-    largest, sign = _LARGEST[dtype.name], 1 << dtype.primitive_bitwidth - 1
-    if dtype.is_fp8():  # NVIDIA's conversions saturate, where torch's give infinity or NaN
+    sign = 1 << 8 * dtype.itemsize - 1
+    if dtype.itemsize == 1:  # NVIDIA's conversions saturate, where torch's give infinity or NaN
         code = np.minimum(code, largest)
     else:
         code = np.minimum(code, largest + (np.isinf(values) | (not toward_zero)))
     code = np.where(np.isnan(values), sign - 1, code + sign * np.signbit(values))
-    return TensorHandle(code.astype(f"u{storage.itemsize}").view(storage), dtype)
+    return code.astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def to_tf32(values: Any) -> Any:
+    """A tensor core ignores the last 13 bits of a float32, and Triton does not round it first."""
+    return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)

@@ -1,79 +1,72 @@
 """Runs the programs of one launch, one after another."""
 
-import dataclasses
 import itertools
 import operator
-import threading
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import triton
-import triton.language as tl  # noqa: F401  (see `body`)
-from triton.language import core  # noqa: F401
-from triton.runtime.errors import InterpreterError
-from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+from triton.runtime.interpreter import InterpretedFunction
 
 from opwright import events
+from opwright.emulator.counting import Launch
 from opwright.emulator.faults import KernelFault
-from opwright.emulator.news import Effort, Reached
+from opwright.emulator.news import Effort, Interpreted, Reached
 from opwright.emulator.state import STATE, CutShort
-from opwright.emulator.triton import arguments, builder, language, shortcuts
-from opwright.emulator.triton.bounds import Bounds
+from opwright.emulator.triton import adapter
+from opwright.emulator.triton.arguments import converted, flattened, span_of
+from opwright.emulator.triton.compiler import Specialisation
+from opwright.emulator.triton.run import Run
+from opwright.emulator.triton.traffic import Tally
 
 GRID_LIMITS = {"x": 2**31 - 1, "y": 65_535, "z": 65_535}
-
-_lock = threading.RLock()  # the interpreter keeps the running program's state in globals
 
 
 def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
-    kernel = language.as_jit(kernel)
-    given = arguments.bind(kernel, args, kwargs)
-    sizes = _sizes(kernel.__name__, grid(given) if callable(grid) else grid)
-    # As on a GPU, `device_assert` and the checks for overflow run only in debug mode.
-    debug = bool(kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug)
-    options = dataclasses.replace(interpreter_builder.options, debug=debug, sanitize_overflow=debug)
-    bounds, programs, is_cut = Bounds(kernel.__name__), 0, False
+    kernel = adapter.as_jit(kernel)
+    name, given = kernel.__name__, Specialisation(kernel, args, kwargs)
+    code, warps = given.translation(), given.options.get("num_warps") or 4
+    sizes = _sizes(name, grid(given.arguments) if callable(grid) else grid)
+    each = map(flattened, given.arguments, given.arguments.values(), given.types)
+    passed = list(itertools.chain.from_iterable(each))
+    values = [converted(v, p) for (_, v), p in zip(passed, code.parameters, strict=True)]
+    run = Run(name, sizes, warps, [*code.sites.values()], [span_of(*pair) for pair in passed])
+    run.traffic, is_cut = Tally() if events.is_heard(Launch) else None, False
 
-    def body() -> None:
-        nonlocal programs, is_cut
-        with ExitStack() as stack:
-            language.install(stack)
-            shortcuts.install(stack)
-            builder.install(stack, bounds)
-            stack.enter_context(mock.patch.object(interpreter_builder, "options", options))
-            values = [arguments.convert(p, given[p.name]) for p in kernel.params]
-            interpreter_builder.set_grid_dim(*sizes)
-            for program in _programs(sizes):
-                programs += 1
-                interpreter_builder.set_grid_idx(*program)
-                try:
-                    kernel(*values)
-                except CutShort:
-                    is_cut = True
-                    break
-
-    # Triton takes `body` for a kernel of one program. While that runs, it makes the functions of
-    # `tl` and `core` compute, because it finds those two modules among the globals of this file.
-    carrier = InterpretedFunction(kernel.fn)
-    carrier.rewrite = lambda: body
-    with _lock, np.errstate(all="ignore"):  # a GPU does not warn about NaN either
+    def run_programs() -> None:
+        nonlocal is_cut
         try:
-            return InterpretedFunction.run(carrier, grid=(1,), warmup=False)
-        except InterpreterError as wrapped:
-            error = wrapped.__cause__ or wrapped
-        finally:
-            events.send(Effort("Triton", 1, bounds.accesses, programs))
-            if STATE.far_end:
-                events.send(Reached(tuple(bounds.reached.values()), is_cut))
-    raise error
+            for program in _programs(sizes):
+                run.start(program)
+                code.function(run, *values)
+        except CutShort:
+            is_cut = True
+
+    # The launch passes through Triton's interpreter, since that is where tests watch for launches.
+    carrier = InterpretedFunction(kernel.fn)
+    carrier.rewrite = lambda: run_programs
+    try:
+        InterpretedFunction.run(carrier, grid=(1,), warmup=False)
+    finally:
+        events.send(Effort("Triton", 1, run.accesses, run.programs))
+        if STATE.far_end:
+            events.send(Reached(tuple(run.bounds.reached.values()), is_cut))
+    events.send(Interpreted(kernel.fn, code.rounds_to_tf32, given.shared_memory))
+    if run.traffic:
+        events.send(Launch(name, sizes, (32 * warps, 1, 1), *run.traffic.totals()))
 
 
-def _sizes(kernel: str, grid: Any) -> tuple[int, ...]:
+def execute(interpret: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the interpreter's own loop over the programs."""
+    if executor.fn.__module__ != __name__:
+        return interpret(executor, *args, **kwargs)
+    with adapter.LOCK, np.errstate(all="ignore"):  # a GPU does not warn about NaN either
+        return executor.fn()
+
+
+def _sizes(kernel: str, grid: Any) -> tuple[int, int, int]:
     sizes = tuple(map(operator.index, grid))
     if not 1 <= len(sizes) <= 3:
         raise KernelFault("launch", kernel, f"a grid has 1 to 3 axes, but this one is {sizes}")
@@ -81,7 +74,8 @@ def _sizes(kernel: str, grid: Any) -> tuple[int, ...]:
         if not 0 <= size <= limit:
             detail = f"the grid is {sizes}, but a GPU takes 0 to {limit:,} programs on axis {axis}"
             raise KernelFault("launch", kernel, detail)
-    return (*sizes, 1, 1)[:3]
+    x, y, z, *_ = *sizes, 1, 1
+    return x, y, z
 
 
 def _programs(sizes: tuple[int, ...]) -> Iterable[tuple[int, ...]]:

@@ -49,7 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def compute(symbol: str, args: list[Any]) -> Any:
+def compute(symbol: str, *args: Any) -> Any:
     """`symbol` is such as __nv_tanh, __nv_tanhf, __nv_fast_expf, __nv_isnand or __nv_fdiv_rn."""
     name = symbol.removeprefix("__nv_").removeprefix("fast_").removesuffix("_rn")
     # An f or a d at either end gives the precision.

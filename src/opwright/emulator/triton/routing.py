@@ -8,44 +8,41 @@ from typing import Any
 from unittest import mock
 
 import torch
-from triton.runtime import JITFunction
-from triton.runtime.interpreter import InterpretedFunction
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime import Autotuner, JITFunction
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
+from opwright import events
 from opwright.emulator.faults import KernelFault
+from opwright.emulator.news import Tuned
 from opwright.emulator.state import STATE
+from opwright.emulator.triton import adapter
 from opwright.emulator.triton.arguments import tensors_in
-from opwright.emulator.triton.language import as_jit
-from opwright.emulator.triton.launch import launch
+from opwright.emulator.triton.launch import execute, launch
 from opwright.internals import is_fake
 
-_outside_the_graph = functools.partial(
-    torch.compiler.disable,
-    reason="an interpreted Triton kernel can be part of a graph only inside a "
-    "torch.library.triton_op. Put the launch in one, or compile without fullgraph=True.",
-)
+
+def install(is_active: Callable[[], object]) -> None:
+    adapter.wrap(InterpretedFunction, "__getattribute__", _attribute, is_active)
+    adapter.wrap(GridExecutor, "__call__", execute, is_active)
+    adapter.wrap(Autotuner, "run", _run_one_config, is_active)
 
 
-def install(stack: ExitStack) -> None:
+def take_compiled_kernels(stack: ExitStack) -> None:
+    """This is undone after the block, since it would slow down every launch on a real GPU."""
+    stack.enter_context(mock.patch.object(JITFunction, "__getattribute__", _attribute_of_compiled))
+
+
+def _attribute(get: Callable[..., Any], kernel: Any, name: str) -> Any:
     # The classes' own `run` stays. Whoever wraps it, as opwright.kernels does, can then rely on
-    # JITFunction.run to mean a GPU, and on InterpretedFunction.run to mean the interpreter.
-    for kind, get in ((JITFunction, _jit_attribute), (InterpretedFunction, _interpreted_attribute)):
-        stack.enter_context(mock.patch.object(kind, "__getattribute__", get))
-
-
-@_outside_the_graph
-def _jit_attribute(kernel: Any, name: str) -> Any:
-    value = object.__getattribute__(kernel, name)
+    # JITFunction.run to mean a GPU, and on InterpretedFunction.run to mean the CPU.
+    value = get(kernel, name)
     return functools.partial(_run, value, kernel) if name == "run" else value
 
 
-def _interpreted_attribute(kernel: Any, name: str) -> Any:
-    """PyTorch traces only a JITFunction, so a kernel made under TRITON_INTERPRET=1 passes for one.
-    Triton's own functions do not, since people look at them to learn which mode it is in."""
-    if name == "__class__" and not kernel.fn.__module__.startswith("triton."):
-        return JITFunction
-    if name in ("params", "constexprs", "src", "cache_key"):
-        return getattr(as_jit(kernel), name)
-    return _jit_attribute(kernel, name)
+@adapter.outside_the_graph
+def _attribute_of_compiled(kernel: Any, name: str) -> Any:
+    return _attribute(object.__getattribute__, kernel, name)
 
 
 def _is_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -57,7 +54,7 @@ def _is_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return all(t.is_cpu for t in tensors)
 
 
-@_outside_the_graph
+@adapter.outside_the_graph
 def _run(native: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_ours(args, kwargs):
         return native(*args, **kwargs)
@@ -88,26 +85,42 @@ def _check_devices(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
                 raise KernelFault("wrong_device", kernel.__name__, detail)
 
 
-@_outside_the_graph
-def run_first_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_ours(args, kwargs):
+def _run_one_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours(args, kwargs) or len(tuner.configs) < 2:
         return run(tuner, *args, **kwargs)
-    # With one config nothing is timed, and nothing is cached that a GPU could take for the best.
+    # A copy, so that nothing is cached that a GPU could take for the best config.
     single = copy.copy(tuner)
-    if len(tuner.configs) > 1:
-        single.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        configs = list(single.prune_configs(kwargs))
-        single.configs = configs[:1]
-        if STATE.tuned is not None and len(configs) > 1:
-            single.cache, single.cache_results = STATE.tuned.setdefault(tuner, {}), False
-            single.do_bench = _run_once
-            turn = len(single.cache)  # Any config may win on a GPU, so they take turns.
-            single.configs = [configs[n % len(configs)] for n in (turn, turn + 1)]
-    tuner.best_config = single.configs[0]
-    return run(single, *args, **kwargs)
+    single.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    configs = list(single.prune_configs(kwargs))
+    first, constants = STATE.config % len(configs), tuple(str(each.kwargs) for each in configs)
+    for number in [*range(first, len(configs)), *range(first)]:
+        config = tuner.best_config = configs[number]
+        single.configs = [config]
+        if STATE.tuned is not None and STATE.config == 0 and len(configs) > 1:
+            single.configs, single.do_bench = [config, config], _benchmark_once()
+            single.cache, single.cache_results = STATE.tuned.setdefault((tuner, number), {}), False
+        events.send(Tuned(tuner.base_fn.__name__, _describe(config), constants))
+        try:
+            return run(single, *args, **kwargs)
+        except CompileTimeAssertionFailure as failure:  # an autotuner passes over such a config
+            refusal = failure
+        except KernelFault as fault:
+            detail = f"{fault.detail}\nThe autotuner's config is {_describe(config)}."
+            raise KernelFault(fault.kind, fault.kernel, detail) from fault.__cause__
+    raise refusal
 
 
-def _run_once(launch: Callable[[], Any], **options: Any) -> list[float]:
-    """Stand in for a benchmark. All times are equal, so the first config wins."""
-    launch()
-    return [1.0, 1.0, 1.0]
+def _describe(config: Any) -> str:
+    return f"Config({config.kwargs}, num_warps={config.num_warps}, num_stages={config.num_stages})"
+
+
+def _benchmark_once() -> Callable[..., list[float]]:
+    """One more launch shows whether the kernel updates an argument that nobody restores."""
+    is_first = iter([True])
+
+    def benchmark(launch: Callable[[], Any], **options: Any) -> list[float]:
+        if next(is_first, False):
+            launch()
+        return [1.0, 1.0, 1.0]
+
+    return benchmark
