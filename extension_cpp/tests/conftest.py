@@ -10,3 +10,7 @@ from summary import pytest_terminal_summary  # noqa: F401
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def pytest_collectstart():
+    torch.manual_seed(0)  # for the samples that a test file makes when it is imported

@@ -35,7 +35,7 @@ def each_device(op):
         flags = ["-DEXTENSION_CPP_MAX_BLOCKS=5"]
         with emulator.emulate(CSRC, flags=flags, namespaces=[NAMESPACE]) as calls:
             yield "cpu"
-        _note(request, calls, place)
+        _note(request, calls if is_kernel_test else [], place)  # a refused call launches nothing
         if is_kernel_test:
             assert calls, "this test has the marker `kernel`, but it called no CUDA kernel"
 

@@ -63,6 +63,16 @@ def test_cuda_kernels_that_never_ran_are_not_published(cpp):
     assert not publishes(project)
 
 
+def test_a_call_that_is_refused_is_no_run_of_the_kernel(cpp):
+    project, _ = cpp
+    for source in project.glob("csrc/cuda/*.cu"):
+        if source.stem != "mymul":
+            source.unlink()
+    status, output = run_tests(project, "tests/test_mymul.py", "-k", "refused and emulated")
+    assert status == 0 and "Not run by any test that passed: mymul.cu\n" in output, output
+    assert not publishes(project)
+
+
 def test_an_edited_cuda_file_is_not_called_compiled(cpp):
     project, info = cpp
     for source in project.glob("csrc/cuda/*.cu"):

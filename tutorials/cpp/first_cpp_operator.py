@@ -352,7 +352,9 @@ assert " 3 passed" in output and "vmap is unchecked" in output
 
 # %%
 # The audit found no fault. Its warning lists what it could not check, each with the reason. For
-# example, we wrote no :term:`vmap` rule, and the kernel refuses half precision.
+# example, we wrote no :term:`vmap` rule, and the kernel refuses half precision. The audit puts no
+# NaN or infinity into your inputs. If your kernel compares values, as a maximum does, add a second
+# sample that has them.
 #
 # Now write yours
 # ---------------

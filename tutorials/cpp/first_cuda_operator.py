@@ -302,9 +302,10 @@ assert "-2.0, -4.0] expected" in output and "0.0, 3.0] expected" in output
 # -------
 # :source:`tests/support.py <extension_cpp/tests/support.py>`, which is already in your project,
 # runs a test in each place where the operator has a kernel. Here that is the emulator, and a GPU if
-# there is one. ``each_device`` does this for a test that you write. ``audit`` makes a test that
-# derives other layouts, sizes and dtypes from one sample, and also checks the gradients, the fake
-# kernel and ``torch.compile``.
+# there is one. ``each_device`` does this for a test that you write. Give the marker ``kernel`` to a
+# test that compares results, so that pytest's summary counts it as a run of your kernel. ``audit``
+# makes a test that derives other layouts, sizes and dtypes from one sample, and also checks the
+# gradients, the fake kernel and ``torch.compile``. It adds no NaN, so test that yourself.
 
 terminal.write(
     "tests/test_rotate.py",
@@ -325,6 +326,12 @@ def reference(x, y, angle):
 
 sample = (torch.randn(5, 3), torch.randn(5, 3), torch.randn(5, 3))
 test_audit = audit(op, [sample], reference, purpose="training")
+
+
+@pytest.mark.kernel
+def test_a_nan_stays_in_its_element(device):
+    x = torch.tensor([1.0, torch.nan, 3.0], device=device)
+    torch.testing.assert_close(rotate(x, x, x), reference(x, x, x), equal_nan=True)
 
 
 def test_two_shapes_are_refused(device):

@@ -41,9 +41,9 @@ def require_right(
 
 @check(
     "backward",
-    "The backward must use the gradient of every output, and return one for every floating-point "
-    "input. Name an input that has none in no_grad=. If the gradient is a surrogate on purpose, "
-    "pass a reference that has the same one.",
+    "Check the backward's formula for that input. It must use the gradient of every output, and "
+    "return one for every floating-point input. Name an input that has none in no_grad=. If the "
+    "gradient is a surrogate on purpose, pass a reference that has the same one.",
     follows=(reference, mutation, stale_state),
     level=TRAINING,
 )
