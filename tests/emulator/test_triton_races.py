@@ -47,6 +47,10 @@ def racy(x, out, flags, HOW: tl.constexpr):
     elif HOW == "inside: load of a store":
         tl.store(row + i, i)  # !
         tl.store(out + me * 128 + i, tl.load(row + 127 - i))  # !
+    elif HOW == "inside: a sum that one warp makes":
+        tl.store(row + i, i)  # !
+        scale = tl.sum(tl.load(flags + tl.arange(0, 4)))
+        tl.store(out + me * 128 + i, scale + tl.load(row + 127 - i))  # !
     elif HOW == "inside: one over zeros":
         tl.store(row + i, 0.0)  # !
         tl.store(row + 77, 1.0)  # !

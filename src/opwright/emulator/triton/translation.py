@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from opwright.emulator.triton import arithmetic, blocks, ttir
-from opwright.emulator.triton.flow import ACCESSES, Flow, jumps, symbol
+from opwright.emulator.triton.flow import ACCESSES, WARP, Flow, jumps, symbol
 from opwright.emulator.triton.sites import Site
 from opwright.emulator.triton.ttir import Block, Operation, Value
 
@@ -139,7 +139,10 @@ class Translation:
         if op.name.removeprefix("tt.") not in _EXCHANGES.split():
             return
         before, after = ([n for n in v[0].shape if n > 1] for v in (op.operands, op.results))
-        if op.name == "tt.reduce" and math.prod(after) == 1:
+        # One warp reduces a small block without the others, which matters if they have work too.
+        largest = max((site.size for site in self.sites.values()), default=0)
+        involves_all = math.prod(before) > WARP or largest <= WARP
+        if op.name == "tt.reduce" and math.prod(after) == 1 and involves_all:
             yield "run.races.barrier()"
         elif (sources := self._flow.sources_of(op.operands)) and (
             op.name != "tt.reshape" or before != after
