@@ -30,5 +30,5 @@ CHECKS: dict[str, Check] = {
     value.name: value
     for module in (*_RESULTS, *_TRANSFORMS, offsets, tuning, emulated)
     for value in vars(module).values()
-    if isinstance(value, Check) and value.run.__module__ == module.__name__
+    if isinstance(value, Check)
 }

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 from opwright.auditing.calls import Call, Change
+from opwright.auditing.checks import tuning
 from opwright.auditing.checks.declaring import check
 from opwright.auditing.checks.results import (
     against_reference,
@@ -11,7 +12,6 @@ from opwright.auditing.checks.results import (
     reference,
     usual_mode,
 )
-from opwright.auditing.checks.tuning import configs
 from opwright.auditing.inputs.survey import GRAIN, Variant
 from opwright.auditing.oracles.compare import metadata_mismatch
 from opwright.auditing.oracles.shuffling import Shuffler
@@ -26,7 +26,7 @@ from opwright.internals import poisoned_memory
     "sizes",
     "Handle the elements after the last full vector or block: round the grid up, and mask.",
     owns=Change.SIZE,
-    follows=(reference, configs),
+    follows=(reference, tuning.configs),
 )
 def sizes(trial: Trial) -> str:
     subject, surveys = trial.subject, trial.inputs.surveys
