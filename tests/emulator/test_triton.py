@@ -226,12 +226,17 @@ def test_libdevice(dtype):
     def mixed(x):
         return libdevice.pow(x, 3) + libdevice.atan2(x, x * x) + for_cuda.tanh(x)
 
+    @triton.jit
+    def rounded(x):
+        return for_cuda.float2int_rn(for_cuda.mul_rn(x, x).to(tl.float32))
+
     x = torch.tensor([0.1, 0.5, 0.9, 1.5, 2.5, -0.5, torch.inf, torch.nan], dtype=dtype)
     names = "acos asinh erf erfc erfinv exp expm1 floor isinf isnan lgamma log1p rsqrt tanh trunc"
     cases = {getattr(for_cuda, name): getattr(x, name)() for name in names.split()}
     cases[for_cuda.rint] = x.round()
     cases[for_cuda.round] = (x + x.sign() / 2).trunc()
     cases[mixed] = x**3 + x.atan2(x * x) + x.tanh()
+    cases[rounded] = (x * x).round().double().nan_to_num(0, 2**31 - 1)
     for function, expected in cases.items():
         apply[(1,)](x, out := torch.empty_like(x), function)
         torch.testing.assert_close(out, expected.to(dtype), equal_nan=True, msg=function.__name__)

@@ -240,3 +240,45 @@ def test_a_static_assertion_is_no_fault_and_an_autotuner_passes_over_it():
     assert out.item() == 9
     with fault(r"(?s)offset 9 of `x`.*config is Config\({'FAULT': ''}"):
         triton.autotune(configs, [])(sum_kernel)[(1,)](x, out, 10)
+
+
+@triton.jit
+def shifted(x, out, BY: tl.constexpr):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.gather(tl.load(x + i), i + BY, 0))
+
+
+@pytest.mark.parametrize(("by", "element"), [(-1, -1), (1, 4)])
+def test_a_gather_outside_its_block(by, element):
+    with fault(f"tl.gather at .* takes element {element} of an axis of 4"):
+        shifted[(1,)](torch.ones(4), torch.ones(4), by)
+
+
+def test_too_many_warps_are_a_fault_that_an_autotuner_passes_over():
+    x, out = torch.ones(4), torch.zeros(4)
+    with fault("num_warps is 64"):
+        shifted[(1,)](x, out, 0, num_warps=64)
+    configs = [triton.Config({"BY": 0}, num_warps=warps) for warps in (64, 32)]
+    triton.autotune(configs, [])(shifted)[(1,)](x, out)
+    assert out.equal(x)
+
+
+@triton.jit
+def constant():
+    return 1.0
+
+
+@triton.jit
+def another_constant():
+    return 2.0
+
+
+def test_a_helper_that_is_defined_anew_is_used(monkeypatch):
+    @triton.jit
+    def kernel(out):
+        tl.store(out, constant())
+
+    kernel[(1,)](before := torch.zeros(1))
+    monkeypatch.setitem(globals(), "constant", another_constant)
+    kernel[(1,)](after := torch.zeros(1))
+    assert (before.item(), after.item()) == (1, 2)

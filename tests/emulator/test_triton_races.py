@@ -58,6 +58,17 @@ def racy(x, out, flags, HOW: tl.constexpr):
         length = tl.load(flags + me)  # !
         tl.store(row + i, length)
         tl.store(flags + me, length + 1)  # !
+    elif HOW == "inside: a few that all use":
+        scales = tl.load(out + me * 4 + tl.arange(0, 4))  # !
+        tl.store(row + tl.arange(0, 4)[:, None] * 32 + tl.arange(0, 32), scales[:, None])
+        tl.store(out + me * 4 + tl.arange(0, 4), scales + 1)  # !
+    elif HOW == "inside: a flag that all branch on":
+        if tl.load(flags + me) == 0:  # !
+            tl.store(row + i, 0.0)
+            tl.store(flags + me, 1)  # !
+    elif HOW == "tasks from a queue":
+        while tl.atomic_add(flags, 1) < 6:
+            tl.store(out + i, tl.load(out + i) + 1)  # !
     elif HOW == "inside: repeated index":
         tl.store(row + i // 2, i)  # !
 
@@ -78,6 +89,28 @@ def sound(x, out, flags, HOW: tl.constexpr):
             pass
         tl.store(out, tl.load(out) + tl.sum(values))
         tl.atomic_xchg(flags, 0)
+    elif HOW == "lock with a count":
+        while tl.atomic_cas(flags, 0, 1) == 1:
+            pass
+        total = tl.sum(values)
+        if tl.load(flags + 1) == 0:
+            tl.store(flags + 1, 1)
+        else:
+            total += tl.load(out)
+        tl.store(out, total)
+        tl.atomic_xchg(flags, 0)
+    elif HOW == "tasks from a queue":
+        task = tl.atomic_add(flags, 1)
+        while task < 8:
+            own = out + 64 + me * 64 + tl.arange(0, 64)
+            tl.store(own, tl.load(x + task * 64 + tl.arange(0, 64)))
+            tl.atomic_add(out, tl.sum(tl.load(own)))
+            task = tl.atomic_add(flags, 1)
+    elif HOW == "a few in place before their sum":
+        own = out + 64 + me * 64 + tl.arange(0, 64)
+        updated = tl.load(own) + 2
+        tl.store(own, updated)
+        tl.atomic_add(out + i % 1, values * (tl.sum(updated) / 128))
     elif HOW == "last program":
         tl.store(out + 1 + me, tl.sum(values))
         if tl.atomic_add(flags, 1) == 3:

@@ -40,7 +40,8 @@ class Tuned:
 
     kernel: str
     config: str
-    constants: tuple[str, ...]  # those that each of its configs gives the kernel
+    constants: list[dict[str, Any]]  # of each config that it may choose for this launch
+    unpruned: list[dict[str, Any]]  # and of each that it has
 
 
 @dataclass(frozen=True)

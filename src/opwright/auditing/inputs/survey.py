@@ -120,6 +120,12 @@ class Survey:
             grown += [variant for variant in longest if variant.sizes[axis] > 2 * GRAIN]
         return grown
 
+    def thin(self, axis: Axis, size: int) -> Variant | None:
+        """The sample with this one size, and with the others small where that is accepted."""
+        others = {other: min(self.axes[other], 2) for other in self.free if other != axis}
+        variant = self.attempt({**others, axis: size}) or self.attempt({axis: size})
+        return variant and replace(variant, cost=work_of(self.subject, variant.call).emulated)
+
     def derive(self, sizes: Sizes) -> Iterator[Call]:
         """Yield the valid calls at these sizes, without running the operator."""
         if self.maker:

@@ -11,8 +11,10 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self, cast
+from unittest import mock
 
 import torch
 from torch import _C, accelerator, cuda
@@ -42,6 +44,16 @@ PROPERTIES = SimpleNamespace(
     is_integrated=0,
     is_multi_gpu_board=0,
 )
+
+
+def posing_as_sm_89(shared: int) -> AbstractContextManager[object]:
+    """Inside the block, a launcher that asks about its GPU is told of this smaller one."""
+    return mock.patch.multiple(
+        PROPERTIES,
+        minor=9,
+        shared_memory_per_block_optin=shared,
+        shared_memory_per_multiprocessor=shared + 1024,
+    )
 
 
 class Stream(torch.Stream):

@@ -2,13 +2,13 @@
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.triton.sites import Lanes, Site
-from opwright.emulator.triton.ttir import place
+from opwright.emulator.triton.ttir import Operation, place
 
 _ACCESS = {"loads": "a load", "polls": "a load", "stores": "a store"}
 
@@ -55,6 +55,13 @@ class Bounds:
         if (low | high) % width:
             detail = f"moves {width} bytes at an address that is no multiple of {width}."
             raise KernelFault("misaligned", self.kernel, f"{where} {detail}")
+
+    def check_gather(self, op: Operation, index: Any) -> None:
+        size = op.operands[0].shape[int(op.attribute("axis"))]
+        for i in (index.min(), index.max()):
+            if not 0 <= i < size:
+                detail = f"tl.gather at {place(op.lines)} takes element {i} of an axis of {size}."
+                raise KernelFault("out_of_bounds", self.kernel, detail)
 
     @functools.cached_property
     def _mapped(self) -> list[tuple[int, int]]:

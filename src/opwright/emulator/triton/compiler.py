@@ -1,13 +1,15 @@
 """Has Triton's own compiler make TTIR for a launch, so that it refuses what it would on a GPU."""
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import triton
 from triton._C.libtriton import ir
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
-from triton.runtime.jit import compute_cache_key, create_function_from_signature
+from triton.runtime.jit import KernelInterface, compute_cache_key, create_function_from_signature
 
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.triton import adapter
@@ -34,7 +36,7 @@ class Specialisation:
         # "D" marks a multiple of 16, as a model's sizes are. It changes no result, but lets Triton
         # load ahead into more shared memory.
         self._kinds = [(t, "D" if t != "constexpr" and more == "" else more) for t, more in kinds]
-        self._key = compute_cache_key(keys, self._kinds, self.options)
+        self._key = compute_cache_key(keys, self._kinds, self.options), *_with_helpers(kernel.fn)
 
     def translation(self) -> Translation:
         """Raise what Triton would raise on a GPU, or a fault if that error is not deliberate."""
@@ -100,3 +102,15 @@ class Specialisation:
                 "`triton.jit(do_not_specialize=[...])`."
             )
         return "\n".join(lines)
+
+
+def _with_helpers(kernel: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """The kernel and the functions that it calls now. A notebook may have defined one anew."""
+    found = [kernel]
+    for function in found:
+        names, scope = function.__code__.co_names, function.__globals__
+        modules = filter(inspect.ismodule, map(scope.get, names))
+        for each in [scope, *(vars(m) for m in modules if m.__name__.split(".")[0] != "triton")]:
+            called = (k.fn for k in map(each.get, names) if isinstance(k, KernelInterface))
+            found += [f for f in called if inspect.isfunction(f) and f not in found]
+    return found

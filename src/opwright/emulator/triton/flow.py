@@ -12,6 +12,9 @@ from collections.abc import Iterator
 from opwright.emulator.triton.ttir import Block, Operation, Value
 
 ACCESSES = ("tt.load", "tt.store", "tt.atomic_rmw", "tt.atomic_cas")
+# These move elements from one position in a block to another.
+_EXCHANGES = "trans reshape split join cat gather histogram dot dot_scaled reduce scan"
+EXCHANGES = {f"tt.{name}" for name in _EXCHANGES.split()}
 WARP = 32
 UNKNOWN = 1  # the base of a pointer that was made from an integer
 
@@ -39,11 +42,9 @@ class Flow:
                 self.sources[end] |= self.sources[start]
                 self.bases[end] |= self.bases[start] * end.is_pointer
 
-        self.deciding = self.spread = 0
-        for op in operations:
-            self.deciding |= self.sources_of(_deciders(op))
-            if op.name in ("tt.splat", "tt.broadcast") and math.prod(op.results[0].shape) > WARP:
-                self.spread |= self.sources_of(op.operands)
+        self.deciding = self.sources_of([v for op in operations for v in _deciders(op)])
+        everywhere = _used_by_every_warp(operations, edges)
+        self.spread = sum(bit for op, bit in self.bits.items() if everywhere & {*op.results})
 
     def sources_of(self, values: list[Value]) -> int:
         sources = 0
@@ -64,6 +65,23 @@ def jumps(op: Operation, region: list[Block]) -> Iterator[tuple[Block, list[Valu
         block = next(block for block in region if block.label == label)
         yield block, given[: len(block.arguments)]
         given = given[len(block.arguments) :]
+
+
+def _used_by_every_warp(
+    operations: list[Operation], edges: list[tuple[Value, Value]]
+) -> set[Value]:
+    """The values that are broadcast or that steer a branch, and those they are computed from."""
+    large = [op for op in operations if op.results and math.prod(op.results[0].shape) > WARP]
+    found = {op.operands[0] for op in large if op.name in ("tt.splat", "tt.broadcast")}
+    # Under a lock it is usual to branch on a count and then to change it, with no barrier.
+    if large and not any("atomic" in op.name for op in operations):
+        found.update(v for op in operations if op.name not in ACCESSES for v in _deciders(op))
+    handed_round = {v for op in operations if op.name in EXCHANGES for v in op.results}
+    while (
+        more := {start for start, end in edges if end in found and end not in handed_round} - found
+    ):
+        found |= more
+    return found
 
 
 def _deciders(op: Operation) -> list[Value]:

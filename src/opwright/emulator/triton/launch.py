@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from opwright.emulator.triton.run import Run
 from opwright.emulator.triton.traffic import Tally
 
 GRID_LIMITS = {"x": 2**31 - 1, "y": 65_535, "z": 65_535}
+MOST_WARPS = 32
 
 
 def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -28,6 +29,8 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     kernel = adapter.as_jit(kernel)
     name, given = kernel.__name__, Specialisation(kernel, args, kwargs)
     code, warps = given.translation(), given.options.get("num_warps") or 4
+    if warps > MOST_WARPS:
+        raise KernelFault("launch", name, f"num_warps is {warps}, but a GPU takes {MOST_WARPS}")
     sizes = _sizes(name, grid(given.arguments) if callable(grid) else grid)
     each = map(flattened, given.arguments, given.arguments.values(), given.types)
     passed = list(itertools.chain.from_iterable(each))
@@ -38,9 +41,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     def run_programs() -> None:
         nonlocal is_cut
         try:
-            for program in _programs(sizes):
-                run.start(program)
-                code.function(run, *values)
+            run.run_all(_programs(sizes), lambda: code.function(run, *values))
         except CutShort:
             is_cut = True
 
@@ -78,7 +79,7 @@ def _sizes(kernel: str, grid: Any) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _programs(sizes: tuple[int, ...]) -> Iterable[tuple[int, ...]]:
+def _programs(sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     axes = [range(size)[-1:] if STATE.far_end else range(size) for size in sizes]
     x, y, z = (axis[::-1] if STATE.reverse else axis for axis in axes)
     return ((i, j, k) for k, j in itertools.product(z, y) for i in x)

@@ -25,6 +25,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
+    "add": np.add,
     "div": np.divide,
     "divide": np.divide,
     "erf": np.vectorize(math.erf),
@@ -32,6 +33,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erfinv": _from_torch(torch.erfinv),
     "exp10": lambda x: 10**x,
     "finite": np.isfinite,
+    "float2int": lambda x: np.nan_to_num(np.rint(x)).clip(-(2**31), 2**31 - 1),
     "fma": lambda x, y, z: x * y + z,
     "isfinite": np.isfinite,
     "lgamma": _from_torch(torch.lgamma),
@@ -40,12 +42,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "llround": _round,
     "nearbyint": np.rint,
     "normcdf": _from_torch(torch.special.ndtr),
+    "mul": np.multiply,
     "pow": np.power,
     "powi": np.power,
     "rcp": np.reciprocal,
     "round": _round,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "saturate": lambda x: np.fmin(np.fmax(x, 0), 1),
+    "sub": np.subtract,
 }
 
 

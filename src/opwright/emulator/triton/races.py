@@ -1,12 +1,14 @@
 """Finds accesses to the same memory that nothing orders, whatever order the programs ran in.
 
 Each access of a launch gets a number, from 1. Programs run one after another, so a number below the
-first of the running program belongs to another program. history.py keeps numbers for each address.
+first of the running program belongs to another program, or to this one before it was paused.
+history.py keeps numbers for each address.
 
 Inside a program, the compiler deals each block's elements out to the warps. The same position in
 two blocks is taken to get the same thread, and any other position to get another warp.
 """
 
+import contextlib
 import linecache
 from collections import defaultdict
 from collections.abc import Iterator
@@ -26,8 +28,9 @@ _RIVALS: dict[Kind, tuple[Kind, ...]] = {
     "atomically updates": ("loads", "stores"),
     "polls": ("stores",),
 }
-# The positions of a scalar. One thread stores it, but every warp that uses it loads it for itself.
-_ONE_THREAD, _EVERY_WARP = np.array([-1]), np.array([-2])
+# Two more positions. One thread stores a scalar. But a block with fewer elements than there are
+# threads is loaded by every warp that uses it.
+_ONE_THREAD, _EVERY_WARP = -1, -2
 _BETWEEN = (
     "Programs run in any order, and at the same time. Use an atomic operation, a second buffer or "
     "a second launch."
@@ -53,7 +56,7 @@ class Races:
     """The checks of one launch."""
 
     def __init__(self, kernel: str, warps: int) -> None:
-        self._kernel, self._has_one_warp = kernel, warps == 1
+        self._kernel, self._threads = kernel, WARP * warps
         self._accesses: list[Any] = [None]
         self._memory = Memory()
         self._released: dict[int, set[int]] = defaultdict(set)  # at each address
@@ -63,6 +66,15 @@ class Races:
         self._acquired: set[int] = set()  # the releases that this program has waited for
         self._exchanged: dict[int, int] = {}  # for some sites, the number of the next access
         self.barrier()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Other programs may run inside the block."""
+        program, acquired = self._program, self._acquired
+        yield
+        self.start(program.place)
+        self._program = self._program._replace(releases=program.releases)
+        self._acquired = acquired
 
     def barrier(self) -> None:
         self._barrier = len(self._accesses)
@@ -82,10 +94,9 @@ class Races:
         """A store also gives its block's `bits`, and the lanes in which it `changes` the memory."""
         access = Access(len(self._accesses), site, self._program, spans)
         self._accesses.append(access)
-        if site.size == 1:
-            lanes = lanes._replace(
-                places=_EVERY_WARP if site.kind == "loads" and site.is_spread else _ONE_THREAD
-            )
+        if (is_copied := self._is_in_every_warp(site)) or site.size == 1:
+            place = _EVERY_WARP if is_copied else _ONE_THREAD
+            lanes = lanes._replace(places=np.full(lanes.places.size, place))
         self._check(access, lanes, changes)
         for history, cells, part in self._memory.own(site.kind, lanes):
             places = lanes.places[part]
@@ -96,6 +107,9 @@ class Races:
                     self._fail(access, access, lanes.addresses[part][differs][0])
         if (site.acquires or site.releases) and lanes.addresses.size <= WARP:
             self._synchronise(access, lanes)
+
+    def _is_in_every_warp(self, site: Site) -> bool:
+        return site.kind == "loads" and site.is_spread and site.size < self._threads
 
     def _synchronise(self, access: Access, lanes: Lanes) -> None:
         """It may take or free a lock, or count the programs that have finished."""
@@ -137,17 +151,23 @@ class Races:
         if not np.count_nonzero(last := history.last[cells]):
             return
         found = [np.where(last < self._program.first, last, history.earlier[cells])]
-        if not self._has_one_warp:
+        if self._threads > WARP:
             near = last * (history.place[cells] != places), history.beside[cells]
             found += [numbers * (numbers >= self._barrier) for numbers in near]
         yield from filter(np.count_nonzero, found)
 
     def _is_ordered(self, earlier: Access) -> bool:
-        if earlier.program is not self._program:
+        if earlier.program.place != self._program.place:
             after = (number for number in earlier.program.releases if number >= earlier.number)
             return not self._acquired.isdisjoint(after)
-        since = (sites for sites, number in self._exchanged.items() if number > earlier.number)
-        return earlier.site.kind == "loads" and any(earlier.site.bit & sites for sites in since)
+        if earlier.number < self._barrier:
+            return True
+        site = earlier.site
+        since = [sites for sites, number in self._exchanged.items() if number > earlier.number]
+        # After any exchange, the compiler may have the warp that uses an element store it too.
+        if site.size > 1 and self._is_in_every_warp(site):
+            return bool(since)
+        return site.kind == "loads" and any(site.bit & sites for sites in since)
 
     def _fail(self, earlier: Access, later: Access, address: int) -> NoReturn:
         spans = [span for span in later.spans if span.start <= address < span.end]

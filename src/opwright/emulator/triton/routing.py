@@ -18,7 +18,7 @@ from opwright.emulator.news import Tuned
 from opwright.emulator.state import STATE
 from opwright.emulator.triton import adapter
 from opwright.emulator.triton.arguments import tensors_in
-from opwright.emulator.triton.launch import execute, launch
+from opwright.emulator.triton.launch import MOST_WARPS, execute, launch
 from opwright.internals import is_fake
 
 
@@ -92,14 +92,17 @@ def _run_one_config(run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs
     single = copy.copy(tuner)
     single.nargs = dict(zip(tuner.arg_names, args, strict=False))
     configs = list(single.prune_configs(kwargs))
-    first, constants = STATE.config % len(configs), tuple(str(each.kwargs) for each in configs)
+    configs = [each for each in configs if each.num_warps <= MOST_WARPS] or configs
+    first = STATE.config % len(configs)
+    constants, unpruned = ([each.kwargs for each in some] for some in (configs, tuner.configs))
     for number in [*range(first, len(configs)), *range(first)]:
         config = tuner.best_config = configs[number]
         single.configs = [config]
-        if STATE.tuned is not None and STATE.config == 0 and len(configs) > 1:
+        if STATE.tuned is not None and len(configs) > 1:
+            key = tuner, _describe(config)
             single.configs, single.do_bench = [config, config], _benchmark_once()
-            single.cache, single.cache_results = STATE.tuned.setdefault((tuner, number), {}), False
-        events.send(Tuned(tuner.base_fn.__name__, _describe(config), constants))
+            single.cache, single.cache_results = STATE.tuned.setdefault(key, {}), False
+        events.send(Tuned(tuner.base_fn.__name__, _describe(config), constants, unpruned))
         try:
             return run(single, *args, **kwargs)
         except CompileTimeAssertionFailure as failure:  # an autotuner passes over such a config

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from opwright.emulator.triton.sites import Lanes, Site
 from opwright.emulator.triton.traffic import Tally
 
 LEAST_ACCESSES = 256  # what one load or store counts as, since a smaller one takes as long
+_MOST_PAUSED = 4  # programs
 _LOWEST = 4096  # address. NumPy would take 0 for no address at all
 _UPDATES = {"add": "addi", "fadd": "addf", "and": "andi", "or": "ori", "xor": "xori"}
 _UPDATES |= {"max": "maxsi", "min": "minsi", "umax": "maxui", "umin": "minui"}
@@ -46,16 +47,37 @@ class Run:
         self.kernel, self.grid = kernel, tuple(map(np.int32, grid))
         self.bounds, self.races = Bounds(kernel), Races(kernel, warps)
         self.traffic: Tally | None = None
-        self.accesses = self.programs = 0
+        self.accesses = self.programs = self._paused = 0
+        self._counters: set[int] = set()  # their addresses, and 0 for any other use of an atomic
         self._spans = {site: _spans_of(site, spans) for site in sites}
         # Nothing can race in a tensor that no site writes.
         written = [self._spans[site] for site in sites if site.kind not in ("loads", "polls")]
         self._watched = {s for s in sites if any(_may_overlap(self._spans[s], w) for w in written)}
 
-    def start(self, program: tuple[int, ...]) -> None:
+    def run_all(self, programs: Iterator[tuple[int, ...]], body: Callable[[], object]) -> None:
+        self._waiting, self._body = programs, body
+        for program in programs:
+            self._run_one(program)
+
+    def _run_one(self, program: tuple[int, ...]) -> None:
         self.program, self.index = program, tuple(map(np.int32, program))
         self.programs += 1
+        self._has_claimed = False
         self.races.start(program)
+        self._body()
+
+    def _share_the_queue(self, site: Site, pointers: Any) -> None:
+        """Programs may claim their tasks from a counter. The first would then do them all, and no
+        race between two tasks would show. So before a second claim, let the next program run."""
+        self._counters.add(int(pointers.item()) if site.update == "add" and site.size == 1 else 0)
+        may_hold_a_lock = len(self._counters) > 1 or 0 in self._counters
+        may_pause = self._has_claimed and not may_hold_a_lock and self._paused < _MOST_PAUSED
+        if may_pause and (other := next(self._waiting, None)):
+            own, self._paused = (self.program, self.index), self._paused + 1
+            with self.races.paused():
+                self._run_one(other)
+            self.program, self.index = own
+        self._has_claimed = True
 
     def turns(self, start: Any, stop: Any, step: Any) -> Iterator[Any]:
         turns = range(start, stop, step) if step > 0 else range(0)
@@ -94,6 +116,8 @@ class Run:
 
     def atomic(self, site: Site, pointers: Any, first: Any, second: Any = None) -> Any:
         """The operands are the value and the mask, or for `cas` the expected and the new value."""
+        if site.decides:
+            self._share_the_queue(site, pointers)
         lanes, cells = self._check(site, pointers, None if site.update == "cas" else second)
         memory, given = _memory(site.dtype), lanes.pick(site, first)
         before = np.empty_like(given)

@@ -27,6 +27,7 @@ class Site:
     bases: int  # this and the next are sets. See flow.py
     bit: int
     is_spread: bool  # whether all warps use its result
+    decides: bool  # whether its result steers a branch, or gives an address or a mask
     acquires: bool  # whether its program waits for what others have released at its address
     releases: bool
 
@@ -53,9 +54,8 @@ class Site:
             flow.bases[pointer],
             bit,
             is_spread=bool(bit & flow.spread),
-            acquires=order in ("acquire", "acq_rel")
-            and scope != "cta"
-            and bool(bit & flow.deciding),
+            decides=(decides := bool(bit & flow.deciding)),
+            acquires=order in ("acquire", "acq_rel") and scope != "cta" and decides,
             releases=order in ("release", "acq_rel") and scope != "cta",
         )
 

@@ -8,12 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from opwright.emulator.triton import arithmetic, blocks, ttir
-from opwright.emulator.triton.flow import ACCESSES, WARP, Flow, jumps, symbol
+from opwright.emulator.triton.flow import ACCESSES, EXCHANGES, WARP, Flow, jumps, symbol
 from opwright.emulator.triton.sites import Site
 from opwright.emulator.triton.ttir import Block, Operation, Value
-
-# These move elements from one position in a block to another.
-_EXCHANGES = "trans reshape split join cat gather histogram dot dot_scaled reduce scan"
 
 
 class Translation:
@@ -104,6 +101,8 @@ class Translation:
         if (value := arithmetic.constant(op)) is not None:
             self._scope[self._names[op.results[0]]] = value
             return
+        if op.name == "tt.gather":
+            yield f"run.bounds.check_gather({self._known(op)}, {self._names[op.operands[1]]})"
         if op.name in ("tt.splat", "tt.broadcast"):
             call = self._names[op.operands[0]]
         elif op.name in ("tt.get_program_id", "tt.get_num_programs"):
@@ -136,7 +135,7 @@ class Translation:
 
     def _ordering(self, op: Operation) -> Iterator[str]:
         """Tell the race checks where the threads of a program must wait for each other."""
-        if op.name.removeprefix("tt.") not in _EXCHANGES.split():
+        if op.name not in EXCHANGES:
             return
         before, after = ([n for n in v[0].shape if n > 1] for v in (op.operands, op.results))
         # One warp reduces a small block without the others, which matters if they have work too.
