@@ -53,7 +53,7 @@ def narrow(wide: Tensor, like: Tensor) -> Tensor:
 def magnitude(t: Tensor) -> float:
     """Return the root mean square of the finite elements."""
     t = widen(t)
-    finite = t[t.isfinite()]
+    finite = t if t.sum().isfinite() else t[t.isfinite()]  # the first test is the quicker
     return finite.square().mean().sqrt().item() if finite.numel() else 0.0
 
 

@@ -82,7 +82,8 @@ def _unpacked(results: Any) -> Any:
 def _reduce(axis: int, *arguments: Any) -> Any:
     """Combine neighbours, and then neighbouring pairs. Every size is a power of two."""
     *xs, combine = arguments
-    xs = [np.moveaxis(x, axis, 0) for x in xs] if axis else xs
+    order = (axis, *range(axis), *range(axis + 1, xs[0].ndim))
+    xs = [x.transpose(order).copy() for x in xs] if axis else xs
     while len(xs[0]) > 1:
         evens = [x[::2] for x in xs]
         xs = [full(x, evens[0].shape) for x in combine(*evens, *[x[1::2] for x in xs])]
