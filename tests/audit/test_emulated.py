@@ -13,6 +13,7 @@ import torch
 from audit_operators import randn
 
 from opwright import audit, audit_tests, emulator
+from opwright.emulator.device.gpu import PROPERTIES
 from opwright.emulator.faults import Kind
 
 pytestmark = pytest.mark.slow
@@ -246,6 +247,14 @@ def test_a_kernel_needs_one_config_that_fits_a_common_gpu(launchers):
     found = failures(launchers.products(128, precision="tf32"), [(X,)], only="shared_memory")
     assert "kernel gram needs more shared memory" in found["shared_memory"].message
     assert not failures(launchers.products(128, 16, precision="tf32"), [(X,)], only="shared_memory")
+
+
+def test_a_launcher_that_asks_about_its_gpu_is_told_of_the_common_one(launchers):
+    def launch(x):
+        side = 128 if PROPERTIES.shared_memory_per_block_optin > 150_000 else 16
+        return launchers.products(side, precision="tf32")(x)
+
+    assert not failures(launch, [(X,)], only="shared_memory")
 
 
 def test_an_error_from_tf32_says_so(launchers):
