@@ -268,7 +268,8 @@ try:
         hasty_reverse[(2,)](torch.arange(512.0), 256)
 except KernelFault as fault:
     assert fault.kind == "race" and "two parts of program" in str(fault)
-    print(f"KernelFault: {fault}")
+    script = hasty_reverse.fn.__code__.co_filename  # the fault gives the whole path
+    print(f"KernelFault: {fault}".replace(script, "finding_faults.py"))
 else:
     raise AssertionError("the emulator missed the race inside a program")
 
