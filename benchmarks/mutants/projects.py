@@ -1,6 +1,6 @@
 """Builds a template with one edit in it, and judges its operator in a process of its own."""
 
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -45,9 +45,11 @@ def judge(mutant: Mutant) -> dict[str, str | None]:
         if mutant.language == "C++":
             if python("setup.py", "build_ext", "--inplace").returncode != 0:
                 return {"audit": DOES_NOT_BUILD, "opcheck": None}
-        elif mutant.template == "cpp":  # The library that `make extensions` built will do.
+        elif mutant.template == "cpp":  # The installed library will do.
+            installed = importlib.util.find_spec(package)
+            assert installed and installed.origin, "run `make extensions` first"
             for pattern in ("_cpu*.so", "_cuda*.so", "_build_info.json"):
-                for built in (ROOT / package / "src" / package).glob(pattern):
+                for built in Path(installed.origin).parent.glob(pattern):
                     shutil.copy(built, folder / "src" / package)
         result = python("-m", __name__, package, mutant.example, mutant.language)
         if result.returncode != 0:
