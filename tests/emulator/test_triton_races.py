@@ -173,3 +173,17 @@ def test_a_sound_kernel_raises_no_alarm(how, reverse):
 
 def test_one_warp_needs_no_barrier():
     assert launch(racy, "inside: load of a store", num_warps=1)[:2].tolist() == [127, 126]
+
+
+@triton.jit
+def fill_once(flag, out, calls):
+    tl.atomic_add(calls, 1)
+    if tl.load(flag) == 0:
+        tl.store(out + tl.arange(0, 256), 1.0)
+        tl.store(flag, 1)
+
+
+def test_an_atomic_that_is_no_lock_hides_no_race():
+    flag, calls = torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    with emulate(), pytest.raises(KernelFault, match="two parts of program .* of `flag`"):
+        fill_once[(1,)](flag, torch.zeros(256), calls)

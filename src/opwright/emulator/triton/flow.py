@@ -43,7 +43,10 @@ class Flow:
                 self.bases[end] |= self.bases[start] * end.is_pointer
 
         self.deciding = self.sources_of([v for op in operations for v in _deciders(op)])
-        everywhere = _used_by_every_warp(operations, edges)
+        atomics = [op for op in self.bits if "atomic" in op.name]
+        polls = [op for op in self.bits if op.attribute("isVolatile") == "true"]
+        may_lock = bool(atomics) and any(self.bits[op] & self.deciding for op in atomics + polls)
+        everywhere = _used_by_every_warp(operations, edges, may_lock)
         self.spread = sum(bit for op, bit in self.bits.items() if everywhere & {*op.results})
 
     def sources_of(self, values: list[Value]) -> int:
@@ -68,13 +71,13 @@ def jumps(op: Operation, region: list[Block]) -> Iterator[tuple[Block, list[Valu
 
 
 def _used_by_every_warp(
-    operations: list[Operation], edges: list[tuple[Value, Value]]
+    operations: list[Operation], edges: list[tuple[Value, Value]], may_lock: bool
 ) -> set[Value]:
     """The values that are broadcast or that steer a branch, and those they are computed from."""
     large = [op for op in operations if op.results and math.prod(op.results[0].shape) > WARP]
     found = {op.operands[0] for op in large if op.name in ("tt.splat", "tt.broadcast")}
     # Under a lock it is usual to branch on a count and then to change it, with no barrier.
-    if large and not any("atomic" in op.name for op in operations):
+    if large and not may_lock:
         found.update(v for op in operations if op.name not in ACCESSES for v in _deciders(op))
     handed_round = {v for op in operations if op.name in EXCHANGES for v in op.results}
     while (
