@@ -25,18 +25,21 @@ FAULTS = {
         counter_without_fence counter_with_block_fence byte_inside_a_word device_variable
         structs_through_a_call maximum_by_exchange shuffle_as_barrier
         atomic_of_a_block_between_blocks flag_at_another_address shuffle_before_an_overwrite
-        vote_before_an_overwrite""",
+        vote_before_an_overwrite stencil_in_a_loop_before_a_shuffle""",
     "out_of_bounds": """one_read_too_many one_write_too_many before_the_start far_away null_pointer
         long_memcpy past_shared past_dynamic_shared atomic_past_the_end past_a_local_array
-        past_a_constant_array past_an_array_through_a_call""",
+        past_a_constant_array past_an_array_through_a_call before_a_local_array
+        past_one_of_two_arrays past_a_constant_array_step_by_step""",
     "misaligned": "misaligned_load misaligned_store",
     "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed
         unset_sum unset_minimum unset_count unset_turns unset_index unset_by_a_constructor
         unset_beside_a_default unset_vector unset_union unset_after_a_label
-        unset_in_its_own_value""",
+        unset_in_its_own_value unset_in_its_own_brackets unset_in_its_own_braces
+        unset_in_an_initialiser_list unset_beside_a_method unset_in_a_padded_struct""",
     "barrier": """barrier_in_a_branch shuffle_in_a_branch shuffle_from_a_lane_that_returned
         mask_without_own_lane maximum_with_a_lane_that_returned shuffle_of_width_12
-        two_barriers_on_one_line absent_lane_times_zero one_barrier_from_two_branches""",
+        two_barriers_on_one_line absent_lane_times_zero one_barrier_from_two_branches
+        one_barrier_twice_in_a_macro""",
     "undefined": "wide_cast wide_shift",
 }
 
@@ -143,6 +146,18 @@ def test_an_overrun_that_lands_in_another_tensor_is_found_and_undone(run):
         run("ones_from_an_offset", x=whole[128:].fill_(128), out=whole[:128])
     assert whole[128:].eq(128).all()
     run("ones_up_to_an_end", x=whole[:128], out=whole[128:])  # which is no overrun
+
+
+@pytest.mark.parametrize("size", [64, 2**25])
+def test_so_is_an_overrun_of_a_pointer_from_a_table(run, size):
+    first, second = torch.empty(3 * size).split(size)[1:]
+    table = torch.tensor([first.data_ptr(), second.data_ptr(), 0])
+    run("ones_through_a_table", x=table)
+    assert first[:64].eq(1).all() and second[:64].eq(1).all()
+    table[2] = size
+    with pytest.raises(KernelFault, match="lands in another tensor"):
+        run("ones_through_a_table", x=table)
+    assert table.tolist() == [first.data_ptr(), second.data_ptr(), size]
 
 
 @pytest.mark.parametrize(("kernel", "words"), [("wide_cast", "saturate"), ("narrow_cast", "wrap")])

@@ -240,6 +240,13 @@ KERNEL(vote_before_an_overwrite) {
   x[GID] = count;
 }
 
+KERNEL(stencil_in_a_loop_before_a_shuffle) {
+  float v[3];
+  for (int k = 0; k < n / 40; ++k) v[k] = x[GID / 32 * 32 + (TID + k + 31) % 32];  // !
+  const float first = __shfl_sync(~0u, v[1], 0);
+  x[GID] = first + v[0] + v[2];  // !
+}
+
 __device__ float from_across(float* s, float value) {
   s[TID] = value;
   __syncthreads();
@@ -252,6 +259,12 @@ KERNEL(one_barrier_from_two_branches) {
   } else {
     out[GID] = from_across(s, 0);  // !
   }
+}
+
+#define EITHER(test) if (test) { out[GID] = from_across(s, 1); } else { out[GID] = from_across(s, 2); }
+KERNEL(one_barrier_twice_in_a_macro) {
+  __shared__ float s[64];
+  EITHER(TID < 32)  // !
 }
 
 KERNEL(atomic_of_a_block_between_blocks) {
@@ -312,6 +325,30 @@ KERNEL(unset_by_a_constructor) {
   out[GID] = mean.get();  // !
 }
 
+KERNEL(unset_in_an_initialiser_list) {
+  struct Average {
+    __device__ Average(int count) : mean(sum / count) {}  // !
+    float sum, mean;
+  };
+  out[GID] = Average(n).mean;
+}
+
+struct Pair : Moments {
+  __device__ Pair(const float* x) : is_set(load(x)) {}
+  __device__ bool load(const float* x) { return first = *x, true; }
+  float first, second;
+  bool is_set;
+};
+KERNEL(unset_beside_a_method) {
+  out[GID] = Pair(x).second;  // !
+}
+
+struct Padded { bool is_set; float* at; struct { char tag; double values[2]; } inner; int bits : 3; };
+KERNEL(unset_in_a_padded_struct) {
+  Padded padded[2];  // !
+  out[GID] = padded[1].inner.values[1];  // !
+}
+
 struct Counted { float sum; int count = 0; };
 KERNEL(unset_beside_a_default) {
   Counted all[2];  // !
@@ -347,6 +384,16 @@ KERNEL(unset_in_its_own_value) {
   }
 }
 
+KERNEL(unset_in_its_own_brackets) {
+  float sum(sum + x[GID]);  // !
+  out[GID] = sum;  // !
+}
+
+KERNEL(unset_in_its_own_braces) {
+  float sum{sum + x[GID]};  // !
+  out[GID] = sum;  // !
+}
+
 KERNEL(absent_lane_times_zero) {
   if (TID >= 20) return;
   out[GID] = 1 + __shfl_down_sync(~0u, x[GID], 16) * (TID < 4);  // !
@@ -365,6 +412,23 @@ KERNEL(past_an_array_through_a_call) {
   float own[4] = {};
   fill(own, x, n / 32 + 1);  // !
   out[GID] = own[TID % 4];
+}
+
+KERNEL(before_a_local_array) {
+  float own[4] = {};
+  out[GID] = own[int(TID) % 4 - 1];  // !
+}
+
+KERNEL(past_one_of_two_arrays) {
+  float even[4], odd[8];
+  float* next = TID % 2 ? odd : even;
+  for (int i = 0; i <= n / 32; ++i) *next++ = x[i];  // !
+  out[GID] = TID % 2 ? odd[TID % 4] : even[TID % 4];
+}
+
+static __constant__ float steps[] = {1, 2, 3, 4}, more_steps[4];
+KERNEL(past_a_constant_array_step_by_step) {
+  for (const float* at = steps; at <= steps + n / 32;) out[GID] += *at++;  // !
 }
 
 __constant__ float weights[4][2];
@@ -447,6 +511,12 @@ KERNEL(ones_from_an_offset) {
 
 KERNEL(ones_up_to_an_end) {
   for (float* at = x + GID; at < out; at += n) *at = 1;
+}
+
+// `x` holds two pointers and a shift.
+KERNEL(ones_through_a_table) {
+  const int64_t* table = reinterpret_cast<int64_t*>(x);
+  reinterpret_cast<float*>(table[blockIdx.x])[TID + (blockIdx.x ? 0 : table[2])] = 1;
 }
 
 KERNEL(copy) {

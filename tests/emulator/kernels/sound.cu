@@ -232,6 +232,39 @@ KERNEL(sum_after_a_lookup) {
   if (!__any_sync(~0u, ticket.at[31 - TID % 32] == -7) && TID % 32 == 0) *ticket.at = -7;
 }
 
+KERNEL(sum_of_neighbours_that_were_shuffled) {
+  float sum = 0;
+  for (int k = 0; k < n / 64; ++k) sum += x[GID / 32 * 32 + (TID + k) % 32];
+  x[GID] = __shfl_xor_sync(~0u, sum, 1);
+  atomicAdd(out, x[GID] / 4);
+}
+
+// The emulator moves arrays, which must still do all that an array does.
+extern __constant__ float ones[2];
+__constant__ float ones[2] = {1, 1};
+namespace tables { static const __device__ int signs[][2] = {{-1, 1}, {1, -1}}, zero = 0; }
+constexpr __device__ int sum_up_to(int count) {
+  int terms[3] = {1, 2, 3}, sum = 0;
+  for (int i = 0; i < count; ++i) sum += terms[i];
+  return sum;
+}
+struct PointsAtItself { float value, *at = &value; };
+KERNEL(sum_through_arrays) {
+  static_assert(sum_up_to(3) == 6);
+  const int places[2] = {0, sizeof places};
+  float first[2] = {x[GID]}, second[2] = {sizeof second}, *last = second + 1;
+  constexpr int length = std::size(first);
+  float third[2] = {first[0] + *last};
+  const auto as_it_was = [=] { return third[places[0]]; };
+  third[0] = 0;
+  PointsAtItself boxes[length];
+  *boxes[1].at = as_it_was() * tables::signs[TID % 2][1 - TID % 2] * ones[TID % 2];
+  switch (sum_up_to(n / 128)) {
+    case 3: float skipped[1]; skipped[0] = boxes[1].value; atomicAdd(out, skipped[0]); break;
+    default: break;
+  }
+}
+
 KERNEL(flag_of_one_value) {
   __shared__ float any;
   any = 1;

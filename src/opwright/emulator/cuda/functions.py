@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opwright.emulator.cuda import unset
+from opwright.emulator.cuda import arrays, unset
+from opwright.emulator.cuda.statements import holds_statements, statements
 from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
 
 # What `__host__` and `__device__` are defined as, so that no string holds them by chance.
@@ -14,7 +15,7 @@ HOST, DEVICE = "__opwright_host", "__opwright_device"
 
 class Class(NamedTuple):
     name: str  # or "" for a union
-    body: int
+    head: range  # up to its `{`
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def declarations(code: Code, first: int = 0, owner: Class | None = None) -> Iter
         words, (name, is_function) = frozenset(code[k] for k in head), _name(code, head)
         if code[end] == "{" and not is_function:
             if "=" not in words and not words.isdisjoint({"namespace", "extern", *CLASSES}):
-                yield from declarations(code, end + 1, _class([code[k] for k in head], end))
+                yield from declarations(code, end + 1, _class([code[k] for k in head], first, end))
                 first = code.partner(end) + 1
             elif is_name(code[code.partner(end) + 1]):
                 first = code.partner(end) + 1
@@ -55,11 +56,11 @@ def declarations(code: Code, first: int = 0, owner: Class | None = None) -> Iter
             first = (end if code[end] == ";" else code.partner(end)) + 1
 
 
-def _class(head: list[str], body: int) -> Class | None:
+def _class(head: list[str], first: int, body: int) -> Class | None:
     if CLASSES.isdisjoint(head):
         return None
     names = [word for word in itertools.takewhile(":".__ne__, head) if word != "final"]
-    return Class("" if "union" in head else names[-1], body)
+    return Class("" if "union" in head else names[-1], range(first, body))
 
 
 def _name(code: Code, head: list[int]) -> tuple[str, bool]:
@@ -91,9 +92,10 @@ def host_functions(code: Code, found: list[Declaration]) -> list[Declaration]:
     ]
 
 
-def add_checks(code: Code) -> None:
+def add_checks(code: Code) -> list[int]:
+    """Return the `{` of each body that is device code."""
     found = list(declarations(code))
-    on_the_host = set(host_functions(code, found))
+    on_the_host, on_the_device = set(host_functions(code, found)), []
     for function in (each for each in found if code[each.end] == "{"):
         bodies = [function.end]
         if function in on_the_host:
@@ -102,10 +104,31 @@ def add_checks(code: Code) -> None:
                 code.append(function.end, f' ::opwright::enter_host_function("{function.name}");')
         elif owner := _class_built_by(function, found):
             _mark_members(code, function, owner, found)
-        for body in bodies:
-            for i in range(body, code.partner(body)):
-                _silence_repetitions(code, i)
-                unset.mark_variables(code, i)
+        on_the_device += bodies
+    for body in on_the_device:
+        for i in range(body, code.partner(body)):
+            _silence_repetitions(code, i)
+            _mark_variables(code, i)
+    for variable in (each for each in found if code[each.end] == ";" and DEVICE in each.head):
+        if not (variable.is_function or variable.owner):
+            arrays.guard_globals(code, variable.first, variable.end)
+    return on_the_device
+
+
+def _mark_variables(code: Code, i: int) -> None:
+    """If a `for` loop, a block or a class starts at `i`, mark the variables that it declares."""
+    if code.reads(i, "for", "("):
+        unset.mark_loop_variable(code, i)
+    elif code[i] == "{" and holds_statements(code, i):
+        for first, end in statements(code, i):
+            arrays.guard_locals(code, first, end)
+            unset.mark_variables(code, first, end)
+    elif code[i] in ("struct", "class") and code[i + 2] in ("{", ":") and code[i - 1] != "enum":
+        owner = Class(code[i + 1], range(i, next(k for k in code.outermost(i) if code[k] == "{")))
+        members = list(declarations(code, owner.head.stop + 1, owner))
+        for each in members:
+            if code[each.end] == "{" and _class_built_by(each, members) == owner:
+                _mark_members(code, each, owner, members)
 
 
 def device_lambdas(code: Code, body: int) -> Iterator[int]:
@@ -136,13 +159,17 @@ def _mark_members(
     code: Code, constructor: Declaration, owner: Class, found: list[Declaration]
 ) -> None:
     members = [each for each in found if each.owner == owner]
-    # An alias counts as a method, because it may name the class and so another constructor.
-    methods = {each.name for each in members if each.is_function or "using" in each.head}
-    methods |= {code[each.end - 1] for each in members if "typedef" in each.head}
+    methods = {each.name for each in members if each.is_function}
+    aliases = {owner.name} | {
+        each.name or code[each.end - 1]
+        for each in members
+        if owner.name in each.head and not each.head.isdisjoint({"using", "typedef"})
+    }
     # `Outer()` fills a struct with zeros before it calls its members' default constructors.
     holders = (each for each in found if not each.is_function and owner.name in each.head)
     outers = {each.owner.name for each in holders if each.owner}
     outers -= {each.name for each in found if each.is_function}  # unless it has its own constructor
     is_zeroed = any(code.reads(i, outer, "(", ")") for outer in outers for i in range(len(code)))
     if not (is_zeroed and code.reads(constructor.end - 2, "(", ")")):
-        unset.mark_members(code, owner.body, methods, constructor.first, constructor.end)
+        head = range(constructor.first, constructor.end)
+        unset.mark_members(code, owner.head, aliases, methods, head)

@@ -6,14 +6,17 @@ user's code from the libraries', and no edit moves a line, so errors point into 
 
 import bisect
 import contextlib
+import itertools
+import os
 import re
 from dataclasses import dataclass
 
 from opwright.emulator.cuda import functions, syntax
-from opwright.emulator.cuda.tokens import Code
+from opwright.emulator.cuda.tokens import Code, is_name
 from opwright.emulator.faults import BuildError
 
 _MARKER = re.compile(r'^# (\d+) "(.*)"((?: \d)*)\n', re.MULTILINE)
+_BREAK = re.compile("\n")
 REFUSAL = "opwright refuses "  # in an error of the assembler, before a message in hexadecimal
 # Each pattern matches names in the source, and the start of a header's path.
 FEATURES = {
@@ -79,11 +82,13 @@ class UsersCode(Code):
     def __init__(self, text: str) -> None:
         self.own = [stretch for stretch in stretches(text) if stretch.is_users]
         super().__init__(text, [(stretch.start, stretch.end) for stretch in self.own])
+        self._breaks = [m.start() for s in self.own for m in _BREAK.finditer(text, s.start, s.end)]
 
     def place(self, i: int) -> str:
         at = self.tokens[i].start
         stretch = self.own[bisect.bisect(self.own, at, key=lambda s: s.start) - 1]
-        return f"{stretch.file}:{stretch.line + self.text.count(chr(10), stretch.start, at)}"
+        breaks = bisect.bisect(self._breaks, at) - bisect.bisect_left(self._breaks, stretch.start)
+        return f"{stretch.file}:{stretch.line + breaks}"
 
 
 def rewrite(text: str, is_cuda: bool = True, on_cpu: bool = True) -> tuple[str, set[str]]:
@@ -98,9 +103,27 @@ def rewrite(text: str, is_cuda: bool = True, on_cpu: bool = True) -> tuple[str, 
                 raise BuildError(f"{code.place(i)}: error: {error}") from None
     if is_cuda:
         with contextlib.suppress(SyntaxError):  # the compiler has better words for a lost bracket
-            functions.add_checks(code)
+            for body in functions.add_checks(code):
+                _tell_calls_apart(code, body)
     text = code.edited().replace(functions.HOST, "").replace(functions.DEVICE, "")
     return _report_tensors(text, on_cpu), {stretch.file for stretch in code.own}
+
+
+def _tell_calls_apart(code: UsersCode, body: int) -> None:
+    """Two calls that lead to a barrier are told apart by their lines, but a macro is all one line.
+
+    So where a line calls a function twice, each statement of it gets the file under another name.
+    """
+    for _, group in itertools.groupby(range(body, code.partner(body) + 1), code.place):
+        line = list(group)
+        ends = [k for k in line[:-1] if code[k] in (";", "else", ":")]
+        calls = [code[k] for k in line if is_name(code[k]) and code[k + 1] in ("(", "<")]
+        if ends and len(set(calls)) < len(calls):
+            file, _, number = code.place(line[0]).rpartition(":")
+            folder, name = os.path.split(file)
+            for times, k in enumerate(ends, 1):
+                code.append(k, f'\n# {number} "{os.path.join(folder, *"." * times, name)}"\n')
+            code.append(line[-1], f'\n# {number} "{file}"\n')
 
 
 def _refuse(code: UsersCode, i: int) -> None:

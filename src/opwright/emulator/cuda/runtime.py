@@ -184,7 +184,8 @@ def _given_twice(values: list[Any]) -> list[torch.Tensor]:
 
 def _behind_pointers(values: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `data_ptr()` Python took, so that the C++ sees only an integer."""
-    addresses = [v for v in values if type(v) is int and 1 << 40 < v < 1 << 48]
+    numbers = values + [number for value in values for number in _table_of_addresses(value)]
+    addresses = set(filter(_is_address, numbers))
     if not addresses:
         return []
     tensors = [
@@ -192,3 +193,18 @@ def _behind_pointers(values: list[Any]) -> list[torch.Tensor]:
     ]
     dense = [t for t in tensors if internals.has_storage(t) and not (t.is_meta or t.is_nested)]
     return [t for t in dense if t.data_ptr() in addresses]
+
+
+def _is_address(value: Any) -> bool:
+    return type(value) is int and 1 << 40 < value < 1 << 48
+
+
+def _table_of_addresses(value: Any) -> list[int]:
+    """The numbers in a tensor of 64-bit integers, if there is an address near its start."""
+    if type(value) is not torch.Tensor or value.dtype not in (torch.int64, torch.uint64):
+        return []
+    is_here = value.is_cpu or (value.is_cuda and STATE.gpus)
+    if not (is_here and internals.has_storage(value) and value.is_contiguous()):
+        return []
+    table = (ctypes.c_int64 * value.numel()).from_address(value.data_ptr())
+    return list(table) if any(map(_is_address, table[:64])) else []

@@ -24,7 +24,7 @@ std::pair<uintptr_t, Page*> recent_pages[1024];
 Trace traces[1 << 16];  // a hash table, so that an Access can name its trace in two bytes
 std::vector<uint16_t> used_traces;
 
-// For move_tensors() in repeating.h. A tensor is known by its first address.
+// For moving.h. A tensor is known by its first address.
 uintptr_t last_tensor[1 << 16];                                 // that each trace has used
 std::map<std::pair<uint16_t, uintptr_t>, uint64_t> first_uses;  // when a trace first used a tensor
 
@@ -64,7 +64,7 @@ const char* verb(Kind kind) {
 
 std::string place_of(uintptr_t address) {
   const Region& region = *find_region(address, 1);
-  if (region.name.ends_with("__device__ variable")) return region.name;
+  if (region.is_variable()) return region.name;
   return text("byte ", address - region.begin, " of ", region.name);
 }
 
@@ -112,9 +112,11 @@ inline void check_stored_values() {
 
 [[gnu::cold]] void note_doubtful_read(uintptr_t address, const Access& read, const Access& write) {
   const Busy busy;
-  if (repetition || doubtful_reads.contains(traces[read.trace])) return;
-  doubtful_reads[traces[read.trace]] = {read, race(address, read, write), shuffled,
-                                        checked_accesses - first_access};
+  const Trace& trace = traces[read.trace];
+  const std::pair key{trace, write.thread - read.thread};
+  if (repetition || doubtful_reads.contains(key)) return;
+  doubtful_reads[key] = {
+      read, trace, address, race(address, read, write), shuffled, checked_accesses - first_access};
 }
 
 [[gnu::cold]] void note_unwritten(uintptr_t address, const Access& access) {
@@ -280,7 +282,8 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
     if (page.region.space == Space::Unchecked) return;
     if (kind >= Kind::Atomic && page.region.has_gaps) check_gaps(at, end, access);
     if (repetition && !suspect) {  // a repetition, of which only the results matter
-      if (tried_read && kind < Kind::Atomic && at == address) cover_with_garbage(at, bytes, trace);
+      const bool is_tried = !tried_reads.empty() && kind < Kind::Atomic && at == address;
+      if (is_tried) cover_with_garbage(at, bytes, trace);
       at = std::min(end, (at / kPageBytes + 1) * kPageBytes);
       continue;
     }

@@ -51,7 +51,7 @@ Tally loads, stores;
   const Busy busy;
   const Region* region = bytes ? find_region(address, bytes) : nullptr;
   if (!region || region->space != Space::Global) return;
-  if (region->name.ends_with("__device__ variable")) return;  // it may as well be a constant
+  if (region->is_variable()) return;  // it may as well be a constant
   if (kind != Kind::Write) loads.add(address, bytes, trace);
   if (kind == Kind::Write || kind == Kind::Atomic) stores.add(address, bytes, trace);
 }

@@ -11,9 +11,26 @@ namespace {
   return in_kernel() && uintptr_t(address) - watched_stack >= kStackBytes;  // not its own variable
 }
 
+[[noreturn, gnu::cold]] void fail_overrun(const ArrayOnStack& array, uintptr_t address,
+                                          size_t bytes, Kind kind, const Trace& trace) {
+  busy = 1;
+  fail({"out_of_bounds", text(who(), " ", verb(kind), " ", bytes, " bytes at byte ",
+                              intptr_t(address - array.begin), " of the array `", array.name,
+                              "`, which has ", array.end - array.begin, " bytes", where(trace))});
+}
+
+[[gnu::always_inline]] inline void check_own(uintptr_t address, size_t bytes, Kind kind) {
+  for (const ArrayOnStack& array : self().arrays) {
+    if (address >= array.end + kLocalMargin || address < array.begin - kLocalMargin) continue;
+    if (address >= array.begin && address + bytes <= array.end) return;
+    fail_overrun(array, address, bytes, kind, caller());
+  }
+}
+
 [[gnu::always_inline]] inline void plain(const volatile void* address, size_t bytes, Kind kind) {
   if (!in_kernel() && call) note_host_access(uintptr_t(address), kind == Kind::Write);
-  if (!is_checked(address)) return;
+  if (!in_kernel()) return;
+  if (!is_checked(address)) return check_own(uintptr_t(address), bytes, kind);
   if (++checked_accesses > last_access) fail({"cut", ""});
   check(uintptr_t(address), bytes, kind, caller());
 }
@@ -64,8 +81,6 @@ void differs(const char* how, const Trace& trace) {
   if (!repetition && !differences.contains(trace[0]))
     differences[trace[0]] = text(who(), how, where(trace));
 }
-
-size_t static_shared_bytes;
 
 std::string too_much_shared_memory(size_t bytes);
 
@@ -158,7 +173,7 @@ void enter_kernel(const char* name, unsigned max_threads, ...) {
 bool declare_shared(const volatile void* address, size_t bytes, const char* name) {
   const Busy busy;
   const auto begin = uintptr_t(address);
-  SharedVariable& variable = shared_variables[begin];
+  Variable& variable = variables[begin];
   if (!variable.end) variable = {{begin, begin + bytes, Space::Shared, text("__shared__ ", name)}};
   if (!in_kernel() || (variable.launch == launch_number && variable.block == block_number)) {
     return true;
@@ -169,6 +184,18 @@ bool declare_shared(const volatile void* address, size_t bytes, const char* name
   const std::string refusal = too_much_shared_memory(static_shared_bytes);
   if (!refusal.empty()) fail({"launch", refusal + where(running->site)});
   return true;
+}
+
+char* enter_local_array(char* room, size_t bytes, const char* name) {
+  if (!in_kernel()) return room;
+  const Busy busy;
+  const auto begin = uintptr_t(room);
+  self().arrays.push_back({begin + kLocalMargin, begin + bytes - kLocalMargin, name});
+  return room;
+}
+
+void leave_local_array() {
+  if (in_kernel()) self().arrays.pop_back();
 }
 
 #pragma GCC visibility push(default)

@@ -18,6 +18,7 @@ struct Region {
   std::string name;
   int owner = kBoth;
   bool has_gaps = false;  // between its elements, as x[::2] has
+  bool is_variable() const { return name.ends_with("__device__ variable"); }
   bool holds(uintptr_t address, size_t bytes) const {
     return address >= begin && address < end && bytes <= end - address;
   }
@@ -40,15 +41,17 @@ struct Allocation : Region {
   bool exists() const { return still_holds(storage, begin, end); }
 };
 
-struct SharedVariable : Region {
+// A __shared__ variable, or a __constant__ or __device__ array. It has a margin on each side.
+struct Variable : Region {
   uint64_t launch = 0;
   uint32_t block = 0;
 };
 
 std::vector<Allocation> allocations;
-std::map<uintptr_t, SharedVariable> shared_variables;
+std::map<uintptr_t, Variable> variables;
 std::map<uintptr_t, Region> usable;  // in this launch, by address; they do not overlap
 uint64_t call_number, launch_number = 1;
+size_t static_shared_bytes;  // that this launch has declared so far
 char* const dynamic_shared = dynamic_memory + kSharedMargin;
 
 void remember(Allocation seen) {
@@ -119,15 +122,15 @@ void choose_usable_memory(const Launch& launch) {
   }
   follow_pointers(uintptr_t(launch.arguments), uintptr_t(launch.arguments) + launch.argument_bytes);
   const auto dynamic = uintptr_t(dynamic_shared);
-  SharedVariable& variable = shared_variables[dynamic];
+  Variable& variable = variables[dynamic];
   variable = {{dynamic, dynamic + launch.config.shared_bytes, Space::Shared,
                "the dynamic shared memory that the launch asked for"}};
 }
 
-const SharedVariable* shared_variable_near(uintptr_t address) {
-  const auto next = shared_variables.upper_bound(address + kSharedMargin);
-  if (next == shared_variables.begin()) return nullptr;
-  const SharedVariable& variable = std::prev(next)->second;
+const Variable* variable_near(uintptr_t address) {
+  const auto next = variables.upper_bound(address + kSharedMargin);
+  if (next == variables.begin()) return nullptr;
+  const Variable& variable = std::prev(next)->second;
   return address < variable.end + kSharedMargin ? &variable : nullptr;
 }
 
@@ -136,7 +139,7 @@ const Region* find_region(uintptr_t address, size_t bytes) {
   if (auto next = usable.upper_bound(address); next != usable.begin()) {
     if (const Region& region = (--next)->second; region.holds(address, bytes)) return &region;
   }
-  if (const Region* variable = shared_variable_near(address)) {
+  if (const Region* variable = variable_near(address)) {
     return variable->holds(address, bytes) ? variable : nullptr;
   }
   // The kernel's library holds its constants and its __device__ variables, and ours the lanes'
@@ -165,7 +168,7 @@ std::string describe_stray(uintptr_t address) {
     return text("at byte ", intptr_t(address - region.begin), " of ", region.name, ", which has ",
                 region.end - region.begin, " bytes");
   };
-  if (const Region* variable = shared_variable_near(address)) return place(*variable);
+  if (const Region* variable = variable_near(address)) return place(*variable);
 
   const Region* nearest = nullptr;
   for (const auto& [begin, region] : usable) {

@@ -23,6 +23,7 @@
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -45,6 +46,7 @@
 #include "scheduler.h"
 #include "signals.h"
 #include "hooks.h"
+#include "moving.h"
 #include "repeating.h"
 // clang-format on
 
@@ -175,6 +177,16 @@ void launch(const Launch& launch) {
 void opt_in_to_shared_memory(const void* function, size_t bytes) {
   const std::lock_guard lock(mutex);
   opted_in[function] = bytes;
+}
+
+bool declare_device_array(const volatile void* address, const volatile void* declared, size_t bytes,
+                          const char* name) {
+  std::memcpy(const_cast<void*>(address), const_cast<void*>(declared), bytes);
+  const std::lock_guard lock(mutex);
+  const auto begin = uintptr_t(address);
+  const std::string what = text("`", name, "`, a __constant__ or __device__ variable");
+  variables[begin] = {{begin, begin + bytes, Space::Global, what}};
+  return true;
 }
 
 void* allocate(size_t bytes, bool for_both) {

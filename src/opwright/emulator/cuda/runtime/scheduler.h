@@ -1,4 +1,4 @@
-// Runs the threads of one block, and lets them go on when all that they wait for have arrived.
+// Runs the threads of each block, and lets them go on when all that they wait for have arrived.
 #pragma once
 
 namespace opwright {
@@ -183,7 +183,7 @@ void run_block() {
   blockIdx = block_index(block_number);
   std::memset(dynamic_shared, 0, running->config.shared_bytes);
   for (Thread& thread : std::span(threads, thread_count)) {
-    thread.state = State::Ready, thread.watched = false;
+    thread.state = State::Ready, thread.watched = false, thread.arrays.clear();
     thread.known = {}, thread.released = thread.flushed = thread.spins = 0;
   }
   const auto nth = [](unsigned i, unsigned of) { return reversed ? of - 1 - i : i; };
@@ -208,6 +208,26 @@ void run_block() {
     if (unwritten_read) fault = unwritten_read;
     if (fault || !pass_barrier()) return;
   }
+}
+
+void run_blocks() {
+  forget_order();
+  static_shared_bytes = shuffled = 0;
+  const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
+  first_block = reversed || python.far_end ? blocks - 1 : 0;
+  for (block_number = 1;; ++block_number) {
+    run_block();
+    if (stopped() || python.far_end || block_number == blocks) break;
+  }
+}
+
+// Returns the fault of this run, if it has one. It is cut short some way after that many accesses.
+std::optional<Fault> run_again(uint64_t accesses, const Garbage& garbage = kFirst) {
+  forget_accesses();
+  repetition = &garbage;
+  ++launch_number, last_access = checked_accesses + accesses + 1000;
+  run_blocks();
+  return std::exchange(fault, std::nullopt);
 }
 
 }  // namespace

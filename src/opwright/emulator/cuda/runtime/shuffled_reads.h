@@ -12,12 +12,16 @@ uint64_t shuffled;  // a hash of all values that lanes have exchanged in this ru
 
 struct DoubtfulRead {
   Access access;
+  Trace trace;
+  uintptr_t address;
   Fault fault;
   uint64_t shuffled, accesses;  // as they were at the write
 };
 
-std::map<Trace, DoubtfulRead> doubtful_reads;
-const decltype(doubtful_reads)::value_type* tried_read;  // the one that gets garbage in this run
+// One for each place in the code, and each distance from the reading lane to the writing one. A
+// loop may read its own element and its neighbours', and shuffle only some of them.
+std::map<std::pair<Trace, int>, DoubtfulRead> doubtful_reads;
+std::vector<const DoubtfulRead*> tried_reads;  // those that get garbage in this run
 char garbage_byte;
 bool shuffles_are_the_same;             // up to its write
 std::pair<char*, std::string> covered;  // the bytes that the garbage stands in for
@@ -28,11 +32,15 @@ void uncover() {
   }
 }
 
-// Called just before each read of a run that has a `tried_read`.
+// Called just before each read of a run that has `tried_reads`.
 void cover_with_garbage(uintptr_t address, size_t bytes, const Trace& trace) {
   uncover();
-  const Access& first = tried_read->second.access;
-  if (trace != tried_read->first || block_number != first.block || now != first.time) return;
+  const auto is_this_one = [&](const DoubtfulRead* read) {
+    const Access& a = read->access;
+    return a.block == block_number && a.time == now && a.thread == current &&
+           read->address - address < bytes && read->trace == trace;
+  };
+  if (std::ranges::none_of(tried_reads, is_this_one)) return;
   const Busy busy;
   covered.first = reinterpret_cast<char*>(address);
   covered.second.assign(covered.first, bytes);
@@ -43,7 +51,7 @@ void note_exchange(const Exchange& exchange) {
   for (const uint64_t value : exchange.values) {
     shuffled = std::rotl(shuffled, 29) * 0x9e3779b97f4a7c15 + value + 1;
   }
-  shuffles_are_the_same |= tried_read && tried_read->second.shuffled == shuffled;
+  shuffles_are_the_same |= !tried_reads.empty() && tried_reads[0]->shuffled == shuffled;
 }
 
 }  // namespace

@@ -33,6 +33,11 @@ struct Known {
 // The addresses of an instruction and of the calls that led to it, back to the kernel.
 using Trace = std::array<uintptr_t, 4>;
 
+struct ArrayOnStack {
+  uintptr_t begin, end;
+  const char* name;
+};
+
 struct Thread {
   jmp_buf start, resume;
   uintptr_t stack, kernel_frame;
@@ -40,6 +45,7 @@ struct Thread {
   uint3 index;
   bool watched;  // it has entered the kernel, and so has copied its arguments
   unsigned spins;
+  std::vector<ArrayOnStack> arrays;  // those that are in scope
 
   // What it waits at, and what it gets there.
   Site site;

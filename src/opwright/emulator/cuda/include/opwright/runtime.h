@@ -25,6 +25,7 @@ namespace opwright {
 constexpr unsigned kWarpSize = 32, kMaxThreads = 1024;
 constexpr size_t kSharedBytes = 48 << 10, kOptInSharedBytes = 163 << 10;  // those of sm_80
 constexpr size_t kSharedMargin = 256 << 10;  // unused, on each side of each piece of shared memory
+constexpr size_t kLocalMargin = 128;         // and of each local array
 
 // As a default argument, `Site site = {}` is the place of the call.
 struct Site {
@@ -84,6 +85,11 @@ void atomic_access(const volatile void* address, size_t bytes, Update update, Sc
 
 void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
 bool declare_shared(const volatile void* address, size_t bytes, const char* name);
+bool declare_device_array(const volatile void* address, const volatile void* declared, size_t bytes,
+                          const char* name);
+// Returns `room`, which includes the margins. Clang checks no access that it can trace to a variable.
+[[gnu::alloc_size(2)]] char* enter_local_array(char* room, size_t bytes, const char* name);
+void leave_local_array();
 extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used
 void saw_tensor(const void* tensor,
                 bool on_cpu);  // an at::Tensor, whose memory kernels may now use
