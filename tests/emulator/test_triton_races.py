@@ -69,8 +69,46 @@ def racy(x, out, flags, HOW: tl.constexpr):
     elif HOW == "tasks from a queue":
         while tl.atomic_add(flags, 1) < 6:
             tl.store(out + i, tl.load(out + i) + 1)  # !
+    elif HOW == "late tasks from a queue":
+        task = tl.atomic_add(flags, 1)
+        while task < 12:
+            tl.store(out + tl.minimum(task, 10), task + 1)  # !
+            task = tl.atomic_add(flags, 1)
+    elif HOW == "tasks that are a whole grid apart":
+        task = tl.atomic_add(flags, 1)
+        while task < 16:
+            tl.store(out + task % 4, task + 1)  # !
+            task = tl.atomic_add(flags, 1)
+    elif HOW == "inside: a flag after a lock":
+        while tl.atomic_cas(flags, 0, 1) == 1:
+            pass
+        tl.atomic_xchg(flags, 0)
+        if tl.load(out + me) == 0:  # !
+            tl.store(row + i, 0.0)
+            tl.store(out + me, 1.0)  # !
+    elif HOW == "inside: a flag after a claim that is no lock":
+        if tl.atomic_cas(flags + me, 0, 1) == 0 and tl.load(out + me) == 0:  # !
+            tl.store(row + i, 0.0)
+            tl.store(out + me, 1.0)  # !
+    elif HOW == "inside: a flag of a task":
+        task = tl.atomic_add(flags, 1)
+        if tl.load(out + task) == 0:  # !
+            tl.store(row + i, 0.0)
+            tl.store(out + task, 1.0)  # !
+    elif HOW == "inside: each warp polls for itself":
+        tl.store(row + i, i)  # !
+        if tl.load(flags, volatile=True) == 0:
+            tl.store(out + me * 128 + i, tl.load(row + 127 - i))  # !
     elif HOW == "inside: repeated index":
         tl.store(row + i // 2, i)  # !
+
+
+@triton.jit
+def wait_for_all(counter):
+    tl.debug_barrier()
+    tl.atomic_add(counter, 1)
+    while tl.atomic_add(counter, 0) < tl.num_programs(0):
+        pass
 
 
 @triton.jit
@@ -106,6 +144,12 @@ def sound(x, out, flags, HOW: tl.constexpr):
             tl.store(own, tl.load(x + task * 64 + tl.arange(0, 64)))
             tl.atomic_add(out, tl.sum(tl.load(own)))
             task = tl.atomic_add(flags, 1)
+    elif HOW == "all wait for all, twice":
+        tl.store(out + 1 + me, tl.sum(values))
+        wait_for_all(flags)
+        tl.store(out + 8 + me, tl.load(out + 1 + (me + 1) % 4))
+        wait_for_all(flags + 1)
+        tl.atomic_add(out, tl.load(out + 8 + (me + 1) % 4))
     elif HOW == "a few in place before their sum":
         own = out + 64 + me * 64 + tl.arange(0, 64)
         updated = tl.load(own) + 2

@@ -196,7 +196,7 @@ def shared_memory(trial: Trial) -> str:
             for position, launch in enumerate(launches):
                 key, need = (position, launch.function.__name__), launch.shared_memory()
                 needs[key] = min(need, needs.get(key, need))
-            number, count = number + 1, max((len(t.constants) for t in tuners), default=0)
+            number, count = number + 1, len(_every(tuners))
         if not launches:
             raise Inapplicable("no Triton kernel ran in the emulator")
         (_, kernel), need = max(needs.items(), key=lambda item: item[1], default=((0, ""), 0))

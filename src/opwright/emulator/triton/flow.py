@@ -43,11 +43,21 @@ class Flow:
                 self.bases[end] |= self.bases[start] * end.is_pointer
 
         self.deciding = self.sources_of([v for op in operations for v in _deciders(op)])
-        atomics = [op for op in self.bits if "atomic" in op.name]
-        polls = [op for op in self.bits if op.attribute("isVolatile") == "true"]
-        may_lock = bool(atomics) and any(self.bits[op] & self.deciding for op in atomics + polls)
-        everywhere = _used_by_every_warp(operations, edges, may_lock)
-        self.spread = sum(bit for op, bit in self.bits.items() if everywhere & {*op.results})
+        large = [op for op in operations if op.results and math.prod(op.results[0].shape) > WARP]
+        spread = {op.operands[0] for op in large if op.name in ("tt.splat", "tt.broadcast")}
+        tests = {v for op in operations if large and op.name not in ACCESSES for v in _deciders(op)}
+        # The accesses whose result every warp uses, to compute with it or to branch on it.
+        self.spread, self.tested = (self._behind(v, operations, edges) for v in (spread, tests))
+
+    def _behind(
+        self, values: set[Value], operations: list[Operation], edges: list[tuple[Value, Value]]
+    ) -> int:
+        """The accesses that each thread with one of these values must do itself."""
+        handed_round = {v for op in operations if op.name in EXCHANGES for v in op.results}
+        own = [(start, end) for start, end in edges if end not in handed_round]
+        while more := {start for start, end in own if end in values} - values:
+            values = values | more
+        return sum(bit for op, bit in self.bits.items() if values & {*op.results})
 
     def sources_of(self, values: list[Value]) -> int:
         sources = 0
@@ -68,23 +78,6 @@ def jumps(op: Operation, region: list[Block]) -> Iterator[tuple[Block, list[Valu
         block = next(block for block in region if block.label == label)
         yield block, given[: len(block.arguments)]
         given = given[len(block.arguments) :]
-
-
-def _used_by_every_warp(
-    operations: list[Operation], edges: list[tuple[Value, Value]], may_lock: bool
-) -> set[Value]:
-    """The values that are broadcast or that steer a branch, and those they are computed from."""
-    large = [op for op in operations if op.results and math.prod(op.results[0].shape) > WARP]
-    found = {op.operands[0] for op in large if op.name in ("tt.splat", "tt.broadcast")}
-    # Under a lock it is usual to branch on a count and then to change it, with no barrier.
-    if large and not may_lock:
-        found.update(v for op in operations if op.name not in ACCESSES for v in _deciders(op))
-    handed_round = {v for op in operations if op.name in EXCHANGES for v in op.results}
-    while (
-        more := {start for start, end in edges if end in found and end not in handed_round} - found
-    ):
-        found |= more
-    return found
 
 
 def _deciders(op: Operation) -> list[Value]:

@@ -2,7 +2,7 @@
 
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,10 @@ class History:
         self.earlier = rows[3]  # the latest from another program
         self.changed = rows[4]  # the latest store of a new value
 
-    def add(self, cells: Any, places: Any, number: int, first_of_program: int) -> Any:
+    def add(self, cells: Any, places: Any, number: int, owns: Callable[[Any], Any]) -> Any:
         """If several lanes share a cell, return for each lane the position that its cell kept."""
         if np.count_nonzero(last := self.last[cells]):
-            is_own = last >= first_of_program
+            is_own = owns(last)
             self.earlier[cells[~is_own]] = last[~is_own]
             has_moved = is_own & (self.place[cells] != places)
             self.beside[cells[has_moved]] = last[has_moved]

@@ -1,4 +1,4 @@
-"""Runs the programs of one launch, one after another."""
+"""Runs the programs of one launch."""
 
 import itertools
 import operator

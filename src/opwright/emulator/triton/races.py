@@ -1,18 +1,17 @@
 """Finds accesses to the same memory that nothing orders, whatever order the programs ran in.
 
-Each access of a launch gets a number, from 1. Programs run one after another, so a number below the
-first of the running program belongs to another program, or to this one before it was paused.
-history.py keeps numbers for each address.
+Each access of a launch gets a number, from 1. history.py keeps numbers for each address.
 
 Inside a program, the compiler deals each block's elements out to the warps. The same position in
 two blocks is taken to get the same thread, and any other position to get another warp.
 """
 
-import contextlib
+import array
 import linecache
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,10 +38,18 @@ _INSIDE = "The warps of a program do not run in step. Put tl.debug_barrier() bet
 _IN_ONE_STORE = "It is not defined which of the values is kept. Use an atomic operation, or a mask."
 
 
-class Program(NamedTuple):
+@dataclass(eq=False)
+class Program:
     place: tuple[int, ...]  # in the grid
+    index: int  # in the order of starting, from 1
     first: int  # the number of its first access
-    releases: list[int]  # those of its atomic operations that publish what came before them
+    barrier: int  # and of its first since the warps last waited for each other
+    has_paused: bool = False
+    releases: list[int] = field(default_factory=list)  # its atomics that publish what came before
+    acquired: set[int] = field(default_factory=set)  # the releases that it has waited for
+    exchanged: dict[int, int] = field(default_factory=dict)  # the next access, for some sites
+    locks: set[int] = field(default_factory=set)  # the addresses of those that it may hold
+    excused: KernelFault | None = None  # a fault, unless it turns out to hold a lock
 
 
 class Access(NamedTuple):
@@ -58,30 +65,38 @@ class Races:
     def __init__(self, kernel: str, warps: int) -> None:
         self._kernel, self._threads = kernel, WARP * warps
         self._accesses: list[Any] = [None]
+        self._owners = array.array("i", [0])  # the index of each access's program
+        self._started = 0
         self._memory = Memory()
         self._released: dict[int, set[int]] = defaultdict(set)  # at each address
 
-    def start(self, place: tuple[int, ...]) -> None:
-        self._program = Program(place, len(self._accesses), [])
-        self._acquired: set[int] = set()  # the releases that this program has waited for
-        self._exchanged: dict[int, int] = {}  # for some sites, the number of the next access
-        self.barrier()
+    def start(self, place: tuple[int, ...]) -> Program:
+        self._started += 1
+        self._program = Program(place, self._started, len(self._accesses), len(self._accesses))
+        return self._program
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Other programs may run inside the block."""
-        program, acquired = self._program, self._acquired
-        yield
-        self.start(program.place)
-        self._program = self._program._replace(releases=program.releases)
-        self._acquired = acquired
+    def resume(self, program: Program) -> None:
+        self._program, program.has_paused = program, True
+
+    def end(self) -> None:
+        if self._program.excused:
+            raise self._program.excused
 
     def barrier(self) -> None:
-        self._barrier = len(self._accesses)
+        self._program.barrier = len(self._accesses)
 
     def exchange(self, sites: int) -> None:
         """Threads hand each other what these sites have loaded, so those loads must have ended."""
-        self._exchanged[sites] = len(self._accesses)
+        self._program.exchanged[sites] = len(self._accesses)
+
+    def changed(self, site: Site, address: int) -> None:
+        """An atomic operation has changed this one number, and so may take or free a lock."""
+        program = self._program
+        if address in program.locks:
+            program.locks.remove(address)
+            program.excused = None
+        elif site.acquires and site.update in ("cas", "exch", "or"):
+            program.locks.add(address)
 
     def access(
         self,
@@ -94,33 +109,43 @@ class Races:
         """A store also gives its block's `bits`, and the lanes in which it `changes` the memory."""
         access = Access(len(self._accesses), site, self._program, spans)
         self._accesses.append(access)
+        self._owners.append(self._program.index)
         if (is_copied := self._is_in_every_warp(site)) or site.size == 1:
             place = _EVERY_WARP if is_copied else _ONE_THREAD
             lanes = lanes._replace(places=np.full(lanes.places.size, place))
         self._check(access, lanes, changes)
         for history, cells, part in self._memory.own(site.kind, lanes):
             places = lanes.places[part]
-            kept = history.add(cells, places, access.number, self._program.first)
+            kept = history.add(cells, places, access.number, self._owns)
             if site.kind == "stores":
                 history.changed[cells[changes[part]]] = access.number
                 if kept is not None and (differs := bits[kept] != bits[places]).any():
-                    self._fail(access, access, lanes.addresses[part][differs][0])
+                    raise self._fault(access, access, lanes.addresses[part][differs][0])
         if (site.acquires or site.releases) and lanes.addresses.size <= WARP:
             self._synchronise(access, lanes)
 
+    def _owns(self, numbers: Any) -> Any:
+        """Which of these accesses are the running program's."""
+        if self._program.has_paused:
+            return np.frombuffer(self._owners, np.intc)[numbers] == self._program.index
+        return numbers >= self._program.first
+
     def _is_in_every_warp(self, site: Site) -> bool:
-        return site.kind == "loads" and site.is_spread and site.size < self._threads
+        is_used_by_all = site.kind in ("loads", "polls") and (site.is_spread or site.is_tested)
+        return is_used_by_all and site.size < self._threads
 
     def _synchronise(self, access: Access, lanes: Lanes) -> None:
         """It may take or free a lock, or count the programs that have finished."""
+        program, site = self._program, access.site
         words = [self._released[address] for address in lanes.addresses.tolist()]
-        if access.site.acquires:
-            self._acquired.update(*words)
-            self.barrier()  # all warps wait for its result
-        if access.site.releases:
-            self._program.releases.append(access.number)
+        if site.acquires:
+            program.acquired.update(*words)
+        if site.acquires and site.kind != "polls":
+            self.barrier()  # one thread does it, and all warps wait for its result
+        if site.releases:
+            program.releases.append(access.number)
             for word in words:
-                word.update(self._acquired, [access.number])
+                word.update(program.acquired, [access.number])
 
     def _check(self, access: Access, lanes: Lanes, changes: Any) -> None:
         own = access.site.kind
@@ -132,13 +157,20 @@ class Races:
                         is_stale = kind != "stores" and self._changed_at(lanes)[part] > numbers
                         numbers = numbers * (changes[part] | is_stale)
                     elif kind == "stores" and own != "atomically updates":
-                        first = self._program.first
-                        stored_it_too = (numbers < first) & (history.last[cells] >= first)
+                        stored_it_too = ~self._owns(numbers) & self._owns(history.last[cells])
                         numbers = numbers * ((history.changed[cells] > 0) & ~stored_it_too)
                     for number in np.unique(numbers[numbers > 0]).tolist():
                         if not self._is_ordered(earlier := self._accesses[number]):
                             address = lanes.addresses[part][np.argmax(numbers == number)]
-                            self._fail(earlier, access, address)
+                            self._report(earlier, access, address)
+
+    def _report(self, earlier: Access, later: Access, address: int) -> None:
+        program, site, fault = self._program, earlier.site, self._fault(earlier, later, address)
+        # Under a lock it is usual to branch on a count and then to change it, with no barrier.
+        is_count = site.is_tested and not site.is_spread and site.size == later.site.size == 1
+        if not (is_count and earlier.program is program and program.locks):
+            raise fault
+        program.excused = fault
 
     def _changed_at(self, lanes: Lanes) -> Any:
         numbers = np.zeros(lanes.addresses.size, np.int32)
@@ -150,26 +182,26 @@ class Races:
         """For each lane, an earlier access that may race with it, or 0."""
         if not np.count_nonzero(last := history.last[cells]):
             return
-        found = [np.where(last < self._program.first, last, history.earlier[cells])]
+        found = [np.where(self._owns(last), history.earlier[cells], last)]
         if self._threads > WARP:
             near = last * (history.place[cells] != places), history.beside[cells]
-            found += [numbers * (numbers >= self._barrier) for numbers in near]
+            found += [numbers * (numbers >= self._program.barrier) for numbers in near]
         yield from filter(np.count_nonzero, found)
 
     def _is_ordered(self, earlier: Access) -> bool:
-        if earlier.program.place != self._program.place:
+        if earlier.program is not (program := self._program):
             after = (number for number in earlier.program.releases if number >= earlier.number)
-            return not self._acquired.isdisjoint(after)
-        if earlier.number < self._barrier:
+            return not program.acquired.isdisjoint(after)
+        if earlier.number < program.barrier:
             return True
         site = earlier.site
-        since = [sites for sites, number in self._exchanged.items() if number > earlier.number]
+        since = [sites for sites, number in program.exchanged.items() if number > earlier.number]
         # After any exchange, the compiler may have the warp that uses an element store it too.
         if site.size > 1 and self._is_in_every_warp(site):
             return bool(since)
-        return site.kind == "loads" and any(site.bit & sites for sites in since)
+        return site.kind in ("loads", "polls") and any(site.bit & sites for sites in since)
 
-    def _fail(self, earlier: Access, later: Access, address: int) -> NoReturn:
+    def _fault(self, earlier: Access, later: Access, address: int) -> KernelFault:
         spans = [span for span in later.spans if span.start <= address < span.end]
         names = (f"element {(address - s.start) // s.itemsize} of `{s.name}`" for s in spans)
         what = next(names, f"address {address:#x}")
@@ -186,4 +218,4 @@ class Races:
             for i, (file, line) in enumerate(access.site.lines):
                 text = linecache.getline(file, line).strip()
                 report.append(f"    {'called from ' * (i > 0)}{file}:{line}: {text}")
-        raise KernelFault("race", self._kernel, "\n".join([*report, remedy]))
+        return KernelFault("race", self._kernel, "\n".join([*report, remedy]))

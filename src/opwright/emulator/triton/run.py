@@ -1,7 +1,9 @@
 """What a translated kernel calls while it runs: its accesses, its loops, assertions and prints."""
 
 import functools
+import random
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -15,12 +17,12 @@ from opwright.emulator.triton.blocks import full
 from opwright.emulator.triton.bounds import Bounds, Span
 from opwright.emulator.triton.floats import decode, encode
 from opwright.emulator.triton.flow import UNKNOWN
-from opwright.emulator.triton.races import Races
+from opwright.emulator.triton.races import Program, Races
 from opwright.emulator.triton.sites import Lanes, Site
 from opwright.emulator.triton.traffic import Tally
 
 LEAST_ACCESSES = 256  # what one load or store counts as, since a smaller one takes as long
-_MOST_PAUSED = 4  # programs
+_MOST_AT_ONCE = 128  # programs. An RTX 4090 has that many multiprocessors
 _LOWEST = 4096  # address. NumPy would take 0 for no address at all
 _UPDATES = {"add": "addi", "fadd": "addf", "and": "andi", "or": "ori", "xor": "xori"}
 _UPDATES |= {"max": "maxsi", "min": "minsi", "umax": "maxui", "umin": "minui"}
@@ -47,37 +49,41 @@ class Run:
         self.kernel, self.grid = kernel, tuple(map(np.int32, grid))
         self.bounds, self.races = Bounds(kernel), Races(kernel, warps)
         self.traffic: Tally | None = None
-        self.accesses = self.programs = self._paused = 0
-        self._counters: set[int] = set()  # their addresses, and 0 for any other use of an atomic
+        self.accesses = self.programs = 0
         self._spans = {site: _spans_of(site, spans) for site in sites}
         # Nothing can race in a tensor that no site writes.
         written = [self._spans[site] for site in sites if site.kind not in ("loads", "polls")]
         self._watched = {s for s in sites if any(_may_overlap(self._spans[s], w) for w in written)}
 
-    def run_all(self, programs: Iterator[tuple[int, ...]], body: Callable[[], object]) -> None:
-        self._waiting, self._body = programs, body
-        for program in programs:
-            self._run_one(program)
+    def run_all(self, places: Iterator[tuple[int, ...]], body: Callable[[], Any]) -> None:
+        """Programs run one after another, but take turns where they wait or claim tasks.
 
-    def _run_one(self, program: tuple[int, ...]) -> None:
-        self.program, self.index = program, tuple(map(np.int32, program))
-        self.programs += 1
-        self._has_claimed = False
-        self.races.start(program)
-        self._body()
+        Otherwise the first would wait for ever, or do all tasks, so that no race between two
+        showed. `body` returns an iterable that gives each site that listens, before it runs.
+        """
+        paused, dice = deque[tuple[Program, Iterator[Site]]](), random.Random(0)
+        while (place := len(paused) < _MOST_AT_ONCE and next(places, None)) or paused:
+            if place:
+                self.programs += 1
+                self._enter(program := self.races.start(place))
+                sites = iter(body())
+                next(sites, None)  # so that a program with only one such site never pauses
+            else:
+                program, sites = paused.popleft()
+                self.races.resume(program)
+                self._enter(program)
+            for passed, site in enumerate(sites):
+                if program.locks and passed < _MOST_AT_ONCE:  # the others could only spin
+                    continue
+                # In a fixed order, every nth task would go to the same program.
+                turn = dice.randint(1, len(paused) or 1) if site.update == "add" else len(paused)
+                paused.insert(turn, (program, sites))
+                break
+            else:
+                self.races.end()
 
-    def _share_the_queue(self, site: Site, pointers: Any) -> None:
-        """Programs may claim their tasks from a counter. The first would then do them all, and no
-        race between two tasks would show. So before a second claim, let the next program run."""
-        self._counters.add(int(pointers.item()) if site.update == "add" and site.size == 1 else 0)
-        may_hold_a_lock = len(self._counters) > 1 or 0 in self._counters
-        may_pause = self._has_claimed and not may_hold_a_lock and self._paused < _MOST_PAUSED
-        if may_pause and (other := next(self._waiting, None)):
-            own, self._paused = (self.program, self.index), self._paused + 1
-            with self.races.paused():
-                self._run_one(other)
-            self.program, self.index = own
-        self._has_claimed = True
+    def _enter(self, program: Program) -> None:
+        self.program, self.index = program.place, tuple(map(np.int32, program.place))
 
     def turns(self, start: Any, stop: Any, step: Any) -> Iterator[Any]:
         turns = range(start, stop, step) if step > 0 else range(0)
@@ -116,8 +122,6 @@ class Run:
 
     def atomic(self, site: Site, pointers: Any, first: Any, second: Any = None) -> Any:
         """The operands are the value and the mask, or for `cas` the expected and the new value."""
-        if site.decides:
-            self._share_the_queue(site, pointers)
         lanes, cells = self._check(site, pointers, None if site.update == "cas" else second)
         memory, given = _memory(site.dtype), lanes.pick(site, first)
         before = np.empty_like(given)
@@ -132,6 +136,8 @@ class Run:
                 operands = decode(old, site.element), decode(given[some], site.element)
                 new = encode(BINARY[_UPDATES[site.update]](*operands), site.element)
             memory[cells[some]] = new
+        if cells.size == 1 and memory[cells] != before:
+            self.races.changed(site, lanes.low)
         return _scattered(site, lanes, before, 0)
 
     def require(self, op: ttir.Operation, condition: Any) -> None:

@@ -26,10 +26,16 @@ class Site:
     update: str  # that of an atomic operation, such as `fadd` or `cas`
     bases: int  # this and the next are sets. See flow.py
     bit: int
-    is_spread: bool  # whether all warps use its result
+    is_spread: bool  # whether all warps compute with its result
+    is_tested: bool  # whether they all branch on it
     decides: bool  # whether its result steers a branch, or gives an address or a mask
     acquires: bool  # whether its program waits for what others have released at its address
     releases: bool
+
+    @property
+    def listens(self) -> bool:
+        """Whether a program may use it to wait for others, or to share out work with them."""
+        return self.decides and self.kind in ("atomically updates", "polls")
 
     @classmethod
     def of(cls, op: Operation, flow: Flow) -> "Site":
@@ -54,6 +60,7 @@ class Site:
             flow.bases[pointer],
             bit,
             is_spread=bool(bit & flow.spread),
+            is_tested=bool(bit & flow.tested),
             decides=(decides := bool(bit & flow.deciding)),
             acquires=order in ("acquire", "acq_rel") and scope != "cta" and decides,
             releases=order in ("release", "acq_rel") and scope != "cta",

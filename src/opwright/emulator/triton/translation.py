@@ -25,11 +25,18 @@ class Translation:
         self.sites = {op: Site.of(op, self._flow) for op in self._flow.bits}
         operations = [op for function in functions for op in function.walk()]
         self.rounds_to_tf32 = any(map(blocks.rounds_to_tf32, operations))
+        self._functions = {symbol(function): function for function in functions}
         lines = []
         for each in functions:
             lines += self._function(self._names[symbol(each)], each.regions[0], "run, ")
         exec(compile("\n".join(lines), "<a Triton kernel>", "exec"), self._scope)
         self.function = self._scope[self._names[symbol(functions[0])]]
+
+    def _may_pause(self, op: Operation) -> bool:
+        """If so, the Python function that holds it is a generator. See `Run.run_all`."""
+        if op.name == "tt.call":
+            return any(map(self._may_pause, self._functions[symbol(op)].walk()))
+        return op in self.sites and self.sites[op].listens
 
     def _list(self, values: list[Value]) -> str:
         return "".join(f"{self._names[value]}, " for value in values)
@@ -108,8 +115,9 @@ class Translation:
         elif op.name in ("tt.get_program_id", "tt.get_num_programs"):
             call = f"run.{'index' if 'id' in op.name else 'grid'}[{'xyz'.index(op.text[1])}]"
         elif op.name in ACCESSES:
-            method = re.sub(r"^tt\.|_...$", "", op.name)
-            call = f"run.{method}({self._known(self.sites[op])}, {given})"
+            method, site = re.sub(r"^tt\.|_...$", "", op.name), self._known(self.sites[op])
+            yield from [f"yield {site}"] * self._may_pause(op)
+            call = f"run.{method}({site}, {given})"
         elif op.name.endswith(".barrier"):
             call = "run.races.barrier()"
         elif op.name in ("tt.assert", "llvm.intr.assume", "tt.print"):
@@ -117,7 +125,9 @@ class Translation:
                 f"run.{'show' if op.name == 'tt.print' else 'require'}({self._known(op)}, {given})"
             )
         elif op.name == "tt.call":
-            call = f"{self._names[symbol(op)]}(run, {given})" + "[0]" * (len(op.results) == 1)
+            call = f"{self._names[symbol(op)]}(run, {given})"
+            call = f"(yield from {call})" if self._may_pause(op) else call
+            call += "[0]" * (len(op.results) == 1)
         else:
             for region in op.regions:
                 yield from self._function(name := self._names[op], region)
