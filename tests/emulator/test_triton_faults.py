@@ -139,6 +139,8 @@ def test_pointers_from_a_table():
     assert out.tolist() == [1, 6]
     with fault("address 0x4, made from an integer"):
         gather[(1,)](torch.tensor([a.data_ptr(), 0]), out)
+    with fault("where no tensor is"):  # just past the end of `a`
+        gather[(1,)](torch.tensor([a.data_ptr() + 4, b.data_ptr()]), out)
 
 
 @pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import gc
 import threading
 import warnings
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from opwright import events, internals
+from opwright.emulator import alive
 from opwright.emulator.counting import Launch, Traffic
 from opwright.emulator.cuda import build, reports
 from opwright.emulator.faults import KernelFault, StreamWarning
@@ -186,13 +186,7 @@ def _behind_pointers(values: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `data_ptr()` Python took, so that the C++ sees only an integer."""
     numbers = values + [number for value in values for number in _table_of_addresses(value)]
     addresses = set(filter(_is_address, numbers))
-    if not addresses:
-        return []
-    tensors = [
-        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
-    ]
-    dense = [t for t in tensors if internals.has_storage(t) and not (t.is_meta or t.is_nested)]
-    return [t for t in dense if t.data_ptr() in addresses]
+    return [t for t in alive.tensors() if t.data_ptr() in addresses] if addresses else []
 
 
 def _is_address(value: Any) -> bool:

@@ -1,11 +1,12 @@
 """Checks that an access stays inside the tensor that its pointer came from."""
 
 import functools
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from opwright.emulator import alive
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.triton.sites import Lanes, Site
 from opwright.emulator.triton.ttir import Operation, place
@@ -39,7 +40,7 @@ class Bounds:
         """A pointer has several `spans` after a `tl.where`, and none if it was an integer."""
         addresses, _, width, low, high = lanes
         self.reached[spans] = max(self.reached.get(spans, 0), high)
-        ranges = [(span.start, span.end) for span in spans] or self._mapped
+        ranges = [(span.start, span.end) for span in spans] or self._storages_at(addresses)
         if (low | high) % width == 0 and any(
             start <= low and high + width <= end for start, end in ranges
         ):
@@ -63,26 +64,23 @@ class Bounds:
                 detail = f"tl.gather at {place(op.lines)} takes element {i} of an axis of {size}."
                 raise KernelFault("out_of_bounds", self.kernel, detail)
 
+    def _storages_at(self, addresses: Any) -> list[tuple[int, int]]:
+        """All that is known of a pointer from a table is that it belongs in some tensor."""
+        nearest = np.searchsorted(self._storages[:, 0], addresses, side="right") - 1
+        return [(start, end) for start, end in self._storages[np.unique(nearest)].tolist()]
+
     @functools.cached_property
-    def _mapped(self) -> list[tuple[int, int]]:
-        """All that is known of a pointer from a table is whether the process has such memory."""
-        maps = Path("/proc/self/maps")
-        if not maps.exists():
-            return [(4096, 2**63 - 1)]
-        ranges: list[tuple[int, int]] = []
-        for addresses, rights, *_ in map(bytes.split, maps.read_bytes().splitlines()):
-            start, end = (int(address, 16) for address in addresses.split(b"-"))
-            if rights.startswith(b"r"):
-                ranges.append(
-                    (ranges.pop()[0] if ranges and ranges[-1][1] == start else start, end)
-                )
-        return ranges
+    def _storages(self) -> Any:
+        storages = (t.untyped_storage() for t in alive.tensors())
+        rows = np.array(sorted([(0, 0), *((s.data_ptr(), s.nbytes()) for s in storages)]))
+        rows[:, 1] = np.maximum.accumulate(rows.sum(axis=1))  # one may lie inside another
+        return rows
 
 
 def _describe(address: int, spans: tuple[Span, ...], count: int) -> str:
     others = f" ({count} of its addresses are outside)" if count > 1 else ""
     if not spans:
-        return f"is at address {address:#x}, made from an integer, where no memory is{others}."
+        return f"is at address {address:#x}, made from an integer, where no tensor is{others}."
     span = min(spans, key=lambda span: max(span.start - address, address - span.end))
     offset = (address - span.start) // span.itemsize
     length = (span.end - span.start) // span.itemsize
