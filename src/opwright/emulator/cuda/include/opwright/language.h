@@ -59,8 +59,8 @@ inline int __syncthreads_and(int vote, opwright::Site site = {}) {
 
 namespace opwright {
 
-// Room for a __shared__ variable or a __device__ array. Its constructor does not run, and an overrun
-// hits nothing else.
+// Room for a __shared__ variable or a __device__ array. Its constructor does not run, and an
+// overrun hits nothing else.
 template <typename T>
 union Shared {
   char bytes[sizeof(T) + 2 * kSharedMargin + 128];

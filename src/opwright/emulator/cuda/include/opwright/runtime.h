@@ -87,7 +87,8 @@ void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
 bool declare_shared(const volatile void* address, size_t bytes, const char* name);
 bool declare_device_array(const volatile void* address, const volatile void* declared, size_t bytes,
                           const char* name);
-// Returns `room`, which includes the margins. Clang checks no access that it can trace to a variable.
+// Returns `room`, which includes the margins. Clang checks no access that it can trace to a
+// variable.
 [[gnu::alloc_size(2)]] char* enter_local_array(char* room, size_t bytes, const char* name);
 void leave_local_array();
 extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used

@@ -106,7 +106,8 @@ struct Base {
 };
 }  // namespace first
 
-// An array whose elements have constructors stays where it was declared, since they may point at it.
+// An array whose elements have constructors stays where it was declared, since they may point at
+// it.
 template <typename T>
 struct LocalArray {
   T* value;
