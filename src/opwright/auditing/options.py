@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from opwright.auditing.checks import CHECKS, PURPOSES
+from opwright.emulator import waiving
 
+Waivers = Iterable[tuple[str, str]]
 Names = str | Iterable[str]
 Emulate = bool | str | os.PathLike[str] | Mapping[str, Any]
 
@@ -29,6 +31,7 @@ class Options:
     keep_dtype: Names = ()
     mutates: Names | None = None
     emulate: Emulate = False
+    waive: Waivers = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
@@ -46,6 +49,10 @@ class Options:
         for option in ("require", "ignore", "only"):
             check_known(option, getattr(self, option) or (), CHECKS, "check")
         self.emulator()
+        pairs = list(self.waive)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise TypeError(f"waive must be a list of pairs (kind, line), but got {self.waive!r}")
+        object.__setattr__(self, "waive", [waiving.checked(*pair) for pair in pairs])
 
     def left_out(self, name: str) -> str:
         """Return why a check is not selected, or "" if it is."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from opwright.auditing.caveats import tell_pytest
-from opwright.auditing.options import Emulate, Names
+from opwright.auditing.options import Emulate, Names, Waivers
 from opwright.auditing.report import Report
 from opwright.auditing.session import Session
 
@@ -27,6 +27,7 @@ def audit(
     keep_dtype: Names = (),
     mutates: Names | None = None,
     emulate: Emulate = False,
+    waive: Waivers = (),
 ) -> Report:
     """Find bugs in an operator that `torch.library.opcheck` does not report.
 
@@ -52,6 +53,8 @@ def audit(
     :param mutates: For a function, the arguments that it may write. By default they are observed.
     :param emulate: Run GPU kernels in the emulator: True for Triton, the folder of the sources for
         CUDA, or a dict of the arguments of `opwright.emulator.emulate`.
+    :param waive: Faults that the emulator may find, but that are only noted. Each is a kind and a
+        line, such as `("out_of_bounds", "scan.cu:41")`.
     :raises TypeError: If `op` cannot be called, or `samples` is no list of tuples.
     :raises ValueError: If there is no sample, one is too large, the operator or the reference
         refuses one, or an option names no check or argument.

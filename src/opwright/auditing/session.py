@@ -28,9 +28,10 @@ from opwright.auditing.target import resolve
 from opwright.auditing.trial import Trial
 from opwright.auditing.verdicts import Crashed, Failed, Fault, Refused, Uncompared, Verdict, brief
 from opwright.emulator.faults import BuildError
-from opwright.emulator.news import Effort, Interpreted
+from opwright.emulator.news import Effort, Interpreted, Waived
 from opwright.emulator.session import emulate
 from opwright.emulator.state import tuning
+from opwright.emulator.waiving import waive
 
 
 class Working(NamedTuple):
@@ -87,6 +88,7 @@ class Session:
         self._emulator = self.options.emulator()
         self._tuned: dict[Any, Any] = {}
         self._tf32_kernel = ""
+        self._waived: set[Waived] = set()
 
     def report(self) -> Report:
         for name in self.selected:  # A later check's crash may be blamed on an earlier one.
@@ -105,6 +107,9 @@ class Session:
         if reason and not fatal:
             return Finding(name, "not run", reason)
         finding = self._judge.finding(name)
+        if name == kernel_fault.name:
+            waived = sorted(f"a fault is waived: {each.kind} at {each.line}" for each in self._waived)
+            finding = replace(finding, notes=(*finding.notes, *waived))
         # Accepting this failure would accept all the checks that it kept from running.
         return replace(finding, ignored=False) if name == self.halted_by else finding
 
@@ -197,6 +202,9 @@ class Session:
                 if self._emulator is not None or self._interprets():
                     stack.enter_context(emulate(**self._emulator or {}))
                 stack.enter_context(events.listening(Interpreted, self._note_tf32))
+                for kind, line in self.options.waive:
+                    stack.enter_context(waive(kind, line))  # type: ignore[arg-type]
+                stack.enter_context(events.listening(Waived, self._waived.add))
                 stack.enter_context(tuning(self._tuned))
                 return work()
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from opwright.emulator.counting import Launch, Traffic, count
 from opwright.emulator.faults import BuildError, KernelFault, StreamWarning
 from opwright.emulator.state import far_end
+from opwright.emulator.waiving import waive
 
 if TYPE_CHECKING:
     from opwright.emulator.cuda.loaders import load, load_inline
@@ -22,6 +23,7 @@ __all__ = [
     "far_end",
     "load",
     "load_inline",
+    "waive",
 ]
 
 # These need torch, which takes seconds to import, so they load on first use.

@@ -1,5 +1,6 @@
 """What the emulator raises."""
 
+import re
 from typing import Any, Literal
 
 Kind = Literal[
@@ -24,6 +25,12 @@ class KernelFault(RuntimeError):
     def __init__(self, kind: Kind, kernel: str, detail: str) -> None:
         super().__init__(f"{kind} in {f'kernel {kernel}' if kernel else 'host code'}: {detail}")
         self.kind, self.kernel, self.detail = kind, kernel, detail
+
+    @property
+    def lines(self) -> set[str]:
+        """The places in the source that the message names, such as `scan.cu:41`."""
+        shown = re.findall(r"^    (?:called from )?(.+?:\d+): ", self.detail, re.MULTILINE)
+        return set(shown or re.findall(r"(?: at |from |^)(\S[^,]*?:\d+)\b", self.detail))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.kind, self.kernel, self.detail)

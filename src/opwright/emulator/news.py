@@ -27,6 +27,14 @@ class Warned:
 
 
 @dataclass(frozen=True)
+class Waived:
+    """A launch has gone on after a fault, because of this waiver."""
+
+    kind: str
+    line: str
+
+
+@dataclass(frozen=True)
 class Reached:
     """For each tensor of a launch under `far_end`, about the highest address that it used."""
 

@@ -1,10 +1,12 @@
 """The settings that the CUDA side and the Triton side share. They hold for the whole process."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
+
+from opwright.emulator.faults import KernelFault
 
 
 @dataclass
@@ -16,6 +18,13 @@ class State:
     most_accesses: int = 0  # see `stopping_after`; 0 is no limit
     tuned: dict[Any, Any] | None = None  # see `tuning`
     config: int = 0  # see `using_config`
+    waivers: tuple[tuple[str, str], ...] = ()  # see `waive`
+    instead_of_raising: Callable[[KernelFault], None] | None = None  # for --keep-going
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether a launch may be wanted to go on after a fault."""
+        return bool(self.waivers or self.instead_of_raising)
 
 
 STATE = State()

@@ -4,11 +4,13 @@ import argparse
 import json
 import sys
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from opwright.auditing.command.supervisor import SLOW_STEPS, USUAL_LIMIT, BadUse, audit_in_workers
 from opwright.auditing.report import Report
+from opwright.emulator.faults import BuildError
+from opwright.emulator.package import description
+from opwright.emulator.program import setting_up
 
 
 def add_parser(subcommands: Any) -> None:
@@ -64,16 +66,19 @@ def add_parser(subcommands: Any) -> None:
         action="store_true",
         help="run CUDA and Triton kernels on the CPU, as `opwright emulate` does",
     )
-    parser.add_argument("--csrc", metavar="DIR", help="emulate the CUDA sources in this folder")
+    description.add_options(parser)
     parser.add_argument(
-        "--pybind", metavar="NAME", help="the name by which the module of --csrc is imported"
+        "--waive",
+        metavar="KIND:FILE:LINE",
+        action="append",
+        type=lambda text: text.partition(":")[::2],
+        help="accept a fault that the emulator finds there, as in out_of_bounds:scan.cu:41",
     )
-    parser.add_argument("--flags", default="", help="what --csrc is compiled with")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = ("require", "ignore", "only", "inductor", "seed", "purpose", "eager_only")
+    names = ("require", "ignore", "only", "inductor", "seed", "purpose", "eager_only", "waive")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     reports: list[Report] = []
     ok = False
@@ -91,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
         job = {"target": arguments.target, "options": options, "emulator": _emulator(arguments)}
         audit_in_workers(job, arguments.timeout, show)
         ok = all(report.ok for report in reports)
-    except BadUse as error:
+    except (BadUse, BuildError) as error:
         print(f"opwright audit: error: {error}", file=sys.stderr)
         return 2
     finally:
@@ -101,13 +106,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _emulator(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    if arguments.csrc and not Path(arguments.csrc).is_dir():
-        raise BadUse(f"--csrc expects a folder, but got {arguments.csrc}")
-    if (arguments.pybind or arguments.flags) and not arguments.csrc:
-        raise BadUse("--pybind and --flags need --csrc DIR")
-    if not (arguments.emulate or arguments.csrc):
-        return None
-    return {"csrc": arguments.csrc, "flags": [arguments.flags], "module": arguments.pybind}
+    sources = setting_up.sources_from(arguments)
+    if sources["package"]:  # here there is no time limit
+        from opwright.emulator.package import importing
+
+        importing.compile_all(sources["package"])
+    return sources if arguments.emulate or sources["csrc"] or sources["package"] else None
 
 
 def _seconds(text: str) -> float:

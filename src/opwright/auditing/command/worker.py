@@ -26,6 +26,8 @@ def open_session(case: dict[str, Any], options: dict[str, Any]) -> "Session":
     from opwright.auditing.session import Session
 
     merged = {**case, **options}
+    if "waive" in case and "waive" in options:
+        merged["waive"] = [*case["waive"], *options["waive"]]
     for name in {"require", "ignore"} & case.keys() & options.keys():
         merged[name] = as_names(name, case[name]) | set(options[name])
     inspect.signature(audit).bind(**merged)
@@ -40,10 +42,12 @@ def work(job: dict[str, Any], emit: Emit) -> None:
 
         setting_up.add_gpus(1)
     # A pybind11 module must be there to be imported, and an operator must be defined to be served.
-    if emulator is not None and (emulator["module"] or not emulator["csrc"]):
+    built = emulator and (emulator["csrc"] or emulator["package"])
+    is_imported = emulator and (emulator["module"] or (emulator["package"] or {}).get("path"))
+    if emulator and (is_imported or not built):
         setting_up.add_kernels(**emulator)
     cases = load_cases(job["target"])
-    if emulator is not None and emulator["csrc"] and not emulator["module"]:
+    if built and not is_imported:
         setting_up.add_kernels(**emulator)
 
     sessions = []
@@ -54,8 +58,8 @@ def work(job: dict[str, Any], emit: Emit) -> None:
             raise ValueError(f"in case {number}: {error}" if len(cases) > 1 else error) from error
     samples = [sample for session in sessions for sample in session.subject.samples]
     devices = {t.device.type for sample in samples for t in sample.tensors.values()}
-    if emulator and emulator["csrc"] and devices == {"cpu"}:  # a factory has no tensors
-        raise ValueError('no sample is on the GPU, so --csrc would not be used. Pass device="cuda"')
+    if built and devices == {"cpu"}:  # a factory has no tensors
+        raise ValueError('no sample is on the GPU, so no CUDA kernel would run. Pass device="cuda"')
     emit(cases=len(sessions))
     for session in sessions[job["done"] :]:
         if not _audit(session, job.pop("results", []), job.pop("crash", None), emit):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opwright.emulator.cuda import arrays, unset
-from opwright.emulator.cuda.statements import holds_statements, statements
+from opwright.emulator.cuda.statements import declarators, holds_statements, statements
 from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
 
 # What `__host__` and `__device__` are defined as, so that no string holds them by chance.
@@ -111,8 +111,18 @@ def add_checks(code: Code) -> list[int]:
             _mark_variables(code, i)
     for variable in (each for each in found if code[each.end] == ";" and DEVICE in each.head):
         if not (variable.is_function or variable.owner):
+            _keep_to_its_file(code, variable, found)
             arrays.guard_globals(code, variable.first, variable.end)
     return on_the_device
+
+
+def _keep_to_its_file(code: Code, variable: Declaration, found: list[Declaration]) -> None:
+    """nvcc lets two files each have a `__device__` variable of one name."""
+    names = {code[part[0]] for part in declarators(code, variable.first, variable.end)}
+    is_shared = any("extern" in each.head and not names.isdisjoint(each.head) for each in found)
+    if names and not is_shared and variable.head.isdisjoint({"inline", "template", "__shared__"}):
+        marker = next(k for k in range(variable.first, variable.end) if code[k] == DEVICE)
+        code.replace(marker, "static")
 
 
 def _mark_variables(code: Code, i: int) -> None:

@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import Any
 
 from opwright import internals
-from opwright.emulator.cuda import build, reports, runtime
+from opwright.emulator.cuda import linking, reports, runtime
+from opwright.emulator.cuda.units import Object
 from opwright.emulator.faults import BuildError
 
 
@@ -71,10 +72,10 @@ _LOADED: dict[Path, Library | str] = {}  # or why not, since a library registers
 _LOCK = threading.Lock()
 
 
-def load(
-    objects: Sequence[build.Object], root: Path, on_cpu: bool, flags: Sequence[str] = ()
-) -> Library:
-    path = build.link(objects, flags)
+def load(objects: Sequence[Object], root: Path, on_cpu: bool, flags: Sequence[str] = ()) -> Library:
+    # Of two copies of an inline function the linker keeps the first, which must have the checks.
+    in_order = sorted(objects, key=lambda each: not each.is_cuda)
+    path = linking.link([each.path for each in in_order], flags)
     reports.SOURCES[str(path)] = root, frozenset().union(*(each.files for each in objects))
     with _LOCK:
         if path not in _LOADED:

@@ -1,14 +1,17 @@
 """`load` and `load_inline`, as in torch.utils.cpp_extension."""
 
 import os
-import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opwright.emulator.cuda import build, library
+from opwright.emulator.cuda import cache, library
+from opwright.emulator.cuda.build import Build
+from opwright.emulator.cuda.given_flags import harmful, linker_flags, preprocessor_flags
 from opwright.emulator.cuda.operators import Service
+from opwright.emulator.cuda.units import Source
 from opwright.emulator.faults import BuildError
 from opwright.emulator.state import STATE
 
@@ -49,14 +52,14 @@ def load(
 
     on_cpu = not STATE.gpus
 
-    def source(path: Path) -> build.Source:
-        extra = extra_cuda_cflags if path.suffix == ".cu" else extra_cflags
-        return build.Source(path, tuple(preprocessor_flags([*common, *(extra or ())])), on_cpu)
+    def source(path: Path) -> Source:
+        extra = extra_cuda_cflags if path.suffix in (".cu", ".cuh") else extra_cflags
+        return Source(path, tuple(preprocessor_flags([*common, *(extra or ())])), on_cpu)
 
-    objects = [job.result() for job in build.compile_all([source(Path(p)) for p in paths], root)]
-    words = [word for flag in extra_ldflags or () for word in shlex.split(flag)]
-    words = [word for word in words if not re.match(r"-l(\w*cu|nv)", word)]
-    loaded = library.load(objects, root, on_cpu, words)
+    for warning in harmful([*(extra_cflags or ()), *(extra_cuda_cflags or ())]):
+        warnings.warn(warning, stacklevel=2)
+    objects = Build([source(Path(path)) for path in paths], root).finish()
+    loaded = library.load(objects, root, on_cpu, linker_flags(extra_ldflags or ()))
     Service(on_cpu).serve(loaded, with_cpu_kernels=True)
     if verbose:
         print(f"Loaded {name} from {loaded.path}. Its CUDA kernels are emulated on the CPU.")
@@ -100,7 +103,7 @@ def load_inline(
             ["\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
         )
     files = {file: text for file, text in files.items() if text.strip()}
-    folder = build.folder_of("inline", files)
+    folder = cache.folder_of("inline", files)
     implicit = not no_implicit_headers
     return load(
         name,
@@ -118,19 +121,3 @@ def load_inline(
 def _joined(sources: str | Sequence[str]) -> str:
     texts = [sources] if isinstance(sources, str) else sources
     return "\n".join(text.removeprefix("\ufeff") for text in texts)
-
-
-def preprocessor_flags(flags: Iterable[str]) -> Iterator[str]:
-    """Keep the flags that change the source. The rest are about code for a GPU."""
-    words = iter([word for flag in flags for word in shlex.split(flag)])
-    for word in words:
-        match = re.fullmatch(r"(-D|-U|-I|-isystem|-include)(.*)", word)
-        if not match:
-            continue
-        option, value = match[1], match[2] or next(words, "")
-        if option == "-include":
-            yield from (option, value)
-        elif option in ("-D", "-U"):
-            yield option + value
-        elif not Path(value, "cuda_runtime.h").exists():  # a toolkit's headers would hide ours
-            yield f"-I{Path(value).resolve()}"

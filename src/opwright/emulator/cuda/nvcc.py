@@ -3,11 +3,17 @@
 The emulator sees only the calls that a launch makes, and only those of the user's own functions.
 """
 
+import itertools
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
+
+from opwright.emulator.cuda import cache, functions
+from opwright.emulator.cuda.rewrite import UsersCode
+from opwright.emulator.faults import BuildError
 
 # Other errors may come from this machine's toolkit, or from a flag that we do not pass on.
 _MIXES_SIDES = re.compile(
@@ -20,7 +26,36 @@ def find() -> str | None:
     return shutil.which("nvcc", path=home and os.path.join(home, "bin"))
 
 
-def objections(nvcc: str, arguments: Sequence[str]) -> str:
+def check(nvcc: str, arguments: Sequence[str], source: Path, text: str) -> str:
+    """Raise a BuildError if nvcc objects. If it cannot judge, return why not.
+
+    nvcc takes longer than the whole build. So once it has accepted a source, it is asked again only
+    if a declaration in the preprocessed `text` has gained or lost a name or an operator.
+    """
+
+    def ask(verdict: Path) -> None:
+        if objections := _objections(nvcc, [*arguments, str(source)]):
+            raise BuildError(f"nvcc refuses the source.\n{objections}")
+        verdict.touch()
+
+    try:
+        cache.get(cache.path_of("accepted", (nvcc, _vocabulary(text))), ask)
+    except subprocess.CalledProcessError as error:
+        return str(error.stderr.strip().partition("\n")[0] or error)
+    return ""
+
+
+def _vocabulary(text: str) -> object:
+    code = UsersCode(text)
+    try:
+        starts = [0, *(each.first for each in functions.declarations(code)), len(code)]
+    except SyntaxError:
+        return text
+    words = [re.sub(r"^[\d.]+", lambda n: re.sub(r"\d+", "0", n[0]), t.text) for t in code.tokens]
+    return [sorted(set(words[first:end])) for first, end in itertools.pairwise(starts)]
+
+
+def _objections(nvcc: str, arguments: Sequence[str]) -> str:
     """Raise a CalledProcessError if nvcc cannot judge, as with a full disk or a missing header."""
     command = [nvcc, "-ptx", "-o", os.devnull, "-std=c++20", "-arch=compute_80", "-w"]
     command += ["--expt-relaxed-constexpr", "--extended-lambda", *arguments]

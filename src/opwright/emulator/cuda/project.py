@@ -9,10 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
-from opwright.emulator.cuda import build, library
-from opwright.emulator.cuda.loaders import preprocessor_flags
+from opwright.emulator.cuda import functions, library
+from opwright.emulator.cuda.build import Build
+from opwright.emulator.cuda.given_flags import preprocessor_flags
 from opwright.emulator.cuda.operators import Service
 from opwright.emulator.cuda.tokens import Code
+from opwright.emulator.cuda.units import Source
 from opwright.emulator.faults import BuildError
 
 
@@ -82,13 +84,27 @@ def _build(
         host = []
     folders = [csrc, csrc / "include", csrc.parent / "include"]
     flags = ("-DUSE_CUDA", "-DWITH_CUDA", *flags, *(f"-I{f}" for f in folders if f.is_dir()))
-    jobs = build.compile_all([build.Source(path, flags, on_cpu) for path in cuda + host], csrc)
-    errors = [error for job in jobs if (error := job.exception())]
-    objects = [job.result() for job in jobs if not job.exception()]
+    build = Build([Source(path, flags, on_cpu) for path in cuda + host], csrc)
+    is_hopeless = is_module and any(_is_needed(each.path, cuda + host) for each in build.errors)
+    objects = build.finish(stop_at_an_error=is_hopeless)
+    errors: list[BaseException] = list(build.errors.values())
     try:
         return library.load(objects, csrc, on_cpu) if objects else None, errors
     except BuildError as error:
         return None, errors or [error]
+
+
+def _is_needed(source: Path, files: list[Path]) -> bool:
+    """Whether another file names a function that this one defines."""
+    code, names = Code(source.read_text("utf-8-sig", "replace")), set()
+    with contextlib.suppress(SyntaxError):
+        defined = functions.host_functions(code, list(functions.declarations(code)))
+        public = (
+            each for each in defined if each.head.isdisjoint({"static", "inline", "__device__"})
+        )
+        names = {each.name for each in public if each.name != "main" and not each.name.isupper()}
+    others = (Code(path.read_text("utf-8-sig", "replace")) for path in files if path != source)
+    return any(token.text in names for code in others for token in code.tokens)
 
 
 def registered_names(csrc: Path) -> list[str]:

@@ -23,22 +23,17 @@ FEATURES = {
     "tensor cores (wmma)": r"wmma",
     "CUTLASS": r"cutlass|cute",
     "cuBLAS": r"cublas(?!Handle_t)[A-Z]\w+|getCurrentCUDABlas\w+",
-    "Thrust": r"thrust",
     "cuDNN": r"cudnn[A-Z]\w+",
-    "cuRAND": r"curand(_\w+|[A-Z]\w+)?",
+    "cuRAND's host API": r"curand(Create|Generat|Set)\w+",
     "cuFFT": r"cufft[A-Z]\w+",
     "cuSPARSE": r"cusparse[A-Z]\w+",
     "cuSOLVER": r"cusolver[A-Z]\w+",
     "asynchronous copies": r"__pipeline_\w+|memcpy_async",
     "textures": r"cudaTextureObject_t|cudaSurfaceObject_t|tex[123]D\w*",
-    "launches without <<<>>>": r"cudaLaunch(Cooperative)?Kernel\w*",
+    "cooperative launches": r"cudaLaunchCooperativeKernel\w*",
 }
 _ANY_FEATURE = re.compile("|".join(FEATURES.values()))
-_NAMESPACES = ("wmma", "cutlass", "cute", "thrust")  # which could also be a variable's name
-
-# torch's accessors of a tensor's memory, in the ATen API and in the stable one.
-_ACCESSOR = re.compile(r"\b(const_|mutable_|)data_ptr\(\) const\s*([;{])")
-_TENSOR_CLASSES = {"ATen/core/TensorBase.h": "this", "csrc/stable/tensor_struct.h": "get()"}
+_NAMESPACES = ("wmma", "cutlass", "cute")  # which could also be a variable's name
 
 
 def feature_of(name: str) -> str | None:
@@ -105,8 +100,11 @@ def rewrite(text: str, is_cuda: bool = True, on_cpu: bool = True) -> tuple[str, 
         with contextlib.suppress(SyntaxError):  # the compiler has better words for a lost bracket
             for body in functions.add_checks(code):
                 _tell_calls_apart(code, body)
+    if any(token.text == "cudaLaunchKernel" for token in code.tokens):
+        for i in range(len(code)):
+            syntax.cast_to_address(code, i)
     text = code.edited().replace(functions.HOST, "").replace(functions.DEVICE, "")
-    return _report_tensors(text, on_cpu), {stretch.file for stretch in code.own}
+    return text, {stretch.file for stretch in code.own}
 
 
 def _tell_calls_apart(code: UsersCode, body: int) -> None:
@@ -207,25 +205,3 @@ def _translate(code: Code, i: int) -> None:
         syntax.shared(code, i)
     elif code[i] == "__noinline__" and code[i - 1] not in ("(", "::"):
         code.replace(i, "")
-
-
-def _report_tensors(text: str, on_cpu: bool) -> str:
-    """Make torch's accessors tell the runtime of the tensor. See include/opwright/tensors.h."""
-    parts, done = [], 0
-    for stretch in stretches(text):
-        tensor = next((v for k, v in _TENSOR_CLASSES.items() if stretch.file.endswith(k)), None)
-        for match in _ACCESSOR.finditer(text, stretch.start, stretch.end) if tensor else ():
-            if match[2] == "{":
-                body = f"{{ ::opwright::saw_tensor({tensor}, {on_cpu:d});"
-            elif tensor == "this":  # a typed one, whose own body is in libtorch
-                const = "const" if match[1] == "const_" else ""
-                body = (
-                    "{ ::opwright::expect_dtype(scalar_type(), "
-                    "::c10::CppTypeToScalarType<::std::remove_const_t<T>>::value); "
-                    f"return static_cast<{const} T*>({const or 'mutable'}_data_ptr()); }}"
-                )
-            else:
-                continue
-            parts += [text[done : match.start(2)], body]
-            done = match.end()
-    return "".join([*parts, text[done:]])

@@ -6,14 +6,14 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from opwright import events, internals
-from opwright.emulator import alive
+from opwright.emulator import alive, waiving
 from opwright.emulator.counting import Launch, Traffic
-from opwright.emulator.cuda import build, reports
+from opwright.emulator.cuda import linking, reports
 from opwright.emulator.faults import KernelFault, StreamWarning
 from opwright.emulator.news import Effort, Reached, Warned
 from opwright.emulator.state import STATE
@@ -38,10 +38,11 @@ class _Link(ctypes.Structure):
         ("far_end", ctypes.c_bool),
         ("count", ctypes.c_bool),
         ("has_gpus", ctypes.c_bool),
+        ("goes_on", ctypes.c_bool),
         ("most_accesses", ctypes.c_uint64),
         ("launches", ctypes.c_uint64),
         ("accesses", ctypes.c_uint64),
-        ("report", _Report),
+        ("reports", _Report * 3),
         ("counted", _Counted),
         ("gil_functions", ctypes.c_void_p * 3),
     )
@@ -70,6 +71,11 @@ _WARNINGS = {
         f"kernel {{}} is not launched {_WRONG_STREAM} Pass that stream, as in "
         "<<<grid, block, 0, at::cuda::getCurrentCUDAStream()>>>.",
     ),
+    "library_stream": (
+        StreamWarning,
+        f"{{}} does not run {_WRONG_STREAM} Pass at::cuda::getCurrentCUDAStream(): to CUB as the "
+        "last argument, and to Thrust as thrust::cuda::par.on(stream).",
+    ),
     "transfer": (
         StreamWarning,
         f"{{0}} does not run {_WRONG_STREAM} Call {{0}}Async, with "
@@ -78,8 +84,7 @@ _WARNINGS = {
 }
 
 
-@_Report
-def _report(*texts: bytes) -> int:
+def _report(stage: Literal["went on", "ended", "fatal"], *texts: bytes) -> int:
     kind, kernel, detail = (text.decode(errors="replace") for text in texts)
     if kind in ("reached", "cut"):
         events.send(Reached(tuple(map(int, detail.split())), kind == "cut"))
@@ -89,6 +94,8 @@ def _report(*texts: bytes) -> int:
             return 0
         kind = "barrier"
     detail = reports.with_source(detail)
+    if kind == "differs" and waiving.is_waived(KernelFault("undefined", kernel, detail)):
+        return 0
     if kind == "differs" and not events.is_heard(Warned):
         kind, detail = "undefined", f"{detail}\n{_UNDEFINED}"
     if kind in _WARNINGS:
@@ -100,7 +107,12 @@ def _report(*texts: bytes) -> int:
     if kind == "trap":
         _PENDING.error = RuntimeError(f"kernel {kernel} stopped: {detail}")
     else:
-        _PENDING.error = KernelFault(kind, kernel, detail)  # type: ignore[arg-type]
+        if stage == "ended" and STATE.goes_on:
+            detail += "\nThe launch cannot go on after this fault, so its results are incomplete."
+        fault = KernelFault(kind, kernel, detail)  # type: ignore[arg-type]
+        if stage != "fatal" and waiving.is_excused(fault, has_ended=stage == "ended"):
+            return 0
+        _PENDING.error = fault
     _PENDING.message = ctypes.create_string_buffer(str(_PENDING.error).encode())
     return ctypes.addressof(_PENDING.message)
 
@@ -114,13 +126,15 @@ def _counted(kernel: bytes, pointer: Any) -> None:
 
 @functools.cache
 def library() -> tuple[ctypes.CDLL, _Link]:
-    runtime = ctypes.CDLL(str(build.runtime()))
+    runtime = ctypes.CDLL(str(linking.runtime()))
     runtime.opwright_link.restype = ctypes.POINTER(_Link)
     runtime.opwright_register.restype = ctypes.c_char_p
     runtime.opwright_end_call.restype = ctypes.c_char_p
     link = runtime.opwright_link().contents
     link.has_gpus = STATE.gpus > 0
-    link.report, link.counted = _report, _counted
+    link.counted = _counted
+    for i, stage in enumerate(["went on", "ended", "fatal"]):
+        link.reports[i] = _Report(functools.partial(_report, stage))  # type: ignore[arg-type]
     for i, name in enumerate(["PyGILState_Check", "PyEval_SaveThread", "PyEval_RestoreThread"]):
         link.gil_functions[i] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
     return runtime, link
@@ -133,7 +147,7 @@ def call(
     """Call compiled code that may launch kernels, and that may take CPU tensors for the GPU's."""
     runtime, link = library()
     link.reverse, link.far_end, link.count = STATE.reverse, STATE.far_end, events.is_heard(Launch)
-    link.most_accesses = STATE.most_accesses
+    link.most_accesses, link.goes_on = STATE.most_accesses, STATE.goes_on
     given = [*args, *kwargs.values()]
     values = [v for each in given for v in (each if isinstance(each, list | tuple) else [each])]
     hidden, repeated = _behind_pointers(values), _given_twice(values) if on_cpu else []
@@ -157,7 +171,8 @@ def call(
         error, _PENDING.error = _PENDING.error, None
         found, _PENDING.warnings = _PENDING.warnings, {}
         if by_the_host:  # on a GPU it crashes, whatever else went wrong after it
-            raise KernelFault("wrong_device", "", reports.with_source(by_the_host.decode()))
+            detail = reports.with_source(by_the_host.decode())
+            waiving.report(KernelFault("wrong_device", "", detail))
     if error:  # also if the C++ caught it
         error.args = ("\n".join([str(error), *(t for t, kind in found if kind is RuntimeWarning)]),)
         ctypes.pythonapi.PyErr_CheckSignals()  # raises KeyboardInterrupt, if that was the cause

@@ -31,6 +31,21 @@ def launch(code: Code, i: int) -> None:
             code.replace(k, "nullptr")
 
 
+def cast_to_address(code: Code, i: int) -> None:
+    """A cast to `void*` hides a kernel's parameters, which `cudaLaunchKernel` needs to know."""
+    if code[i] != "void":
+        return
+    first, last = i - 1 - (code[i - 1] == "const"), i + 2 + (code[i + 1] == "const")
+    if code[last - 1] != "*":
+        return
+    if (code[first], code[last]) == ("(", ")") and not _ends_operand(code, first - 1):
+        code.append(last, "(::opwright::Address)")
+    elif code.reads(first - 1, "reinterpret_cast", "<") and code[last] == ">":
+        code.replace(first - 1, "static_cast")
+        code.append(last + 1, "(::opwright::Address)(")
+        code.append(code.partner(last + 1) - 1, ")")
+
+
 def _end_of_configuration(code: Code, i: int) -> int:
     for k in code.outermost(i):
         if code.reads(k, ">", ">", ">", "("):

@@ -1,25 +1,22 @@
 """Tells that preprocessing a source again would give the same text, without running the compiler.
 
-A note holds for as long as nothing changes in the libraries' headers that were read, or anywhere in
-the folders where the user's own headers could be. If a header could also come from elsewhere, the
-note is kept in memory, and serves only this process.
+A note holds for as long as no file that was read has changed, and no file has appeared where the
+compiler would find it first.
 """
 
 import hashlib
-import itertools
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-CLOCK_STEP = 2 * 10**9  # in nanoseconds. Two edits this close may leave a file with the same date
-MOST_FILES = 2000  # in the user's folders. With more, preprocessing is as quick as looking at them
-_LEAVES_ITS_FOLDER = re.compile(rb'include\W*["<](/|[^">]*\.\./)')
-_IN_MEMORY: dict[Path, list[Any]] = {}
+from opwright.emulator.cuda import cache
+
+CLOCK_STEP = 2 * 10**7  # in nanoseconds. A file's date may be this much too early
+_INCLUDE = re.compile(rb'include(?:_next)?\W*?["<]([^">\n]+)[">]')
 
 
 def stamps(paths: Iterable[str | Path]) -> list[tuple[int, ...]]:
@@ -27,49 +24,38 @@ def stamps(paths: Iterable[str | Path]) -> list[tuple[int, ...]]:
     return [(s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino) for s in map(os.stat, paths)]
 
 
-def _state(files: list[str], folders: list[str]) -> tuple[str, int]:
-    """Return a digest of the files and of all that is in the folders, and the last edit's time."""
-    inside = (
-        os.path.join(parent, name)
-        for folder in folders
-        for parent, _, names in os.walk(folder, followlinks=True)
-        for name in ("", *names)
-    )
-    if len(paths := sorted(itertools.islice(inside, MOST_FILES))) == MOST_FILES:
-        raise ValueError("too many files to watch")
-    found = stamps(files + paths)
-    return hashlib.sha256(repr(found).encode()).hexdigest(), max(found)[0]
+def _state(libraries: list[str], candidates: list[str], searched: list[str]) -> str:
+    own = [(path, Path(path).read_bytes()) for path in candidates if os.path.isfile(path)]
+    # A header or a folder here could hide one that a library's header includes.
+    names = [sorted(os.listdir(folder)) if os.path.isdir(folder) else [] for folder in searched]
+    names = [[n for n in each if re.fullmatch(r"(?!__py)[\w+-]+(\.h\w*)?", n)] for each in names]
+    return hashlib.sha256(repr((stamps(libraries), own, names)).encode()).hexdigest()
 
 
 def recall(note: Path) -> Any:
     """Return what was given to `remember`, or None if the note is missing or no longer holds."""
     with suppress(OSError, ValueError):
-        files, folders, digest, result = _IN_MEMORY.get(note) or json.loads(note.read_text())
-        if _state(files, folders)[0] == digest:
+        watched, digest, result = json.loads(note.read_text())
+        if _state(*watched) == digest and cache.use(note):
             return result
     return None
 
 
 def remember(
-    note: Path, result: Any, began: int, read: dict[str, bool], searched: list[str], lasts: bool
+    note: Path, result: Any, began: int, read: dict[str, bool], searched: list[str]
 ) -> None:
     """The compiler started at the time `began`, and `read` files, each with whether it is the
-    user's. The user told it to look in the folders `searched`. It also looks beside each file.
-    The note is written only if it `lasts`."""
-    own = list(filter(read.get, read))
-    files, folders = sorted(read), sorted({*searched, *(os.path.dirname(p) or "." for p in own)})
-    _IN_MEMORY.pop(note, None)
+    user's. The user told it to look in the folders `searched`. It also looks beside each file."""
     with suppress(OSError):  # as when `#line` names a file that does not exist
-        try:
-            digest, last_edit = _state(files, folders)
-        except ValueError:
-            (digest, last_edit), folders, lasts = _state(files, []), [], False
-        if last_edit >= began - CLOCK_STEP:
-            return
-        record = [files, folders, digest, result]
-        if not lasts or any(_LEAVES_ITS_FOLDER.search(Path(path).read_bytes()) for path in own):
-            _IN_MEMORY[note] = record
-            return
-        with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as file:
-            json.dump(record, file)
-        os.replace(file.name, note)
+        own, candidates = [os.path.abspath(file) for file in read if read[file]], set[str]()
+        for file in own:
+            names = [*map(os.fsdecode, _INCLUDE.findall(Path(file).read_bytes()))]
+            names += [os.path.relpath(file, f) for f in searched if file.startswith(f + os.sep)]
+            folders = [os.path.dirname(file), *searched]
+            candidates |= {file, *(os.path.join(f, name) for f in folders for name in names)}
+        libraries = [file for file in read if not read[file]]
+        digest = _state(*(watched := (libraries, sorted(candidates), searched)))
+        existing = [*libraries, *filter(os.path.isfile, candidates)]
+        if max(stamps(existing))[0] < began - CLOCK_STEP:
+            note.unlink(missing_ok=True)
+            cache.get(note, lambda path: path.write_text(json.dumps([watched, digest, result])))

@@ -3,6 +3,7 @@
 // This file gives PyTorch what it asks of any device: memory, a guard, streams, events and random
 // number generators. twins.h gives it the built-in operators.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
@@ -122,37 +123,54 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(DeviceIndex) const override {}
 };
 
-// It draws from a CPU generator. As on a GPU, a seed gives other numbers than it does on the CPU.
+// As on a GPU, its state is a seed and an offset, which each use moves on.
 struct Generator final : c10::GeneratorImpl {
-  static constexpr uint64_t kOtherNumbers = 0x9e3779b9;
-  at::Generator host = at::detail::createCPUGenerator(c10::default_rng_seed_val ^ kOtherNumbers);
+  struct State {
+    uint64_t seed = c10::default_rng_seed_val, offset = 0;
+  };
+  std::shared_ptr<State> state = std::make_shared<State>();
 
   explicit Generator(Device device)
       : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
-  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed ^ kOtherNumbers); }
-  uint64_t current_seed() const override { return host.current_seed() ^ kOtherNumbers; }
-  uint64_t seed() override { return host.seed() ^ kOtherNumbers; }
-  void set_state(const c10::TensorImpl& state) override {
-    host.unsafeGetGeneratorImpl()->set_state(state);
+
+  // For one built-in operator. A seed gives other numbers than it does on the CPU.
+  at::Generator for_the_host() {
+    const std::lock_guard lock(mutex_);
+    const uint64_t mixed = (state->seed + 1) * 0x9e3779b97f4a7c15 >> 32;
+    return at::detail::createCPUGenerator(mixed + (state->offset += 4) / 4);
+  }
+
+  void set_current_seed(uint64_t seed) override { *state = {seed, 0}; }
+  uint64_t current_seed() const override { return state->seed; }
+  uint64_t seed() override {
+    return set_current_seed(c10::detail::getNonDeterministicRandom()), state->seed;
+  }
+  void set_state(const c10::TensorImpl& given) override {
+    at::detail::check_rng_state(given);
+    TORCH_CHECK(given.numel() == sizeof(State), "RNG state is wrong size");
+    std::memcpy(state.get(), given.data(), sizeof(State));
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    return host.unsafeGetGeneratorImpl()->get_state();
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    std::memcpy(bytes.data_ptr(), state.get(), sizeof(State));
+    return bytes.getIntrusivePtr();
   }
-  uint64_t get_offset() const override { return 0; }  // the state holds all there is
+  uint64_t get_offset() const override { return state->offset; }
   void set_offset(uint64_t offset) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(!offset, "The Philox offset of a CUDA generator is not emulated.");
+    TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
+    state->offset = offset;
   }
   void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
-    host = static_cast<Generator&>(*other).host;
+    state = static_cast<Generator&>(*other).state;
   }
   c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
     auto alias = c10::make_intrusive<Generator>(device());
-    alias->host = host;
+    alias->state = state;
     return alias;
   }
   Generator* clone_impl() const override {
     auto* copy = new Generator(device());
-    copy->host = host.clone();
+    *copy->state = *state;
     return copy;
   }
 };

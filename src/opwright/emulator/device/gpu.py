@@ -20,7 +20,7 @@ import torch
 from torch import _C, accelerator, cuda
 from torch.autograd.profiler import profile
 
-from opwright.emulator.cuda import build
+from opwright.emulator.cuda import linking
 from opwright.emulator.device import operators
 from opwright.emulator.state import STATE
 
@@ -93,7 +93,7 @@ class Event(torch.Event):
 
 
 def install(count: int) -> None:
-    device = ctypes.CDLL(str(build.device()))
+    device = ctypes.CDLL(str(linking.device()))
     device.opwright_install(count)
     for name in operators.strict_about_devices():
         device.opwright_add_strict_operator(name.encode())

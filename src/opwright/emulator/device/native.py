@@ -62,6 +62,6 @@ def _guard(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     if any(t.is_cuda for t in internals.tensors_in((args, kwargs))):
         raise NotImplementedError(
             f"{name} got a tensor on the emulated GPU, but was compiled for a real one. Pass its "
-            "CUDA sources: `opwright emulate --csrc DIR`, with --import PACKAGE or --pybind MODULE."
+            "sources: `opwright emulate --package DIR`, or --csrc DIR with --import or --pybind."
         )
     return function(*args, **kwargs)

@@ -137,7 +137,7 @@ at::Generator host_generator(const c10::IValue& given, Device device) {
   const auto chosen = given.isNone() ? default_generators[device.index()] : given.toGenerator();
   TORCH_CHECK(chosen.device().is_cuda(),
               "Expected a 'cuda' device type for generator but found 'cpu'");
-  return chosen.get<Generator>()->host;
+  return chosen.get<Generator>()->for_the_host();
 }
 
 // A view reads no memory, and a composite kernel only calls other operators.

@@ -5,14 +5,15 @@ import atexit
 import contextlib
 import importlib
 import os
-import shlex
+import shutil
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from opwright.emulator.faults import BuildError
+from opwright.emulator.package import description
 from opwright.emulator.program import running, setting_up
+from opwright.emulator.program.record import Record
 
 
 def add_parser(subcommands: Any) -> None:
@@ -24,24 +25,19 @@ def add_parser(subcommands: Any) -> None:
         "Exit status: the program's, or 2 for bad use.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--csrc", metavar="DIR", type=Path, help="the CUDA sources of an installed package"
-    )
+    description.add_options(parser)
     parser.add_argument(
         "--import",
         metavar="NAME",
         dest="imports",
         action="append",
         default=[],
-        help="import this first: the package that defines the operators of --csrc (repeatable)",
+        help="import this first: the package that defines the operators (repeatable)",
     )
     parser.add_argument(
-        "--pybind",
-        metavar="NAME",
-        help="the name by which the pybind11 module of --csrc is imported, such as my_ops._C",
-    )
-    parser.add_argument(
-        "--flags", default="", help='what --csrc is compiled with, as in --flags="-DFAST -Iinclude"'
+        "--keep-going",
+        action="store_true",
+        help="report each fault once and let the program go on. The exit status still fails",
     )
     parser.add_argument(
         "--reverse", action="store_true", help="run blocks and threads from the last to the first"
@@ -64,34 +60,40 @@ def run(arguments: argparse.Namespace) -> int:
         return _refuse("expected a script, or -m and a module")
     if not (arguments.is_module or os.path.exists(argv[0])):
         return _refuse(f"cannot open {argv[0]}: there is no such file")
-    if arguments.csrc and not arguments.csrc.is_dir():
-        return _refuse(f"--csrc expects a folder, but got {arguments.csrc}")
-    if arguments.pybind and not arguments.csrc:
-        return _refuse("--pybind needs --csrc DIR")
 
     try:
+        sources = setting_up.sources_from(arguments)
         setting_up.add_gpus(arguments.gpus, arguments.reverse)
-        from opwright.emulator.cuda.loaders import preprocessor_flags
-
         running.prepare(argv, arguments.is_module)
+        is_built_first = sources["package"] and sources["package"]["extensions"][0]["name"]
+        if is_built_first:  # the imports may need it
+            setting_up.add_kernels(**sources)
         for name in arguments.imports:
             try:
                 importlib.import_module(name)
             except Exception as error:
                 return _refuse(f"cannot import {name}: {error!r}")
-        # With whole paths, since a program that this one starts may run in another folder.
-        flags = [shlex.join(preprocessor_flags([arguments.flags]))]
-        csrc = arguments.csrc and str(arguments.csrc.resolve())
-        setting_up.add_kernels(csrc, flags, arguments.pybind)
+        if not is_built_first:
+            setting_up.add_kernels(**sources)
     except BuildError as error:
         return _refuse(str(error))
-    with tempfile.NamedTemporaryFile(prefix="opwright-launches-", delete=False) as tally:
-        setting_up.tally_launches(tally.name)
-    atexit.register(_say_what_ran, Path(tally.name), os.getpid())
-    settings = {name: getattr(arguments, name) for name in ("gpus", "reverse", "imports")}
-    sources = {"csrc": csrc, "flags": flags, "module": arguments.pybind}
-    setting_up.hand_down(**settings, sources=sources, tally=tally.name)
-    return running.run(argv[0], arguments.is_module)
+    record = Record(tempfile.mkdtemp(prefix="opwright-run-"), arguments.keep_going)
+    record.keep()
+    atexit.register(_say_what_ran, record, os.getpid())
+    imports = [] if is_built_first else arguments.imports
+    setting_up.hand_down(
+        gpus=arguments.gpus,
+        reverse=arguments.reverse,
+        imports=imports,
+        sources=sources,
+        record=record,
+    )
+    status: Any = None
+    try:
+        status = running.run(argv[0], arguments.is_module)
+    except SystemExit as request:
+        status = request.code
+    sys.exit(status or int(record.faults() > 0))
 
 
 def _refuse(reason: str) -> int:
@@ -99,13 +101,15 @@ def _refuse(reason: str) -> int:
     return 2
 
 
-def _say_what_ran(tally: Path, process: int) -> None:
+def _say_what_ran(record: Record, process: int) -> None:
     if os.getpid() != process:  # a fork
         return
-    launches = tally.read_text()
-    tally.unlink()
+    launches, faults = record.launches(), record.faults()
+    shutil.rmtree(record.folder)
     with contextlib.suppress(OSError, ValueError):  # the program may have closed it
         sys.stdout.flush()
+    if faults:
+        print(f"opwright emulate: the program went on after faults: {faults}.", file=sys.stderr)
     print(
         "opwright emulate: this program was emulated on the CPU, and nothing ran on a GPU. "
         f"Kernel launches: {launches.count('C')} CUDA, {launches.count('T')} Triton. "

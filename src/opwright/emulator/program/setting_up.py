@@ -1,5 +1,6 @@
 """Gives this process, and those that it starts, their emulated GPUs and kernels, for good."""
 
+import argparse
 import atexit
 import contextlib
 import functools
@@ -7,14 +8,15 @@ import importlib.util
 import inspect
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-from opwright import events
+from opwright.emulator.cuda.given_flags import preprocessor_flags
 from opwright.emulator.faults import BuildError
-from opwright.emulator.news import Effort
+from opwright.emulator.package import description
 from opwright.emulator.state import STATE
 
 GPUS = "OPWRIGHT_EMULATED_GPUS"  # how many there are. The templates read it
@@ -41,9 +43,30 @@ def add_gpus(gpus: int, reverse: bool = False) -> None:
     native.install()
 
 
-def add_kernels(csrc: str | None, flags: list[str], module: str | None) -> None:
+def sources_from(given: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `add_kernels`. They have whole paths, since a child may run elsewhere."""
+    return {
+        "package": description.from_options(given),
+        "csrc": given.csrc and str(Path(given.csrc).resolve()),
+        "flags": [shlex.join(preprocessor_flags([given.flags]))],
+        "module": given.pybind,
+    }
+
+
+def add_kernels(
+    package: description.Package | None, csrc: str | None, flags: list[str], module: str | None
+) -> None:
     from opwright import internals
     from opwright.emulator.cuda.project import serving
+    from opwright.emulator.package import importing
+
+    if package:
+        # The project's own Python comes before an installed copy, and gets no __pycache__.
+        sys.path[1:1] = package["path"]
+        path = [*package["path"], os.environ.get("PYTHONPATH", "")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, path)))
+        sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
+        return importing.install(package)
 
     def namespaces() -> set[str]:
         return {name.partition("::")[0] for name in internals.operator_names()}
@@ -55,13 +78,6 @@ def add_kernels(csrc: str | None, flags: list[str], module: str | None) -> None:
     for name in sorted(namespaces() - before - sys.modules.keys()):
         if not module and importlib.util.find_spec(name):
             raise BuildError(f"the package {name} must be imported first: pass --import {name}")
-
-
-def tally_launches(file: str) -> None:
-    """Add a letter to this file for each launch. All the processes of a run share it."""
-    with contextlib.suppress(FileNotFoundError):  # the first program has ended
-        tally = os.open(file, os.O_WRONLY | os.O_APPEND)
-        events.listen(Effort, lambda done: os.write(tally, done.kind[0].encode() * done.launches))
 
 
 def hand_down(**settings: Any) -> None:

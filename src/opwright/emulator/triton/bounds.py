@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from opwright.emulator import alive
+from opwright.emulator import alive, waiving
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.triton.sites import Lanes, Site
 from opwright.emulator.triton.ttir import Operation, place
@@ -36,26 +36,29 @@ class Bounds:
         self.kernel = kernel
         self.reached: dict[tuple[Span, ...], int] = {}  # the highest address in each tensor
 
-    def check(self, site: Site, lanes: Lanes, spans: tuple[Span, ...], program: object) -> None:
-        """A pointer has several `spans` after a `tl.where`, and none if it was an integer."""
+    def check(self, site: Site, lanes: Lanes, spans: tuple[Span, ...], program: object) -> Any:
+        """If the launch goes on after a fault, return which lanes to leave out.
+
+        A pointer has several `spans` after a `tl.where`, and none if it was an integer.
+        """
         addresses, _, width, low, high = lanes
         self.reached[spans] = max(self.reached.get(spans, 0), high)
         ranges = [(span.start, span.end) for span in spans] or self._storages_at(addresses)
         if (low | high) % width == 0 and any(
             start <= low and high + width <= end for start, end in ranges
         ):
-            return
+            return None
         where = (
             f"{_ACCESS.get(site.kind, 'an atomic')} at {place(site.lines)}, in program {program},"
         )
-        for start, end in ranges:
-            addresses = addresses[(addresses < start) | (addresses > end - width)]
-        if addresses.size:
-            detail = _describe(int(addresses[0]), spans, addresses.size)
-            raise KernelFault("out_of_bounds", self.kernel, f"{where} {detail}")
+        outside = np.all([(addresses < start) | (addresses > end - width) for start, end in ranges], 0)
+        if outside.any():
+            detail = _describe(int(addresses[outside][0]), spans, outside.sum())
+            waiving.report(KernelFault("out_of_bounds", self.kernel, f"{where} {detail}"))
         if (low | high) % width:
             detail = f"moves {width} bytes at an address that is no multiple of {width}."
             raise KernelFault("misaligned", self.kernel, f"{where} {detail}")
+        return outside if outside.any() else None
 
     def check_gather(self, op: Operation, index: Any) -> None:
         size = op.operands[0].shape[int(op.attribute("axis"))]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.emulator import waiving
 from opwright.emulator.faults import KernelFault
 from opwright.emulator.triton.bounds import Span
 from opwright.emulator.triton.flow import WARP
@@ -67,6 +68,7 @@ class Races:
         self._accesses: list[Any] = [None]
         self._owners = array.array("i", [0])  # the index of each access's program
         self._started = 0
+        self._reported: set[tuple[Site, Site]] = set()  # the races that the launch went on after
         self._memory = Memory()
         self._released: dict[int, set[int]] = defaultdict(set)  # at each address
 
@@ -80,7 +82,7 @@ class Races:
 
     def end(self) -> None:
         if self._program.excused:
-            raise self._program.excused
+            waiving.report(self._program.excused)
 
     def barrier(self) -> None:
         self._program.barrier = len(self._accesses)
@@ -120,7 +122,7 @@ class Races:
             if site.kind == "stores":
                 history.changed[cells[changes[part]]] = access.number
                 if kept is not None and (differs := bits[kept] != bits[places]).any():
-                    raise self._fault(access, access, lanes.addresses[part][differs][0])
+                    self._report(access, access, lanes.addresses[part][differs][0])
         if (site.acquires or site.releases) and lanes.addresses.size <= WARP:
             self._synchronise(access, lanes)
 
@@ -165,12 +167,14 @@ class Races:
                             self._report(earlier, access, address)
 
     def _report(self, earlier: Access, later: Access, address: int) -> None:
-        program, site, fault = self._program, earlier.site, self._fault(earlier, later, address)
+        program, site = self._program, earlier.site
         # Under a lock it is usual to branch on a count and then to change it, with no barrier.
         is_count = site.is_tested and not site.is_spread and site.size == later.site.size == 1
-        if not (is_count and earlier.program is program and program.locks):
-            raise fault
-        program.excused = fault
+        if is_count and earlier.program is program and program.locks:
+            program.excused = self._fault(earlier, later, address)
+        elif (site, later.site) not in self._reported:
+            waiving.report(self._fault(earlier, later, address))
+            self._reported.add((site, later.site))
 
     def _changed_at(self, lanes: Lanes) -> Any:
         numbers = np.zeros(lanes.addresses.size, np.int32)

@@ -101,7 +101,10 @@ class Run:
         cells = (lanes.addresses - _LOWEST) >> lanes.width.bit_length() - 1
         if not cells.size:
             return lanes, cells
-        self.bounds.check(site, lanes, spans, self.program)
+        if (outside := self.bounds.check(site, lanes, spans, self.program)) is not None:
+            inside = np.zeros(site.size, bool)
+            inside[lanes.places[~outside]] = True
+            return self._check(site, pointers, inside.reshape(site.shape), values)
         if self.traffic:
             self.traffic.add(site.kind, lanes)
         if values is not None:

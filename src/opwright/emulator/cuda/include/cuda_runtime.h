@@ -140,6 +140,13 @@ template <typename T> cudaError_t cudaGetSymbolAddress(void** p, const T& symbol
 
 // ---- Kernels ----
 template <typename Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes = 0, cudaStream_t stream = nullptr, opwright::Site site = {}) {
+  const void* address = opwright::Address(kernel);
+  const auto start = opwright::Address::starters()[address];
+  if (!start) throw std::runtime_error("To be emulated, cudaLaunchKernel must be in the file that casts its kernel to void*.");
+  return start(address, arguments, opwright::configure(site, grid, block, shared_bytes, stream)), cudaSuccess;
+}
+template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
   if (size_t(value) > opwright::kOptInSharedBytes) return cudaErrorInvalidValue;

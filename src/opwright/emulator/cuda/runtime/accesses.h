@@ -81,16 +81,16 @@ Fault race(uintptr_t address, const Access& a, const Access& b) {
                        where(traces[b.trace]), "\n", remedy)};
 }
 
-[[noreturn, gnu::cold]] void fail_race(uintptr_t address, const Access& a, const Access& b) {
-  busy = 1;
-  fail(race(address, a, b));
+[[gnu::cold]] void found_race(uintptr_t address, const Access& a, const Access& b) {
+  found({"race", traces[a.trace], traces[b.trace]}, [&] { return race(address, a, b).detail; });
 }
 
 // We are called before a store, so its value can be seen only later.
 inline void check_stored_values() {
+  end_bad_store();
   for (const Rewrite& r : rewrites) {
     if (std::memcmp(reinterpret_cast<void*>(r.address), r.before, r.bytes)) {
-      fail_race(r.address, r.earlier, r.later);
+      found_race(r.address, r.earlier, r.later);
     }
   }
   rewrites.clear();
@@ -123,10 +123,13 @@ inline void check_stored_values() {
   const Busy busy;
   // Shared memory starts as zeros, so anything else was written by code that has no checks.
   if (unwritten_read || *reinterpret_cast<char*>(address)) return;
-  unwritten_read = {"uninitialized",
-                    text(who(), " ", verb(access.kind), " ", place_of(address),
-                         ", which no thread of the block has written", where(traces[access.trace]),
-                         "\nOn a GPU, shared memory starts with whatever was left in it.")};
+  const auto describe = [&] {
+    return text(who(), " ", verb(access.kind), " ", place_of(address),
+                ", which no thread of the block has written", where(traces[access.trace]),
+                "\nOn a GPU, shared memory starts with whatever was left in it.");
+  };
+  if (python.goes_on) return found({"uninitialized", traces[access.trace], {}}, describe);
+  unwritten_read = {"uninitialized", describe()};
 }
 
 inline void add_reader(Cell& cell, const Access& access) {
@@ -147,7 +150,7 @@ inline bool is_own(const Access& a, Kind kind) {
 }
 
 inline void check_read(Cell& cell, uintptr_t address, const Access& access, bool may_follow_peek) {
-  if (unordered(cell.write)) fail_race(address, cell.write, access);
+  if (unordered(cell.write)) found_race(address, cell.write, access);
   const Kind rival = access.kind == Kind::Read ? Kind::Atomic : Kind::Read;
   for (const Access& other : cell.readers) {
     if (other.kind != rival || access.kind == Kind::Load) continue;
@@ -174,7 +177,7 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
       note_doubtful_read(address, other, access);
       continue;
     }
-    if (!beside_write && cell.write.kind != Kind::Agreed) fail_race(address, other, access);
+    if (!beside_write && cell.write.kind != Kind::Agreed) found_race(address, other, access);
     if (!earlier) earlier = other;
   }
   if (earlier) {
@@ -191,9 +194,9 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
 void check_scope(const Cell& cell, uintptr_t address, const Access& access) {
   for (const Access& other : cell.readers) {
     if (other.kind != Kind::Atomic || other.block == block_number || !unordered(other)) continue;
-    busy = 1;
-    Fault found = race(address, other, access);
-    fail({found.kind, found.detail + " One whose name ends in _block is not enough."});
+    found({"race", traces[other.trace], traces[access.trace]}, [&] {
+      return race(address, other, access).detail + " One whose name ends in _block is not enough.";
+    });
   }
 }
 
@@ -215,28 +218,33 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
 // A kernel may read between a view's elements, as a wide load does, but those bytes are not its
 // own.
 [[gnu::noinline]] void check_gaps(uintptr_t address, uintptr_t end, const Access& access) {
-  size_t outside = 0;
-  for (uintptr_t at = address; at != end; ++at) {
+  const auto is_outside = [](uintptr_t at) {
     const auto has_it = [=](const Allocation& known) { return known.has_element_at(at); };
-    outside += std::none_of(allocations.rbegin(), allocations.rend(), has_it);
-  }
+    return std::none_of(allocations.rbegin(), allocations.rend(), has_it);
+  };
+  size_t outside = 0;
+  for (uintptr_t at = address; at != end; ++at) outside += is_outside(at);
   // An atomic operation on a narrow type takes a whole word, and leaves the rest as it is.
   if (outside == 0 || (access.kind == Kind::Atomic && outside < end - address)) return;
-  busy = 1;
-  fail({"out_of_bounds", text(who(), " writes ", place_of(address), ", which lies between that ",
-                              "view's elements", where(traces[access.trace]),
-                              "\nUse the tensor's strides, or check that it is contiguous.")});
+  found({"out_of_bounds", traces[access.trace], {}}, [&] {
+    return text(who(), " writes ", place_of(address), ", which lies between that view's elements",
+                where(traces[access.trace]),
+                "\nUse the tensor's strides, or check that it is contiguous.");
+  });
+  hold_back(address, end - address, is_outside);
 }
 
-[[gnu::noinline]] Page& find_page(uintptr_t address, size_t bytes, const Access& access) {
+// Returns null for an access out of bounds after which the launch goes on.
+[[gnu::noinline]] Page* find_page(uintptr_t address, size_t bytes, const Access& access) {
   const Busy busy;
   const uintptr_t number = address / kPageBytes;
   Page& page = pages[number];
   recent_pages[number % std::size(recent_pages)] = {number, &page};
-  if (page.region.holds(address, bytes)) return page;
+  if (page.region.holds(address, bytes)) return &page;
 
+  const auto has_it = [=](auto& known) { return known.holds(address, bytes); };
   const Region* region = find_region(address, bytes);
-  if (!region) {  // it may have read the pointer from a table
+  if (!region && std::ranges::any_of(allocations, has_it)) {  // its pointer may be from a table
     for (const auto& [other, seen] : pages) {
       follow_pointers(std::max(other * kPageBytes, seen.region.begin),
                       std::min((other + 1) * kPageBytes, seen.region.end));
@@ -244,8 +252,11 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
     region = find_region(address, bytes);
   }
   if (!region) {
-    fail({"out_of_bounds", text(who(), " ", verb(access.kind), " ", bytes, " bytes ",
-                                describe_stray(address), where(traces[access.trace]))});
+    found({"out_of_bounds", traces[access.trace], {}}, [&] {
+      return text(who(), " ", verb(access.kind), " ", bytes, " bytes ", describe_stray(address),
+                  where(traces[access.trace]));
+    });
+    return nullptr;
   }
   check_owner(*region, address, access);
   page.region = {region->begin, region->end, region->space, {}, region->owner, region->has_gaps};
@@ -253,7 +264,7 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
     take_snapshot(std::max(number * kPageBytes, region->begin),
                   std::min((number + 1) * kPageBytes, region->end));
   }
-  return page;
+  return &page;
 }
 
 [[gnu::noinline]] void prepare_cells(Page& page, unsigned shift) {
@@ -278,7 +289,12 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
   for (uintptr_t at = address, end = address + bytes; at != end;) {
     const auto [number, recent] = recent_pages[at / kPageBytes % std::size(recent_pages)];
     const bool known = recent && number == at / kPageBytes && recent->region.holds(at, end - at);
-    Page& page = known ? *recent : find_page(at, end - at, access);
+    Page* const found = known ? recent : find_page(at, end - at, access);
+    if (!found) {
+      const auto is_outside = [](uintptr_t byte) { return !find_region(byte, 1); };
+      return hold_back(at, kind >= Kind::Atomic ? end - at : 0, is_outside);
+    }
+    Page& page = *found;
     if (page.region.space == Space::Unchecked) return;
     if (kind >= Kind::Atomic && page.region.has_gaps) check_gaps(at, end, access);
     if (repetition && !suspect) {  // a repetition, of which only the results matter

@@ -35,6 +35,7 @@ struct Call {
   std::map<uintptr_t, Use> uses;  // by first address
   std::string fault;
   bool has_waited = false;  // for the GPU, since the last launch
+  std::array<std::pair<uintptr_t, size_t>, 8> fetched{};  // the last elements that Thrust has copied
   at::CallbackHandle observer = 0;
 };
 
@@ -98,13 +99,10 @@ int owner_of(const c10::TensorImpl& tensor, bool on_cpu) {
 [[gnu::noinline]] void note_host_access(uintptr_t address, bool writes) {
   Use* use = use_at(address);
   if (!use || use->name.empty() || !use->host_access.empty()) return;
-  void* frames[12];
-  const int count = backtrace(frames, std::size(frames));
-  const auto is_ours = [](void* code) { return same_library(code, threads); };
-  void** first = std::find_if_not(frames, frames + count, is_ours);
-  use->host_access = text("the host ", writes ? "writes " : "reads ", use->name,
-                          where(*first, {reinterpret_cast<uintptr_t*>(first),
-                                         reinterpret_cast<uintptr_t*>(frames + count)}));
+  const auto has_it = [=](auto element) { return address - element.first < element.second; };
+  if (std::ranges::any_of(call->fetched, has_it)) return;
+  use->host_access =
+      text("the host ", writes ? "writes " : "reads ", use->name, where_in_host_code());
 }
 
 // ---- Following ATen's operators, in a call with CPU tensors ----

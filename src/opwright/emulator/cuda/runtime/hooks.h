@@ -11,19 +11,23 @@ namespace {
   return in_kernel() && uintptr_t(address) - watched_stack >= kStackBytes;  // not its own variable
 }
 
-[[noreturn, gnu::cold]] void fail_overrun(const ArrayOnStack& array, uintptr_t address,
-                                          size_t bytes, Kind kind, const Trace& trace) {
-  busy = 1;
-  fail({"out_of_bounds", text(who(), " ", verb(kind), " ", bytes, " bytes at byte ",
-                              intptr_t(address - array.begin), " of the array `", array.name,
-                              "`, which has ", array.end - array.begin, " bytes", where(trace))});
+// If the launch goes on, a store lands in the array's margin.
+[[gnu::cold]] void found_overrun(const ArrayOnStack& array, uintptr_t address, size_t bytes,
+                                 Kind kind, const Trace& trace) {
+  const auto describe = [&] {
+    return text(who(), " ", verb(kind), " ", bytes, " bytes at byte ",
+                intptr_t(address - array.begin), " of the array `", array.name, "`, which has ",
+                array.end - array.begin, " bytes", where(trace));
+  };
+  if (address + bytes > array.end + kLocalMargin) stop(), fail({"out_of_bounds", describe()});
+  found({"out_of_bounds", trace, {}}, describe);
 }
 
 [[gnu::always_inline]] inline void check_own(uintptr_t address, size_t bytes, Kind kind) {
   for (const ArrayOnStack& array : self().arrays) {
     if (address >= array.end + kLocalMargin || address < array.begin - kLocalMargin) continue;
     if (address >= array.begin && address + bytes <= array.end) return;
-    fail_overrun(array, address, bytes, kind, caller());
+    return found_overrun(array, address, bytes, kind, caller());
   }
 }
 
@@ -51,14 +55,13 @@ namespace {
                            : plain(address, bytes, Kind::Write);
 }
 
-[[noreturn]] void fail_misaligned(uintptr_t address, size_t alignment, const char* type,
-                                  const Trace& trace) {
-  busy = 1;
-  const std::string place = find_region(address, 1) ? "at " + place_of(address) + ", " : "";
-  fail({"misaligned",
-        text(who(), " uses ", type, " ", place, "whose address is ", address % alignment,
-             " past a multiple of ", alignment, where(trace),
-             "\nCheck the offset. A view such as x[1:] has one, and so has a row of odd length.")});
+void found_misaligned(uintptr_t address, size_t alignment, const char* type, const Trace& trace) {
+  found({"misaligned", trace, {}}, [&] {
+    const std::string place = find_region(address, 1) ? "at " + place_of(address) + ", " : "";
+    return text(who(), " uses ", type, " ", place, "whose address is ", address % alignment,
+                " past a multiple of ", alignment, where(trace), "\nCheck the offset. ",
+                "A view such as x[1:] has one, and so has a row of odd length.");
+  });
 }
 
 void wait_for_lanes(State state, const char* name, unsigned mask, uint64_t value, int source,
@@ -67,7 +70,7 @@ void wait_for_lanes(State state, const char* name, unsigned mask, uint64_t value
   thread.name = name, thread.mask = mask, thread.value = value;
   thread.source = source, thread.site = site;
   if (state == State::AtWarp && !(mask >> current % kWarpSize & 1)) {
-    busy = 1;
+    stop();
     fail({"barrier", text(who(), " calls ", name, " with mask 0x", std::hex, mask, std::dec,
                           ", which lacks its own lane", where(site))});
   }
@@ -121,26 +124,26 @@ void let_others_run() {
 
 void atomic_access(const volatile void* address, size_t bytes, Update update, Scope scope) {
   if (in_kernel() && uintptr_t(address) % bytes) {
-    fail_misaligned(uintptr_t(address), bytes, "an atomic operation", caller());
+    found_misaligned(uintptr_t(address), bytes, "an atomic operation", caller());
   }
   atomic(address, bytes, Kind::Atomic, update, scope);
 }
 
 void trap(const char* what, Site site) {
   if (!in_kernel()) throw std::runtime_error(what);
-  busy = 1;
+  stop();
   fail({"trap", text(who(), ": ", what, where(site))});
 }
 
 void bad_shuffle_width(const char* name, int width, Site site) {
-  busy = 1;
+  stop();
   fail({"barrier", text(who(), " calls ", name, " with the width ", width,
                         ", but it must be a power of two from 1 to 32", where(site))});
 }
 
 void enter_host_function(const char* name, Site site) {
   if (!in_kernel()) return;
-  busy = 1;
+  stop();
   fail({"wrong_device", text(who(), " calls `", name, "`, which is host code", where(site),
                              "\nnvcc refuses that. Mark the function __device__.")});
 }
@@ -150,7 +153,7 @@ void host_code_tests_architecture(Site site) {
   const std::string detail = text("this line depends on __CUDA_ARCH__", where(site),
                                   "\nnvcc does not define that macro in host code. Ask the device ",
                                   "instead, with at::cuda::getCurrentDeviceProperties()->major.");
-  throw std::runtime_error(python.report("wrong_device", "", detail.c_str()));
+  throw std::runtime_error(python.report_fatal("wrong_device", "", detail.c_str()));
 }
 
 bool runs_on_device() {
@@ -164,7 +167,7 @@ void enter_kernel(const char* name, unsigned max_threads, ...) {
   kernel_name = name, self().watched = true, watched_stack = self().stack;
   self().kernel_frame = *static_cast<uintptr_t*>(__builtin_frame_address(0));
   if (thread_count > max_threads) {
-    busy = 1;
+    stop();
     fail({"launch", text("a block has ", thread_count, " threads, but __launch_bounds__ allows ",
                          max_threads, where(running->site))});
   }
@@ -254,8 +257,8 @@ struct TypeMismatch {
 void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address) {
   if (!in_kernel()) return;
   const size_t alignment = size_t{1} << data->log_alignment;
-  if (address % alignment) fail_misaligned(address, alignment, data->type + 4, caller());
-  busy = 1;
+  if (address % alignment) return found_misaligned(address, alignment, data->type + 4, caller());
+  stop();
   fail({"out_of_bounds", text(who(), " goes past the end of an array", where(caller()))});
 }
 
@@ -282,16 +285,16 @@ void __ubsan_handle_missing_return(const TypeMismatch* data) {
   trap("a function ends without the `return` that it needs", {data->file, int(data->line)});
 }
 
-// build.py has Clang call this.
+// units.py has Clang call this.
 void opwright_check_alignment(uintptr_t address, size_t alignment) {
-  if (address % alignment && in_kernel()) fail_misaligned(address, alignment, "a struct", caller());
+  if (address % alignment && in_kernel()) found_misaligned(address, alignment, "a struct", caller());
 }
 
 // `assert` calls this. See language.h.
 [[noreturn]] void opwright_assert_fail(const char* test, const char* file, unsigned line,
                                        const char*) {
   if (!in_kernel()) std::fprintf(stderr, "%s:%u: `%s` failed\n", file, line, test), std::abort();
-  busy = 1;
+  stop();
   trap(text("device-side assert triggered: `", test, "` failed").c_str(), {file, int(line)});
 }
 

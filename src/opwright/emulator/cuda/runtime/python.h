@@ -8,10 +8,12 @@ struct Counts;
 
 // runtime.py has the same struct.
 struct Link {
-  bool reverse, far_end, count, has_gpus;
+  bool reverse, far_end, count, has_gpus, goes_on;
   uint64_t most_accesses, launches, accesses;
-  // Tells Python of a fault or warning, and returns its message. It takes the GIL.
-  const char* (*report)(const char* kind, const char* kernel, const char* detail);
+  // These tell Python of a fault or warning, and return the message to throw, if any. They take the
+  // GIL. The second is for a fault that has ended its launch, and the third always has a message.
+  using Report = const char*(const char* kind, const char* kernel, const char* detail);
+  Report *report, *report_ending, *report_fatal;
   void (*counted)(const char* kernel, const Counts* counts);  // it takes the GIL too
   int (*has_gil)();
   void* (*release_gil)();

@@ -25,16 +25,18 @@ void vary_undefined_values(uint64_t accesses) {
     std::string change = difference_with(garbage, accesses);
     if (change.empty() || interruption) continue;
     if (!difference_with(kFirst, accesses).empty()) return;  // as when it stores the time
-    size_t culprit = 0;
+    const auto blame = [](Fault found, const std::string& change) {
+      return found_later({found.kind, found.detail + ". With another value there, " + change});
+    };
+    bool has_culprit = false;
     for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
-      if (const std::string own = difference_with(garbage, accesses); !own.empty()) {
-        change = own, culprit = *suspect;
-        break;
-      }
+      const std::string own = difference_with(garbage, accesses);
+      has_culprit |= !own.empty();
+      if (!own.empty() && !blame(undefined[*suspect].fault, own)) return;
     }
-    fault = undefined[culprit].fault;
-    fault->detail += ". With another value there, " + change;
-    return;
+    if (!has_culprit) blame(undefined[0].fault, change);
+    suspect.reset();
+    if (stopped()) return;
   }
 }
 
@@ -59,7 +61,7 @@ void vary_doubtful_reads(uint64_t accesses) {
   if (unshuffled.empty() || std::ranges::none_of(kGarbage, changes_a_result)) return;
   for (const DoubtfulRead* read : unshuffled) {
     tried_reads = {read};
-    if (std::ranges::any_of(kGarbage, changes_a_result)) fault = read->fault;
+    if (std::ranges::any_of(kGarbage, changes_a_result)) found_later(read->fault);
     if (stopped()) return;
   }
 }
@@ -80,9 +82,9 @@ void repeat_if_in_doubt() {
   if (!stopped()) vary_doubtful_reads(before - first_access);
   tried_reads.clear();
   if (to_check_uses && !stopped()) move_tensors(pointers, *to_check_uses);
-  if (!stopped()) trusted.merge(lines);
+  if (!stopped() && passed_faults.empty()) trusted.merge(lines);
   restore(fault ? &Snapshot::before : &Snapshot::after);
-  repetition = nullptr, copies.clear();
+  copies.clear();
   counting = was_counting, checked_accesses = before;
 }
 

@@ -41,6 +41,7 @@
 #include "ordering.h"
 #include "counts.h"
 #include "undefined.h"
+#include "going_on.h"
 #include "shuffled_reads.h"
 #include "accesses.h"
 #include "scheduler.h"
@@ -48,6 +49,7 @@
 #include "hooks.h"
 #include "moving.h"
 #include "repeating.h"
+#include "libraries.h"
 // clang-format on
 
 namespace opwright {
@@ -108,8 +110,8 @@ void run_grid(const Launch& launch) {
   last_access = python.most_accesses ? checked_accesses + python.most_accesses : UINT64_MAX;
   const Signals signals;
   run_blocks();
-  for (const auto& [read, found] : reads_beside_atomics) {
-    if (!fault && !peeks[read]) fault = found;
+  for (const auto& [read, race] : reads_beside_atomics) {
+    if (!fault && !peeks[read]) found_later(race);
   }
   repeat_if_in_doubt();
   if (interruption) {
@@ -136,17 +138,18 @@ void launch(const Launch& launch) {
   std::unique_ptr<void, void (*)(void*)> gil(python.has_gil() ? python.release_gil() : nullptr,
                                              python.take_gil);
   std::unique_lock lock(mutex);
-  running = &launch, kernel_name = launch.name, counting = python.count;
+  running = &launch, kernel_name = launch.name, counting = python.count && !launch.is_library;
   run_grid(launch);
   const std::string reached = python.far_end ? reach() : "";
   const bool is_cut = fault && fault->kind == "cut";
   if (is_cut) fault.reset();
   forget_accesses();
-  undefined.clear(), snapshots.clear(), doubtful_reads.clear();
+  undefined.clear(), snapshots.clear(), doubtful_reads.clear(), passed_places.clear();
   if (call) call->has_waited = false;
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;
   const auto found = std::exchange(fault, std::nullopt);
+  const auto passed = std::exchange(passed_faults, {});
   const auto warnings = std::exchange(differences, {});
   const auto paths = std::exchange(paths_to_a_barrier, {});
   const Counts counts = take_counts();
@@ -157,18 +160,23 @@ void launch(const Launch& launch) {
   gil.reset();
 
   std::fflush(stdout);
+  const auto caller = [&] { return launch.is_library ? where_in_host_code() : where(launch.site); };
   if (launch.config.stream != current_stream()) {
-    python.report("stream", name, where(launch.site).c_str());
+    python.report(launch.is_library ? "library_stream" : "stream", name, caller().c_str());
   }
-  const char* message = nullptr;  // of the last fault
-  for (const auto& [code, warning] : warnings)
-    message = python.report("differs", name, warning.c_str());
-  for (const auto& [both, report] : paths) {
-    if (!found && !message) message = python.report("paths", name, report.c_str());
+  const char* message = nullptr;  // of the first fault that is not excused
+  const auto report = [&](auto tell, const std::string& kind, std::string detail) {
+    if (launch.is_library) detail += "\nThe host has called it" + caller();
+    if (!message) message = tell(kind.c_str(), name, detail.c_str());
+  };
+  for (const auto& [code, warning] : warnings) report(python.report, "differs", warning);
+  for (const Fault& each : passed) report(python.report, each.kind, each.detail);
+  for (const auto& [both, detail] : paths) {
+    if (!found) report(python.report, "paths", detail);
   }
   if (!reached.empty()) python.report(is_cut ? "cut" : "reached", name, reached.c_str());
   if (counted && !message) python.counted(name, &counts);
-  if (found && !message) message = python.report(found->kind.c_str(), name, found->detail.c_str());
+  if (found) report(python.report_ending, found->kind, found->detail);
   const std::runtime_error error(message ? message : "");
   if (signal) raise(signal);  // now for Python's handler
   if (message) throw error;
@@ -215,6 +223,19 @@ bool release(void* address) {
 void saw_tensor(const void* tensor, bool on_cpu) {
   const std::lock_guard lock(mutex);
   remember(**static_cast<const c10::TensorImpl* const*>(tensor), on_cpu);  // what a Tensor holds
+}
+
+void fetch_element(const volatile void* element, size_t bytes) {
+  if (in_kernel()) return;
+  const auto address = uintptr_t(element);
+  const auto has_it = [=](auto& known) { return known.holds(address, bytes) && known.exists(); };
+  if (std::unique_lock lock(mutex); std::ranges::none_of(allocations, has_it)) {
+    lock.unlock();
+    refuse("out_of_bounds", "a thrust::device_ptr points outside the GPU's memory");
+  }
+  if (!call) return;
+  std::shift_right(call->fetched.begin(), call->fetched.end(), 1);
+  call->fetched[0] = {address, bytes};
 }
 
 // A library's TORCH_LIBRARY blocks run after it is loaded, since an error while loading would

@@ -45,7 +45,7 @@ void make_fiber(unsigned i) {
     busy = 0;
     if (!interruption) _longjmp(thread.watched ? thread.resume : thread.start, 1);
   }
-  busy = 1, watched_stack = 0;
+  stop(), watched_stack = 0;
   uncover();
   // After reading unwritten memory, a thread may well go astray. The others may yet show a race.
   if (fault && unwritten_read && fault->kind != "race" && !interruption) {
@@ -162,10 +162,12 @@ bool pass_barrier() {
   for (Thread& thread : block) {
     if (thread.state == State::Done) continue;
     if (thread.site != leader->site) {
-      fault = {"barrier", waiting_apart(*leader, thread)};
-      return false;
-    }
-    if (thread.path != leader->path && !repetition) {
+      const FaultPlace place{"barrier", leader->path, thread.path};
+      if (!passed_places.contains(place)) {
+        if (!found_later({"barrier", waiting_apart(*leader, thread)})) return false;
+        passed_places.insert(place);
+      }
+    } else if (thread.path != leader->path && !repetition) {
       std::string& report = paths_to_a_barrier[{leader->path, thread.path}];
       if (report.empty()) report = waiting_apart(*leader, thread);
     }
@@ -227,6 +229,7 @@ std::optional<Fault> run_again(uint64_t accesses, const Garbage& garbage = kFirs
   repetition = &garbage;
   ++launch_number, last_access = checked_accesses + accesses + 1000;
   run_blocks();
+  repetition = nullptr;
   return std::exchange(fault, std::nullopt);
 }
 

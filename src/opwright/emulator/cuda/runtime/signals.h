@@ -32,13 +32,13 @@ void on_signal(int signal, siginfo_t*, void* context) {
     if (!ours) return void(pthread_kill(launching_thread, signal));
     interruption = signal;
     if (busy) return;
-    busy = 1, interrupted_at = trace_of(static_cast<ucontext_t*>(context));
+    stop(), interrupted_at = trace_of(static_cast<ucontext_t*>(context));
     _longjmp(scheduler, 1);
   }
   if (!ours || busy) {  // not the kernel's doing: it will happen again, for the earlier handler
     return void(sigaction(signal, &earlier_handlers[signal], nullptr));
   }
-  busy = 1;
+  stop();
   const std::string place = where(trace_of(static_cast<ucontext_t*>(context)));
   if (signal == SIGFPE) fail({"trap", text(who(), kDividesByZero, place)});
   if (signal == SIGILL || signal == SIGTRAP) {

@@ -15,6 +15,10 @@ void wait_for_gpu() {
   if (call) call->has_waited = true;
 }
 
+void refuse(const char* kind, const char* detail) {
+  throw std::runtime_error(python.report_fatal(kind, "", (detail + where_in_host_code()).c_str()));
+}
+
 void transfer(const Transfer& transfer, int byte) {
   // The host may fetch what it has waited for, and fill memory of its own that PyTorch never uses.
   const Use* target = use_at(uintptr_t(transfer.to));
@@ -25,18 +29,14 @@ void transfer(const Transfer& transfer, int byte) {
   if (transfer.stream != current_stream() && !is_ordered) {
     python.report("transfer", transfer.name, where(transfer.site).c_str());
   }
-  const auto refuse = [&](const char* kind, const auto&... detail) {
-    throw std::runtime_error(
-        python.report(kind, "", text(transfer.name, detail..., where(transfer.site)).c_str()));
-  };
   for (const void* address : {transfer.to, transfer.from}) {
     const Use* use = use_at(uintptr_t(address));
     if (use && transfer.bytes > use->end - uintptr_t(address)) {
-      refuse("out_of_bounds", " is given ", transfer.bytes, " bytes, but only ",
-             use->end - uintptr_t(address), " are left of ", use->name);
+      refuse("out_of_bounds", text(transfer.name, " is given ", transfer.bytes, " bytes, but only ",
+             use->end - uintptr_t(address), " are left of ", use->name).c_str());
     }
     if (use && use->owner == kHost && !transfer.from) {
-      refuse("wrong_device", " is given ", use->name, " that is on the CPU");
+      refuse("wrong_device", text(transfer.name, " is given ", use->name, " that is on the CPU").c_str());
     }
   }
   // Like a launch, it touches only the end of a huge tensor, whose other pages then take no memory.

@@ -91,18 +91,48 @@ Thread& self() {
 // A signal may end a thread at any point, except while this is set. See signals.h.
 volatile sig_atomic_t busy, interruption;
 
+// A store out of bounds cannot be skipped, since we are only told of it. If the launch is to go on,
+// these bytes are put back before anything else can use them.
+struct HeldByte {
+  volatile char* address;
+  char value;
+};
+HeldByte held[256];
+size_t held_count;
+
+inline void undo_bad_store() {
+  for (const auto [address, value] : std::span(held, held_count)) {
+    if (*address != value) *address = value;
+  }
+}
+
+inline void end_bad_store() {
+  undo_bad_store(), held_count = 0;
+}
+
 struct Busy {
   const sig_atomic_t before = busy;
-  Busy() { busy = 1, std::atomic_signal_fence(std::memory_order_seq_cst); }
+  Busy() {
+    busy = 1, std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (!before) undo_bad_store();
+  }
   ~Busy() {
+    // The store may be still to come, and the bytes may be the allocator's, which we have used.
+    for (HeldByte& byte : std::span(held, before ? 0 : held_count)) byte.value = *byte.address;
     std::atomic_signal_fence(std::memory_order_seq_cst), busy = before;
     if (interruption && !busy) _longjmp(scheduler, 1);
   }
 };
 
+// Call this before describing a fault that ends the launch.
+void stop() {
+  if (!std::exchange(busy, 1)) undo_bad_store();
+  held_count = 0;
+}
+
 // Abandons the running thread. The scheduler finds the fault, and ends the launch.
 [[noreturn]] void fail(Fault found) {
-  busy = 1;
+  stop();
   fault = std::move(found);
   _longjmp(scheduler, 1);
 }
@@ -172,6 +202,16 @@ std::string where(const void* inside, std::span<const uintptr_t> trace) {
     places += text(" 0x", std::hex, code - 1 - uintptr_t(library.dli_fbase));
   }
   return text("<<", library.dli_fname, "|", places, ">>");
+}
+
+// The lines of host code that have led here.
+std::string where_in_host_code() {
+  void* frames[24];
+  const int count = backtrace(frames, std::size(frames));
+  const auto is_ours = [](void* code) { return same_library(code, threads); };
+  void** first = std::find_if_not(frames, frames + count, is_ours);
+  return where(*first,
+               {reinterpret_cast<uintptr_t*>(first), reinterpret_cast<uintptr_t*>(frames + count)});
 }
 
 std::string where(const Trace& trace) {

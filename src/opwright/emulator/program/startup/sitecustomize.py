@@ -15,11 +15,11 @@ if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
 
 
 def arrived(module: Any) -> None:
-    from opwright.emulator.program import setting_up
+    from opwright.emulator.program import record, setting_up
 
     if module.__name__ == "opwright":
         setting_up.add_gpus(settings["gpus"], settings["reverse"])
-        setting_up.tally_launches(settings["tally"])
+        record.Record(*settings["record"]).keep()
         setting_up.hand_down(**settings)
     awaited.remove(module.__name__)
     if not awaited:  # the operators are defined

@@ -52,7 +52,7 @@ struct CUDAStream {
   operator cudaStream_t() const { return handle; }
   cudaStream_t stream() const { return handle; }
   DeviceIndex device_index() const { return index; }
-  Device device() const { return __opwright_on_cpu ? Device(kCPU) : Device(kCUDA, index); }
+  Device device() const { return opwright_on_cpu ? Device(kCPU) : Device(kCUDA, index); }
   void synchronize() const { opwright::wait_for_gpu(); }
   bool query() const { return true; }
 };

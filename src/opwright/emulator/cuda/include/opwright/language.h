@@ -1,6 +1,7 @@
 // CUDA's keywords, and what rewrite.py puts in place of `<<<>>>` and `__shared__`.
 #pragma once
 
+#include <map>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -111,6 +112,30 @@ struct TypedLauncher : Launcher<Call> {
   template <typename Never = void>
   void operator()(Parameters... arguments) const {
     Launcher<Call>::template operator()<Parameters&...>(arguments...);
+  }
+};
+
+// What a cast to `void*` goes through, in a file that has cudaLaunchKernel.
+struct Address {
+  void* value;
+  operator void*() const { return value; }
+  static auto& starters() {
+    static std::map<const void*, void (*)(const void*, void**, Configured)> by_kernel;
+    return by_kernel;
+  }
+
+  template <typename T>
+  explicit Address(T pointer) : value((void*)pointer) {}
+  template <typename... Parameters>
+  explicit Address(void (*kernel)(Parameters...)) : value(reinterpret_cast<void*>(kernel)) {
+    starters()[value] = [](const void* function, void** arguments, Configured configured) {
+      const auto kernel = reinterpret_cast<void (*)(Parameters...)>(const_cast<void*>(function));
+      const auto call = [=](auto&... given) { kernel(given...); };
+      [&]<size_t... i>(std::index_sequence<i...>) {
+        Launcher<decltype(call)>{call, "of cudaLaunchKernel", configured, function}(
+            *static_cast<Parameters*>(arguments[i])...);
+      }(std::index_sequence_for<Parameters...>());
+    };
   }
 };
 

@@ -117,11 +117,27 @@ struct Launch {
   void (*run)(const void* launch_arguments);
   const void* arguments;
   size_t argument_bytes;
+  bool is_library = false;  // it stands for the kernels of CUB or Thrust, and has no `site`
 };
 void launch(const Launch& launch);
 
+// ---- For the stand-ins of CUB, Thrust and cuRAND ----
+
+void leave_kernel();          // the thread's next accesses are not checked
+void* scratch(size_t bytes);  // memory that needs no checks
+void free_scratch(void* memory);
+void fetch_element(const volatile void* element, size_t bytes);  // the host may now use it
+
+inline void step_xorwow(unsigned* v) {
+  const unsigned t = v[0] ^ v[0] >> 2;
+  for (int i = 0; i < 4; ++i) v[i] = v[i + 1];
+  v[4] ^= v[4] << 4 ^ t ^ t << 1;
+}
+void skip_xorwow(unsigned* state, uint64_t steps, int shift);  // by steps * 2**shift
+
 // ---- For the host API ----
 
+[[noreturn]] void refuse(const char* kind, const char* detail);  // a fault of the calling line
 void* allocate(size_t bytes, bool for_both = false);  // for the host as well as the GPU
 bool release(void* address);
 void opt_in_to_shared_memory(const void* function, size_t bytes);

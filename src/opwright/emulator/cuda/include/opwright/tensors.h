@@ -23,9 +23,13 @@
 #define torch_c10_cuda_check_msg opwright_check_message
 #define torch_c10_cuda_free_error_msg opwright_free_message
 
+// Whether this library takes CPU tensors for the GPU's. units.py defines it, after the headers that
+// both kinds of library share.
+[[gnu::weak, gnu::visibility("hidden")]] extern const bool opwright_on_cpu;
+
 namespace opwright {
 
-// rewrite.py gives Tensor::data_ptr<T>() a body that calls this.
+// headers.py gives Tensor::data_ptr<T>() a body that calls this.
 template <typename ScalarType>
 void expect_dtype(ScalarType found, ScalarType expected) {
   if (found == expected || (isQIntType(found) && toUnderlying(found) == expected)) return;

@@ -1,0 +1,1 @@
+"""`--package`: builds the extensions that a project's setup.py lists, and makes them importable."""

@@ -1,0 +1,153 @@
+"""Runs a setup.py as if it had a GPU and nvcc, and writes down what it passes to `setup()`.
+
+This is a process of its own. The script runs in a copy of the project, since it may write files.
+"""
+
+import contextlib
+import filecmp
+import json
+import os
+import runpy
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from opwright.emulator.cuda.given_flags import harmful, preprocessor_flags
+from opwright.emulator.package.description import Extension, Package
+from opwright.emulator.program import setting_up
+
+_LARGE = 10**6  # bytes. Such a file is data, and is linked in place of being copied
+_NATIVE = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"}
+
+
+def _copy(root: Path, top: Path) -> Path:
+    """Return the copy, which lies below `top` as the project does below `/`, among links to its
+    neighbours."""
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        is_environment = "pyvenv.cfg" in names or "conda-meta" in names
+        large = [n for n in names if n in (".git", "__pycache__", "node_modules")]
+        scratch = [n for n in names if Path(folder, n) == top.parent]
+        return names if is_environment and folder != str(root) else large + scratch
+
+    def copy_file(source: str, target: str) -> None:
+        is_small = os.path.isfile(source) and os.path.getsize(source) < _LARGE
+        shutil.copy(source, target) if is_small else os.symlink(source, target)
+
+    with contextlib.suppress(shutil.Error):  # a file that cannot be read is not needed either
+        copy = top / root.relative_to("/")
+        shutil.copytree(root, copy, symlinks=True, ignore=left_out, copy_function=copy_file)
+    for parent in root.parents:
+        with contextlib.suppress(PermissionError):
+            for neighbour in parent.iterdir():
+                if not os.path.lexists(link := top / neighbour.relative_to("/")):
+                    link.symlink_to(neighbour)
+    return copy
+
+
+def _pretend_a_toolkit(home: Path) -> None:
+    setting_up.add_gpus(1)
+    import torch
+
+    version = torch.version.cuda = torch.version.cuda or "12.8"
+    (home / "bin").mkdir(parents=True)
+    answer = f"Cuda compilation tools, release {version}, V{version}.0"
+    (home / "bin/nvcc").write_text(f"#!/bin/sh\necho '{answer}'\n")
+    (home / "bin/nvcc").chmod(0o755)
+    os.environ.update(CUDA_HOME=str(home), PATH=f"{home}/bin{os.pathsep}{os.environ['PATH']}")
+    from torch.utils import cpp_extension
+
+    cpp_extension.CUDA_HOME = str(home)  # which is None with a torch that has no CUDA
+
+
+def _arguments(extension: Any, tool: str) -> list[str]:
+    given = extension.extra_compile_args or []
+    return list(map(str, given.get(tool, []) if isinstance(given, dict) else given))
+
+
+class _Describer:
+    """Turns the paths of the copy into those of the project."""
+
+    def __init__(self, root: Path, top: Path, copy: Path) -> None:
+        from opwright.emulator.cuda import cache
+
+        self._root, self._top, self._copy = root, top, copy
+        native = (p for p in copy.rglob("*") if p.suffix in _NATIVE and p.is_file())
+        self._written = {
+            str(path.relative_to(copy)): path.read_text("utf-8")
+            for path in native
+            if not (twin := root / path.relative_to(copy)).exists() or not filecmp.cmp(path, twin)
+        }
+        self._kept = cache.folder_of("generated", self._written)
+
+    def _original(self, path: Any) -> str:
+        whole = Path(os.path.abspath(path))
+        return str("/" / whole.relative_to(self._top) if self._top in whole.parents else whole)
+
+    def _source(self, path: Any) -> str:
+        name = os.path.relpath(path, self._copy)
+        return str(self._kept / name) if name in self._written else self._original(path)
+
+    def _flags(self, extension: Any, tool: str) -> Iterator[str]:
+        given = _arguments(extension, tool)
+        flags = [shlex.quote(f"-I{folder}") for folder in extension.include_dirs]
+        for name, *value in extension.define_macros:
+            flags.append(shlex.quote(f"-D{name}" + (f"={value[0]}" if value != [None] else "")))
+        flags += [f"-U{name}" for name in extension.undef_macros]
+        beside = {f"-I{os.path.dirname(os.path.abspath(file))}" for file in extension.sources}
+        for flag in [*preprocessor_flags(flags + given), *sorted(beside) * bool(self._written)]:
+            if flag.startswith("-I"):
+                if (generated := self._kept / os.path.relpath(flag[2:], self._copy)).is_dir():
+                    yield from [f"-I{generated}"] * bool(self._written)
+                flag = f"-I{self._original(flag[2:])}"
+            yield self._source(flag) if os.path.isfile(flag) else flag
+
+    def extension(self, given: Any, prefix: str) -> Extension:
+        link = [f"-L{self._original(folder)}" for folder in given.library_dirs]
+        link += [f"-Wl,-rpath,{folder[2:]}" for folder in link]
+        link += [*map(self._original, given.extra_objects), *(f"-l{n}" for n in given.libraries)]
+        return Extension(
+            name=prefix + given.name,
+            sources=list(map(self._source, given.sources)),
+            cxx=[shlex.join(self._flags(given, "cxx"))],
+            nvcc=[shlex.join(self._flags(given, "nvcc"))],
+            link=[shlex.join(link), *given.extra_link_args],
+        )
+
+    def package(self, ext_modules: Any = (), **settings: Any) -> Package:
+        folders = [
+            self._root.joinpath(folder, *[".."] * len(name.split(".")) * bool(name)).resolve()
+            for name, folder in (settings.get("package_dir") or {}).items()
+        ]
+        folders += [self._root / "src"] * any(self._root.glob("src/*/__init__.py"))
+        prefix = f"{settings['ext_package']}." if settings.get("ext_package") else ""
+        flags = [f for e in ext_modules or () for t in ("cxx", "nvcc") for f in _arguments(e, t)]
+        return Package(
+            warnings=harmful(flags),
+            root=str(self._root),
+            extensions=[self.extension(each, prefix) for each in ext_modules or () if each.sources],
+            path=[self._original(folder) for folder in folders or [self._root]],
+        )
+
+
+def main(root: Path, scratch: Path) -> None:
+    import setuptools  # which also provides distutils
+
+    def setup(**settings: Any) -> None:
+        package = _Describer(root, scratch / "copy", copy).package(**settings)
+        (scratch / "answer.json").write_text(json.dumps(package))
+        sys.exit()
+
+    setuptools.setup = sys.modules["distutils.core"].setup = setup  # type: ignore[attr-defined]
+    _pretend_a_toolkit(scratch / "cuda")
+    os.chdir(copy := _copy(root, scratch / "copy"))
+    sys.argv = ["setup.py", "build_ext"]
+    sys.path.insert(0, str(copy))
+    runpy.run_path(str(copy / "setup.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]).resolve())
