@@ -108,7 +108,9 @@ class Session:
             return Finding(name, "not run", reason)
         finding = self._judge.finding(name)
         if name == kernel_fault.name:
-            waived = sorted(f"a fault is waived: {each.kind} at {each.line}" for each in self._waived)
+            waived = sorted(
+                f"a fault is waived: {each.kind} at {each.line}" for each in self._waived
+            )
             finding = replace(finding, notes=(*finding.notes, *waived))
         # Accepting this failure would accept all the checks that it kept from running.
         return replace(finding, ignored=False) if name == self.halted_by else finding

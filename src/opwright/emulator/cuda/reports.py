@@ -9,6 +9,7 @@ from pathlib import Path
 
 # For each loaded library: the folder that its files are named from, and those that are the user's.
 SOURCES: dict[str, tuple[Path, frozenset[str]]] = {}
+_OURS = str(Path(__file__).resolve().with_name("include"))
 _PLACE = re.compile(r"<<(.*?)\|(.*?)>>")
 
 
@@ -32,9 +33,10 @@ def _lines(library: str, place: str) -> str:
         (os.path.normpath(file), line) for file, _, line in (p.rpartition(":") for p in places)
     ]
     found = [(file, line) for file, line in found if line.isdigit() and line != "0"]
-    shown = list(dict.fromkeys(each for each in found if each[0] in own)) or found[:1]
-    if not shown:
+    if not found:
         return "\n    (no source line; is addr2line, from binutils, installed?)"
+    shown = list(dict.fromkeys(each for each in found if each[0] in own))
+    shown = shown or [each for each in found[:1] if not each[0].startswith(_OURS)]
     return "".join(
         f"\n    {'called from ' * (i > 0)}{file}:{line}: {_text(root / file, int(line))}"
         for i, (file, line) in enumerate(shown[:4])

@@ -89,7 +89,7 @@ def _loader_in(loaders: dict[str, _Loader], folder: str, name: str) -> _Loader |
 def _answer_imports(loaders: dict[str, _Loader]) -> None:
     find = PathFinder.find_spec
 
-    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(cls: type, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         in_folders = (_loader_in(loaders, folder, name) for folder in path or ())
         if loader := loaders.get(name) or next(filter(None, in_folders), None):
             spec = ModuleSpec(name, loader, origin=loader.origin or name)
@@ -101,7 +101,7 @@ def _answer_imports(loaders: dict[str, _Loader]) -> None:
             return found
         return ModuleSpec(name, None, is_package=True)  # one that holds nothing but an extension
 
-    PathFinder.find_spec = staticmethod(find_spec)  # type: ignore[method-assign, assignment]
+    PathFinder.find_spec = classmethod(find_spec)  # type: ignore[method-assign, assignment]
 
 
 def _answer_load_library(loaders: dict[str, _Loader]) -> None:

@@ -51,7 +51,9 @@ class Bounds:
         where = (
             f"{_ACCESS.get(site.kind, 'an atomic')} at {place(site.lines)}, in program {program},"
         )
-        outside = np.all([(addresses < start) | (addresses > end - width) for start, end in ranges], 0)
+        outside = np.all(
+            [(addresses < start) | (addresses > end - width) for start, end in ranges], 0
+        )
         if outside.any():
             detail = _describe(int(addresses[outside][0]), spans, outside.sum())
             waiving.report(KernelFault("out_of_bounds", self.kernel, f"{where} {detail}"))

@@ -64,7 +64,8 @@ inline void curand_init(uint64_t seed, uint64_t subsequence, uint64_t offset, cu
 inline uint4 curand_Philox4x32_10(uint4 c, uint2 key) {
   for (int round = 0; round < 10; ++round, key.x += 0x9e3779b9, key.y += 0xbb67ae85) {
     const uint64_t a = uint64_t{0xd2511f53} * c.x, b = uint64_t{0xcd9e8d57} * c.z;
-    c = {unsigned(b >> 32) ^ c.y ^ key.x, unsigned(b), unsigned(a >> 32) ^ c.w ^ key.y, unsigned(a)};
+    c = {unsigned(b >> 32) ^ c.y ^ key.x, unsigned(b), unsigned(a >> 32) ^ c.w ^ key.y,
+         unsigned(a)};
   }
   return c;
 }

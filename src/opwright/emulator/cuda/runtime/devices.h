@@ -35,7 +35,8 @@ struct Call {
   std::map<uintptr_t, Use> uses;  // by first address
   std::string fault;
   bool has_waited = false;  // for the GPU, since the last launch
-  std::array<std::pair<uintptr_t, size_t>, 8> fetched{};  // the last elements that Thrust has copied
+  std::array<std::pair<uintptr_t, size_t>, 8>
+      fetched{};  // the last elements that Thrust has copied
   at::CallbackHandle observer = 0;
 };
 

@@ -287,7 +287,8 @@ void __ubsan_handle_missing_return(const TypeMismatch* data) {
 
 // units.py has Clang call this.
 void opwright_check_alignment(uintptr_t address, size_t alignment) {
-  if (address % alignment && in_kernel()) found_misaligned(address, alignment, "a struct", caller());
+  if (address % alignment && in_kernel())
+    found_misaligned(address, alignment, "a struct", caller());
 }
 
 // `assert` calls this. See language.h.

@@ -25,7 +25,8 @@ std::vector<XorwowMatrix> xorwow_powers() {
     step_xorwow(powers[0][bit].data());
   }
   for (size_t k = 1; k < powers.size(); ++k) {
-    for (size_t bit = 0; bit < 160; ++bit) powers[k][bit] = times(powers[k - 1], powers[k - 1][bit]);
+    for (size_t bit = 0; bit < 160; ++bit)
+      powers[k][bit] = times(powers[k - 1], powers[k - 1][bit]);
   }
   return powers;
 }

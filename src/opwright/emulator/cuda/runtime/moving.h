@@ -121,7 +121,8 @@ std::optional<Fault> overrun_of_copies(const Pointers& pointers, uint64_t access
 void move_tensors(const Pointers& pointers, uint64_t accesses) {
   const auto found = overrun_of_copies(pointers, accesses, false);
   if (found && overrun_of_copies(pointers, accesses, true)) {
-    const Fault overrun{found->kind, found->detail + "\nIn this call, that lands in another tensor."};
+    const Fault overrun{found->kind,
+                        found->detail + "\nIn this call, that lands in another tensor."};
     const bool only_reads = found->detail.find(") reads ") != size_t(-1);
     only_reads ? void(found_later(overrun)) : void(fault = overrun);  // which undoes the launch
   }

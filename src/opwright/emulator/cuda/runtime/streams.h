@@ -33,10 +33,12 @@ void transfer(const Transfer& transfer, int byte) {
     const Use* use = use_at(uintptr_t(address));
     if (use && transfer.bytes > use->end - uintptr_t(address)) {
       refuse("out_of_bounds", text(transfer.name, " is given ", transfer.bytes, " bytes, but only ",
-             use->end - uintptr_t(address), " are left of ", use->name).c_str());
+                                   use->end - uintptr_t(address), " are left of ", use->name)
+                                  .c_str());
     }
     if (use && use->owner == kHost && !transfer.from) {
-      refuse("wrong_device", text(transfer.name, " is given ", use->name, " that is on the CPU").c_str());
+      refuse("wrong_device",
+             text(transfer.name, " is given ", use->name, " that is on the CPU").c_str());
     }
   }
   // Like a launch, it touches only the end of a huge tensor, whose other pages then take no memory.

@@ -80,7 +80,8 @@ cudaError_t radix_sort(Job job, bool descends, const Key* keys, Key* new_keys, I
   if (end_bit > int(8 * sizeof(Key))) opwright::refuse("launch", "end_bit is beyond the key");
   return job([=] {
     const auto less = [=](Key a, Key b) {
-      return radix(descends ? b : a, begin_bit, end_bit) < radix(descends ? a : b, begin_bit, end_bit);
+      return radix(descends ? b : a, begin_bit, end_bit) <
+             radix(descends ? a : b, begin_bit, end_bit);
     };
     for (int i = 0; i < segments; ++i) {
       const int64_t at = starts[i], count = std::max<int64_t>(ends[i] - at, 0);

@@ -132,8 +132,8 @@ struct Address {
       const auto kernel = reinterpret_cast<void (*)(Parameters...)>(const_cast<void*>(function));
       const auto call = [=](auto&... given) { kernel(given...); };
       [&]<size_t... i>(std::index_sequence<i...>) {
-        Launcher<decltype(call)>{call, "of cudaLaunchKernel", configured, function}(
-            *static_cast<Parameters*>(arguments[i])...);
+        Launcher<decltype(call)>{call, "of cudaLaunchKernel", configured,
+                                 function}(*static_cast<Parameters*>(arguments[i])...);
       }(std::index_sequence_for<Parameters...>());
     };
   }

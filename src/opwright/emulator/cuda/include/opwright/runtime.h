@@ -138,7 +138,7 @@ void skip_xorwow(unsigned* state, uint64_t steps, int shift);  // by steps * 2**
 // ---- For the host API ----
 
 [[noreturn]] void refuse(const char* kind, const char* detail);  // a fault of the calling line
-void* allocate(size_t bytes, bool for_both = false);  // for the host as well as the GPU
+void* allocate(size_t bytes, bool for_both = false);             // for the host as well as the GPU
 bool release(void* address);
 void opt_in_to_shared_memory(const void* function, size_t bytes);
 int device_count();
