@@ -36,7 +36,7 @@ smartquotes = False
 
 # The order of the course. A page is tutorials/PART/NAME.py.
 course = {
-    "start": ["do_you_need_one"],
+    "start": ["do_you_need_one", "your_extension"],
     "python": [
         "first_operator",
         "fake_kernels",

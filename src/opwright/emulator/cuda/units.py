@@ -20,6 +20,7 @@ from opwright.emulator.faults import BuildError
 _EMULATOR = unchanged.stamps(sorted([*HERE.glob("*.py"), *HERE.glob("include/**/*")]))
 # A source with an error is not compiled again, but a full disk or a killed compiler may pass.
 _ABOUT_THE_SOURCE = re.compile(r":\d+:\d+: error: |: the emulator does not support ")
+_ONLY_CHANGES_MEANING = re.compile(r"\A(?s:(?!.*error: (?![^\n]*changes meaning)).*changes meaning)")
 _REJECTED: dict[Path, str] = {}
 
 
@@ -133,7 +134,12 @@ class Unit:
                 code = compiler.run(*command, *as_written, unit, "-o", "-", folder=root)
                 unit = product.with_suffix(".ll")
                 unit.write_text(_check_copies(code))
-            compiler.run(*command, "-c", unit, "-o", product, folder=root)
+            try:
+                compiler.run(*command, "-c", unit, "-o", product, folder=root)
+            except BuildError as error:  # nvcc accepts `using Scan = Scan<T>` in a class
+                if not (self._is_cuda and _ONLY_CHANGES_MEANING.search(str(error))):
+                    raise
+                compiler.run(*command, "-fpermissive", "-c", unit, "-o", product, folder=root)
 
         path = compiler.product(f"{self.source.path.stem}.o", (options, text))
         if path in _REJECTED:
