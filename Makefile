@@ -73,6 +73,7 @@ lint: environment ## ruff, mypy, clang-format, and actionlint if it is on PATH
 bench: extensions ## time the kernels beside eager PyTorch and Inductor, into _build/bench
 	@$(PY) -m benchmarks --out _build/bench
 	@$(PY) -m benchmarks.emulator
+	@$(PY) -m benchmarks.builds
 	@$(PY) -m benchmarks.audit
 
 matrix: environment ## build and test on other releases, compilers and machines (slow; ROWS=names runs some)

@@ -61,6 +61,15 @@ def test_a_sound_launcher(name):
     assert torch.equal(run(name).cpu(), 2 * HOST)
 
 
+def test_philox_follows_torchs_seed():
+    torch.manual_seed(0)
+    first, second = run("draws"), run("draws")
+    torch.manual_seed(0)
+    assert torch.equal(run("draws"), first) and not (first == second).any()
+    if STATE.gpus:  # Random123 publishes this answer for a key and a counter of zero
+        assert first[0].item() == pytest.approx(0x6627E8D5 / 2**32)
+
+
 if STATE.gpus:
 
     def test_the_second_gpu_needs_a_guard():

@@ -220,3 +220,44 @@ def test_each_python_thread_gets_its_own_outcome(run):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(outcome, range(12))) == [128 * 129 / 2, "race"] * 6
+
+
+def waived(kind, kernel, which=0):
+    return emulator.waive(kind, marked_lines(kernel)[which].partition(": ")[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel"),
+    [
+        ("out_of_bounds", "one_read_too_many"),
+        ("out_of_bounds", "past_a_local_array"),
+        ("race", "no_barrier"),
+        ("race", "read_before_all_have_added"),
+        ("uninitialized", "half_written_shared"),
+        ("uninitialized", "unset_vector"),
+        ("barrier", "two_barriers_on_one_line"),
+        ("undefined", "wide_cast"),
+    ],
+)
+def test_a_fault_is_waived_only_by_its_own_kind_and_line(run, kind, kernel):
+    with waived(kind, kernel):
+        run(kernel)
+    for other in (waived("launch", kernel), emulator.waive(kind, "faulty.cu:1")):
+        with other, pytest.raises(KernelFault, match=kind):
+            run(kernel)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_waived_store_is_held_back_and_the_launch_goes_on(run, reverse):
+    whole = torch.zeros(256)
+    with waived("out_of_bounds", "structs_past_the_end"), emulator.emulate(reverse=reverse):
+        run("structs_past_the_end", x=(x := torch.ones(128)), out=whole[:127])
+    assert whole.tolist() == [1] * 127 + [0] * 129 and x.eq(2).all()
+
+
+def test_a_waiver_hides_neither_a_second_fault_nor_a_launch_that_cannot_go_on(run):
+    second = pytest.raises(KernelFault, match=r"x\[GID\] \+= 1")
+    with waived("out_of_bounds", "structs_past_the_end"), second:
+        run("structs_past_the_end", x=torch.ones(256)[:127], out=torch.ones(256)[:127])
+    with waived("barrier", "shuffle_in_a_branch"), pytest.raises(KernelFault, match="incomplete"):
+        run("shuffle_in_a_branch")

@@ -1,4 +1,4 @@
-"""The stand-ins for CUB, Thrust and cuRAND. The sound cases also run on a GPU where there is one."""
+"""The stand-ins for CUB, Thrust and cuRAND. The sound cases also run on a GPU, if any."""
 
 import re
 import shutil

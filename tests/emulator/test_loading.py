@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +13,9 @@ import torch
 
 from opwright import emulator
 from opwright.emulator import BuildError, KernelFault
-from opwright.emulator.cuda import build, nvcc, unchanged
+from opwright.emulator.cuda import compiler, nvcc, unchanged
+from opwright.emulator.cuda.build import Build
+from opwright.emulator.cuda.units import Source
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,7 +42,7 @@ PTX = """__device__ inline float tanh_of(float x) {
 
 
 def inline(source, *flags):
-    emulator.load_inline(
+    return emulator.load_inline(
         "any", "", source, extra_cuda_cflags=flags, is_python_module=False, no_implicit_headers=True
     )
 
@@ -91,6 +94,17 @@ def test_windows_files_in_a_folder_with_a_space(tmp_path):
         (PTX + "__global__ void k(float* x) { *x = tanh_of(*x); }", "cuda.cu:2: .*inline PTX"),
         ('__global__ void k() { asm("mma.sync.aligned;" ::); }', "cuda.cu:1: .*tensor cores"),
         ("\n#include <cutlass/gemm/device/gemm.h>", "cuda.cu:2: .* not support CUTLASS"),
+        ("#include <thrust/shuffle.h>", "cuda.cu:1: .* not support <thrust/shuffle.h>"),
+        (
+            "#include <cub/cub.cuh>\ncub::BlockHistogram<int> a;",
+            "cuda.cu:2: .* cub::BlockHistogram",
+        ),
+        (
+            "#include <cub/cub.cuh>\nvoid f() { cub::DeviceScan::Other(); }",
+            "cuda.cu:2: .* not support cub::DeviceScan::Other",
+        ),
+        ("#include <thrust/sort.h>\nvoid f() { thrust::merge(); }", "cuda.cu:2: .* thrust::merge"),
+        ("\nvoid f() { cudaGraphCreate(0); }", "cuda.cu:2: .* not support cudaGraphCreate"),
         (
             "#include <mma.h>\nusing namespace nvcuda;\nwmma::fragment<int> a;",
             "cuda.cu:3: .*tensor",
@@ -122,7 +136,7 @@ def test_an_error_in_a_schema_does_not_end_the_process():
 def test_two_processes_compile_unchanged_source_once(tmp_path):
     log, spy = tmp_path / "log", tmp_path / "spy.sh"
     spy.write_text(
-        f'echo "$*" >> {shlex.quote(str(log))}\nexec {shlex.join(build.compiler())} "$@"\n'
+        f'echo "$*" >> {shlex.quote(str(log))}\nexec {shlex.join(compiler.command())} "$@"\n'
     )
     source = f"int fresh_{os.urandom(8).hex()};"
     program = (
@@ -136,7 +150,7 @@ def test_two_processes_compile_unchanged_source_once(tmp_path):
     ]
     assert [process.wait() for process in processes] == [0, 0]
     commands = log.read_text()
-    assert (commands.count(" -E "), commands.count(" -c "), commands.count("_kernels.so")) == (
+    assert (commands.count(" -E "), commands.count(" -c "), commands.count("_kernels.so\n")) == (
         2,
         1,
         1,
@@ -180,13 +194,16 @@ def test_no_compiler_starts_until_something_changes(tmp_path, monkeypatch, chang
     flags = tuple(f"-I{tmp_path / folder}" for folder in ("missing", "early", "late"))
 
     def compile_it():
-        with mock.patch.object(build, "_run", wraps=build._run) as run:
-            return build._compile(build.Source(tmp_path / "own/a.cu", flags), tmp_path), run.called
+        with mock.patch.object(subprocess, "run", wraps=subprocess.run) as run:
+            return Build([Source(tmp_path / "own/a.cu", flags)], tmp_path).finish()[0], run.called
 
+    monkeypatch.setattr(unchanged, "CLOCK_STEP", 10**12)
     first, _ = compile_it()
-    assert compile_it() == (first, True)  # its files are too new for their dates to be trusted
+    assert compile_it() == (first, True)  # its files may have changed while it was compiled
     monkeypatch.setattr(unchanged, "CLOCK_STEP", 0)
     compile_it()
+    for unrelated in ("own/notes.txt", "late/__pycache__/a.pyc"):
+        write(unrelated, "")
     assert compile_it() == (first, False)
     write(changed, "int other = 2;")
     assert compile_it()[0].path != first.path
@@ -197,7 +214,7 @@ def test_a_header_outside_the_folder_is_noticed_and_a_full_disk_is_forgotten(tmp
     (tmp_path / "csrc").mkdir()
     source = f'#include "../value.h"\nint fresh_{os.urandom(8).hex()};\n{FILL}'
     (tmp_path / "csrc/fill.cu").write_text(source)
-    run = build._run
+    run = compiler.run
 
     def with_no_room(*arguments, **options):
         if "-c" in arguments:
@@ -209,7 +226,7 @@ def test_a_header_outside_the_folder_is_noticed_and_a_full_disk_is_forgotten(tmp
             return filled("outside")
 
     (tmp_path / "value.h").write_text("#define VALUE 3")
-    with mock.patch.object(build, "_run", with_no_room), pytest.raises(BuildError, match="space"):
+    with mock.patch.object(compiler, "run", with_no_room), pytest.raises(BuildError, match="space"):
         fill()
     assert fill() == [3] * 4
     (tmp_path / "value.h").write_text("#define VALUE 4")
@@ -219,6 +236,41 @@ def test_a_header_outside_the_folder_is_noticed_and_a_full_disk_is_forgotten(tmp
 @pytest.mark.skipif(not nvcc.find(), reason="needs nvcc")
 def test_nvcc_finds_a_call_of_host_code_that_no_launch_makes(tmp_path):
     source = tmp_path / "a.cu"
-    source.write_text("#include <cstdlib>\n__global__ void k(int* x) { if (!x) *x = rand(); }")
+    kernel = "#include <cstdlib>\n__global__ void k(int* x) { if (!x) *x = abs(1); }"
+    source.write_text(kernel)
+    Build([Source(source, on_cpu=False)], tmp_path).finish()
+    source.write_text(kernel.replace("abs(1)", "rand()"))
     with pytest.raises(BuildError, match=r'a.cu:2: error: calling a __host__ function\("rand"\)'):
-        build._compile(build.Source(source, on_cpu=False), tmp_path)
+        Build([Source(source, on_cpu=False)], tmp_path).finish()
+
+
+@pytest.mark.parametrize("how", ["load", "emulate"])
+def test_a_missing_header_is_reported_before_anything_is_compiled(tmp_path, how):
+    (tmp_path / "a.cpp").write_text(f"int answer();\nint fresh_{os.urandom(8).hex()} = answer();")
+    (tmp_path / "b.cu").write_text("#include <absent.h>\nint answer() { return 1; }")
+    refused = pytest.raises(BuildError, match="b.cu:1:.*absent.h")
+    with mock.patch.object(compiler, "run", wraps=compiler.run) as run, refused:
+        if how == "load":
+            emulator.load("any", sorted(tmp_path.iterdir()))
+        else:
+            emulator.emulate(tmp_path, module="any").__enter__()
+    assert run.called and not [call for call in run.call_args_list if "-c" in call.args]
+
+
+def test_progress_is_shown_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    inline(f"int fresh_{os.urandom(8).hex()};")
+    assert "[1/1] compiling cuda.cu" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        # This needs the macro undefined before torch's headers, which come precompiled with it.
+        "#undef __CUDA_NO_HALF_OPERATORS__\n#include <torch/types.h>\n"
+        "__device__ __half twice(__half x) { return x + x; }",
+        "template <class T> struct Scan {};\nstruct Block { using Scan = Scan<int>; };",
+    ],
+)
+def test_what_nvcc_accepts_but_a_first_attempt_does_not(source):
+    assert Path(inline(source)).exists()

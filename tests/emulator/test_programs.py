@@ -78,6 +78,8 @@ def test_random_numbers_come_from_the_gpus_own_generator():
     assert not (host * 2 == first.cpu()).any()
     torch.cuda.set_rng_state(state)
     assert torch.equal(draw(), first) and torch.cuda.initial_seed() == 1
+    torch.cuda.default_generators[0].set_offset(0)
+    assert torch.equal(draw(), first) and not torch.equal(draw(), first)
     with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator"):
         torch.rand(1, device="cuda", generator=torch.Generator())
 
@@ -358,7 +360,7 @@ def test_tests_that_need_a_gpu_run_and_none_is_recorded_as_on_one(tmp_path):
 def test_launchers_on_two_gpus():
     options = ["--gpus=2", f"--csrc={CSRC}", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     done = emulate(CSRC.parents[1], *options, "test_devices.py")
-    assert done.returncode == 0 and "16 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "17 passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from opwright.emulator import BuildError
-from opwright.emulator.cuda import build
+from opwright.emulator.cuda import compiler
 from opwright.emulator.cuda.rewrite import rewrite
 from opwright.emulator.cuda.tokens import tokenize
 
@@ -135,7 +135,14 @@ def test_random_programs_compile_and_their_shared_variables_keep_their_types():
         )
         body = f"{rng.choice(DECOYS)} {shared} {checks} {launch(rng)[0]}"
         functions.append(f"void f{i}() {{ constexpr int local = 2; {body} }}")
-    command = [*build.compiler(), "-std=c++20", "-w", f"-I{build.HERE / 'include'}", "-xc++", "-"]
+    command = [
+        *compiler.command(),
+        "-std=c++20",
+        "-w",
+        f"-I{compiler.HERE / 'include'}",
+        "-xc++",
+        "-",
+    ]
     program = rewritten(PRELUDE + "\n".join(functions)).encode()
     result = subprocess.run([*command, "-c", "-o", os.devnull], input=program, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[:3000]
@@ -147,7 +154,7 @@ def test_random_programs_compile_and_their_shared_variables_keep_their_types():
         ("nvcuda::wmma::fill_fragment(c, 0.0f);", "tensor cores"),
         ("using Gemm = cutlass::gemm::device::Gemm<float>;", "CUTLASS"),
         ("cublasSgemm(handle);", "cuBLAS"),
-        ("thrust::sort(a, b);", "Thrust"),
+        ("curandCreateGenerator(&g, kind);", "cuRAND's host API"),
         ("kernel<<<1, 1>>(x);", "expected `>>>"),
         ("<<<1, 1>>>(x);", "expected a kernel"),
         ("__shared__ union { int a; float b; };", "name of a __shared__ variable"),

@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 import triton.language as tl  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
-from opwright.emulator import KernelFault, far_end  # noqa: E402
+from opwright.emulator import KernelFault, far_end, waive  # noqa: E402
 from opwright.emulator.triton import interpret  # noqa: E402
 
 
@@ -284,3 +284,20 @@ def test_a_helper_that_is_defined_anew_is_used(monkeypatch):
     monkeypatch.setitem(globals(), "constant", another_constant)
     kernel[(1,)](after := torch.zeros(1))
     assert (before.item(), after.item()) == (1, 2)
+
+
+def test_a_waived_overrun_is_held_back_and_the_launch_goes_on():
+    @triton.jit
+    def twice(x, out):
+        i = tl.arange(0, 8)
+        values = tl.load(x + i)
+        tl.store(out + i, 2 * values)
+
+    load = inspect.getsourcelines(twice.fn)[1] + 3
+    whole = torch.zeros(8)
+    with waive("out_of_bounds", f"test_triton_faults.py:{load}"):
+        with fault("a store"):
+            twice[(1,)](torch.ones(5), whole[:6])
+        with waive("out_of_bounds", f"emulator/test_triton_faults.py:{load + 1}"):
+            twice[(1,)](torch.ones(5), whole[:6])
+    assert whole.tolist() == [2] * 5 + [0] * 3

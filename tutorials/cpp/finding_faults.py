@@ -350,12 +350,14 @@ assert report.ok and {report[check].outcome for check in checks} == {"passed"}
 #      - Type
 #    * - A script that uses PyTorch's ``load_inline`` or ``load``, or Triton
 #      - ``opwright emulate script.py``
-#    * - A package that registers operators, and tests written for a GPU
+#    * - A package with a ``setup.py``, and tests written for a GPU
+#      - ``opwright emulate --package . -m pytest``
+#    * - A project from one of our templates
 #      - ``opwright emulate --csrc csrc --import my_ops -m pytest``
 #
 # Limits
 # ------
-# - The emulator does not run inline PTX, tensor cores or CUDA's libraries. :doc:`/docs/emulator`
+# - The emulator does not run inline PTX, tensor cores or cuBLAS. :doc:`/docs/emulator`
 #   lists what it runs, and the other faults that it finds.
 # - It checks addresses, and not your arithmetic. Compare the results with a reference too.
 #

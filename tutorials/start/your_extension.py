@@ -226,7 +226,8 @@ plt.show()
 
 # %%
 # A fault stops its launch. To learn whether the numbers are right apart from it, add
-# ``--keep-going``. Each fault is then reported once and the tests go on, but the command still fails.
+# ``--keep-going``. Each fault is then reported once and the tests go on, but the command still
+# fails.
 
 output = terminal.run(
     "opwright emulate --package . --keep-going -m pytest -q",
@@ -236,7 +237,7 @@ output = terminal.run(
 assert "went on after" in output
 
 # %%
-# CUB asks for a barrier before its storage is used again. After this edit only one file is compiled.
+# CUB asks for a barrier before its storage is used again. Only one file is compiled anew.
 
 terminal.edit(
     "csrc/sums.cuh",
@@ -302,7 +303,8 @@ cosine.register_autograd(backward, setup_context=setup_context)
 # %%
 # Compile and export
 # ------------------
-# A model that calls ``cosine`` now compiles as one graph, and its exported program names the operator.
+# A model that calls ``cosine`` now compiles as one graph, and its exported program names the
+# operator.
 
 terminal.write(
     "use.py",

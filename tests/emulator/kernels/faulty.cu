@@ -519,6 +519,14 @@ KERNEL(ones_through_a_table) {
   reinterpret_cast<float*>(table[blockIdx.x])[TID + (blockIdx.x ? 0 : table[2])] = 1;
 }
 
+KERNEL(structs_past_the_end) {
+  __shared__ float2 ones;
+  ones = {1, 1};
+  __syncthreads();
+  reinterpret_cast<float2*>(out)[GID] = ones;  // !
+  x[GID] += 1;
+}
+
 KERNEL(copy) {
   out[GID] = x[GID];
 }

@@ -69,6 +69,11 @@ _HIDING = """#include <torch/headeronly/util/BFloat16.h>
 #pragma pop_macro("__CUDA_ARCH__")
 #pragma pop_macro("__CUDACC__")
 """
+_WITHOUT_KERNELS = """#pragma push_macro("__global__")
+#define __global__
+#include_next <{}>
+#pragma pop_macro("__global__")
+"""
 # torch's accessors of a tensor's memory, in the ATen API and in the stable one.
 _ACCESSOR = re.compile(r"\b((const_|mutable_|)data_ptr\(\) const\s*)([;{])")
 _TENSORS = {"ATen/core/TensorBase.h": "this", "torch/csrc/stable/tensor_struct.h": "get()"}
@@ -83,6 +88,8 @@ def written() -> dict[str, str]:
     for name, tensor in _TENSORS.items():
         original = (TORCH / "include" / name).read_text("utf-8")
         texts[name] = _ACCESSOR.sub(functools.partial(_reporting, tensor), original)
+    unpack = "ATen/cuda/detail/UnpackRaw.cuh"  # rewrite.py sees only the user's own kernels
+    texts[unpack] = _WITHOUT_KERNELS.format(unpack)
     return texts
 
 

@@ -20,7 +20,9 @@ from opwright.emulator.faults import BuildError
 _EMULATOR = unchanged.stamps(sorted([*HERE.glob("*.py"), *HERE.glob("include/**/*")]))
 # A source with an error is not compiled again, but a full disk or a killed compiler may pass.
 _ABOUT_THE_SOURCE = re.compile(r":\d+:\d+: error: |: the emulator does not support ")
-_ONLY_CHANGES_MEANING = re.compile(r"\A(?s:(?!.*error: (?![^\n]*changes meaning)).*changes meaning)")
+_ONLY_CHANGES_MEANING = re.compile(
+    r"\A(?s:(?!.*error: (?![^\n]*changes meaning)).*changes meaning)"
+)
 _REJECTED: dict[Path, str] = {}
 
 
@@ -53,6 +55,7 @@ class Unit:
         self._ours += (AS_CUDA + NO_HALF_OPERATORS) * self._is_cuda
         self._judge = nvcc.find() if self._is_cuda and not source.on_cpu else None
         self.prelude: prelude.Prelude | None = None
+        self._original = self._text = ""  # preprocessed, and then rewritten
 
         paths = [os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH")]
         folders = [flag[2:] for flag in (*source.flags, *compiler.command()) if flag[:2] == "-I"]

@@ -90,7 +90,15 @@ def _read(root: Path) -> Package:
             "files with --source, and its module with --pybind."
         )
     with tempfile.TemporaryDirectory(prefix="opwright-setup-") as scratch:
-        command = [sys.executable, "-P", "-B", "-m", f"{__package__}.setup_script", root, scratch]
+        command: list[str | Path] = [
+            sys.executable,
+            "-P",
+            "-B",
+            "-m",
+            f"{__package__}.setup_script",
+            root,
+            scratch,
+        ]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if not (answer := Path(scratch, "answer.json")).exists():
             output = (

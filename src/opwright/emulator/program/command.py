@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     except BuildError as error:
         return _refuse(str(error))
     record = Record(tempfile.mkdtemp(prefix="opwright-run-"), arguments.keep_going)
-    record.keep()
+    record.keep(stderr=os.dup(2))  # pytest captures the original
     atexit.register(_say_what_ran, record, os.getpid())
     imports = [] if is_built_first else arguments.imports
     setting_up.hand_down(
@@ -93,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         status = running.run(argv[0], arguments.is_module)
     except SystemExit as request:
         status = request.code
-    sys.exit(status or int(record.faults() > 0))
+    sys.exit(status or int(bool(record.faults())))
 
 
 def _refuse(reason: str) -> int:
@@ -109,7 +109,13 @@ def _say_what_ran(record: Record, process: int) -> None:
     with contextlib.suppress(OSError, ValueError):  # the program may have closed it
         sys.stdout.flush()
     if faults:
-        print(f"opwright emulate: the program went on after faults: {faults}.", file=sys.stderr)
+        count = f"{len(faults)} fault{'s' * (len(faults) > 1)}"
+        print(
+            *faults,
+            f"opwright emulate: the program went on after {count}.",
+            sep="",
+            file=sys.stderr,
+        )
     print(
         "opwright emulate: this program was emulated on the CPU, and nothing ran on a GPU. "
         f"Kernel launches: {launches.count('C')} CUDA, {launches.count('T')} Triton. "

@@ -17,25 +17,27 @@ class Record(NamedTuple):
     folder: str
     keeps_going: bool
 
-    def keep(self) -> None:
-        """Add to it from this process."""
+    def keep(self, stderr: int | None = None) -> None:
+        """Add to it from this process. Faults go to `stderr` at once, or else wait here."""
         with contextlib.suppress(FileNotFoundError):  # the first program has ended
             tally = os.open(Path(self.folder, "launches"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
             events.listen(
                 Effort, lambda done: os.write(tally, done.kind[0].encode() * done.launches)
             )
-            if self.keeps_going:  # with a copy of stderr, which pytest does not capture
-                STATE.instead_of_raising = functools.partial(self._report_once, os.dup(2))
+            if self.keeps_going:
+                STATE.instead_of_raising = functools.partial(self._report_once, stderr)
 
     def launches(self) -> str:
         """A letter for each: C for CUDA and T for Triton."""
         return Path(self.folder, "launches").read_text()
 
-    def faults(self) -> int:
-        return len(list(Path(self.folder).glob("*.fault")))
+    def faults(self) -> list[str]:
+        """The report of each, which is empty if it has been shown."""
+        files = sorted(Path(self.folder).glob("*.fault"), key=os.path.getmtime)
+        return [file.read_text("utf-8") for file in files]
 
-    def _report_once(self, stderr: int, fault: KernelFault) -> None:
+    def _report_once(self, stderr: int | None, fault: KernelFault) -> None:
         identity = repr((fault.kind, sorted(fault.lines) or fault.kernel)).encode()
-        with contextlib.suppress(FileExistsError):
-            Path(self.folder, f"{hashlib.sha256(identity).hexdigest()}.fault").touch(exist_ok=False)
-            os.write(stderr, f"\nKernelFault: {fault}\n".encode())
+        path = Path(self.folder, f"{hashlib.sha256(identity).hexdigest()}.fault")
+        with contextlib.suppress(FileExistsError), path.open("xb") as file:
+            os.write(stderr or file.fileno(), f"\nKernelFault: {fault}\n".encode())

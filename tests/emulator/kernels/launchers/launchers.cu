@@ -1,11 +1,15 @@
 // Launchers that mix up the host and the GPU, and sound ones that resemble them. Each returns 2 *
 // x.
 #include <ATen/core/Tensor.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <curand_kernel.h>
 #include <torch/library.h>
+
+#include <ATen/cuda/CUDAGraphsUtils.cuh>
 
 using at::Tensor;
 
@@ -113,11 +117,26 @@ Tensor sound_with_a_guard(Tensor x, Tensor) {
   return scale(x, at::empty_like(x));
 }
 
+__global__ void draw_kernel(float* y, at::PhiloxCudaState given) {
+  const auto [seed, offset] = at::cuda::philox::unpack(given);
+  curandStatePhilox4_32_10_t state;
+  curand_init(seed, threadIdx.x, offset, &state);
+  y[threadIdx.x] = curand_uniform(&state);
+}
+
+Tensor draws(Tensor x, Tensor) {
+  auto* generator = at::get_generator_or_default<at::CUDAGeneratorImpl>(std::nullopt, at::cuda::detail::getDefaultCUDAGenerator());
+  const std::lock_guard lock(generator->mutex_);
+  const Tensor y = at::empty_like(x);
+  draw_kernel<<<1, x.numel(), 0, STREAM>>>(DATA(y), generator->philox_cuda_state(1));
+  return y;
+}
+
 #define ALL(X) X(reads_the_gpus_memory) X(reads_it_in_a_cpp_file) X(writes_its_own_allocation) \
   X(result_with_no_device) X(clears_too_much) X(tests_the_architecture) X(clears_on_no_stream) \
   X(uses_the_kernels_constant) X(fetches_without_waiting) X(sound_with_the_hosts_macros)       \
   X(sound_with_a_host_argument) X(sound_with_copies) X(sound_after_waiting) X(sound_with_a_guard) \
-  X(sound_after_a_resize)
+  X(sound_after_a_resize) X(draws)
 #define DEFINE(name) m.def(#name "(Tensor x, Tensor host) -> Tensor"), m.impl(#name, at::kCUDA, &name);
 TORCH_LIBRARY(launchers, m) { ALL(DEFINE) }
 // clang-format on

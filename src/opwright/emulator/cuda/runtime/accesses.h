@@ -42,6 +42,7 @@ std::map<uint16_t, Fault> reads_beside_atomics;
 std::bitset<1 << 16> peeks;
 // 3. A read of unwritten shared memory is a race if another thread writes before the next barrier.
 std::optional<Fault> unwritten_read;
+std::map<uint16_t, Fault> unwritten_reads;  // in its place, if the launch goes on
 
 inline uint16_t number_of(const Trace& trace) {
   const uint64_t mixed = trace[0] + 31 * trace[1] + 961 * trace[2] + 29791 * trace[3];
@@ -128,8 +129,11 @@ inline void check_stored_values() {
                 ", which no thread of the block has written", where(traces[access.trace]),
                 "\nOn a GPU, shared memory starts with whatever was left in it.");
   };
-  if (python.goes_on) return found({"uninitialized", traces[access.trace], {}}, describe);
-  unwritten_read = {"uninitialized", describe()};
+  if (!python.goes_on) {
+    unwritten_read = {"uninitialized", describe()};
+  } else if (!unwritten_reads.contains(access.trace)) {
+    unwritten_reads[access.trace] = {"uninitialized", describe()};
+  }
 }
 
 inline void add_reader(Cell& cell, const Access& access) {
@@ -333,12 +337,25 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
   if (counting) count_access(address, bytes, kind, access.trace);
 }
 
+// Call this when all blocks have run.
+void judge_what_waited() {
+  for (const auto& [read, race] : reads_beside_atomics) {
+    if (!fault && !peeks[read]) found_later(race);
+  }
+  for (const auto& [read, unwritten] : unwritten_reads) {
+    const auto is_its_race = [&trace = traces[read]](const FaultPlace& place) {
+      return std::get<0>(place) == "race" && std::get<1>(place) == trace;
+    };
+    if (std::ranges::none_of(passed_places, is_its_race)) found_later(unwritten);
+  }
+}
+
 void forget_accesses() {
   pages = decltype(pages)();
   std::ranges::fill(recent_pages, std::pair<uintptr_t, Page*>{});
   for (const uint16_t i : used_traces) traces[i] = {}, peeks[i] = false, last_tensor[i] = 0;
   used_traces.clear(), rewrites.clear(), reads_beside_atomics.clear(), unwritten_read.reset();
-  first_uses.clear();
+  first_uses.clear(), unwritten_reads.clear();
 }
 
 }  // namespace

@@ -110,9 +110,7 @@ void run_grid(const Launch& launch) {
   last_access = python.most_accesses ? checked_accesses + python.most_accesses : UINT64_MAX;
   const Signals signals;
   run_blocks();
-  for (const auto& [read, race] : reads_beside_atomics) {
-    if (!fault && !peeks[read]) found_later(race);
-  }
+  judge_what_waited();
   repeat_if_in_doubt();
   if (interruption) {
     fault = {"trap", text("interrupted in ", who(), interrupted_at ? where(*interrupted_at) : "")};
