@@ -4,10 +4,14 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from opwright.cli import main
+from opwright.emulator.cuda import compiler, linking
+from opwright.emulator.cuda.given_flags import linker_flags
+from opwright.emulator.package import description, importing
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +111,21 @@ def test_a_packages_own_tests_run_past_a_fault_and_nothing_is_written(project):
     assert "4 passed" in done.stdout and done.returncode == 1, done.stdout + done.stderr
     assert done.stderr.count("KernelFault: out_of_bounds in kernel fill") == 1
     assert "-std=c++14 is too old" in done.stderr and state() == before
+
+
+def test_a_package_that_has_not_changed_starts_no_compiler(project):
+    def compiled(run):
+        package = description._read(project)
+        del package["extensions"][1:]
+        run.reset_mock()
+        (objects,) = importing.compile_all(package)
+        linking.link(
+            [each.path for each in objects], linker_flags(package["extensions"][0]["link"])
+        )
+        return run.called
+
+    with mock.patch.object(compiler, "run", wraps=compiler.run) as run:
+        assert compiled(run) and not compiled(run)
 
 
 def test_files_that_are_named_and_a_fault_that_the_audit_waives(project):

@@ -461,7 +461,8 @@ KERNEL(no_return) {
 }
 
 KERNEL(wide_cast) {
-  out[GID] = int(x[GID] * 1e9f);  // !
+  const int wide = x[GID] * 1e9f;  // !
+  out[GID] = wide;
 }
 
 KERNEL(narrow_cast) {

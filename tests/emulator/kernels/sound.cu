@@ -265,6 +265,17 @@ KERNEL(sum_through_arrays) {
   }
 }
 
+KERNEL(sum_after_casts_that_saturate) {
+  using Function = int(float);
+  int (*none)[sizeof(int) * 2] = nullptr;
+  const float huge = 1e30f + x[GID], nothing = -1 - x[GID];
+  const auto one = [](int) noexcept { return (int)true; };
+  const bool are_right = (uint32_t)floorf(nothing) == 0 && (int)huge == INT_MAX && int(-huge) == INT_MIN &&
+                         static_cast<std::int64_t>(huge) == INT64_MAX && (unsigned long long)nothing == 0 &&
+                         (float)(int)(huge * NAN) == 0 && (size_t)none == 0 && unsigned(-one(0)) == ~0u;
+  if (are_right) atomicAdd(out, x[GID]);
+}
+
 KERNEL(flag_of_one_value) {
   __shared__ float any;
   any = 1;

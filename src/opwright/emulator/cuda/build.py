@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from opwright.emulator.cuda import cache, linking
+from opwright.emulator.cuda import cache
+from opwright.emulator.cuda.linking import runtime
 from opwright.emulator.cuda.units import Object, Source, Unit
 from opwright.emulator.faults import BuildError
 
@@ -37,9 +38,9 @@ class Build:
         if units and not (stop_at_an_error and self.errors):
             cache.tidy()
             with _pool() as pool:
-                runtime = pool.submit(linking.runtime)
+                library = pool.submit(runtime)
                 list(pool.map(self._attempt(compile_one), units))
-                runtime.result()
+                library.result()
             cache.tidy()
         if stop_at_an_error and self.errors:
             raise BuildError("\n".join(dict.fromkeys(map(str, self.errors.values()))))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opwright.emulator.cuda import arrays, unset
+from opwright.emulator.cuda import arrays, casts, unset
 from opwright.emulator.cuda.statements import declarators, holds_statements, statements
 from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
 
@@ -109,6 +109,7 @@ def add_checks(code: Code) -> list[int]:
         for i in range(body, code.partner(body)):
             _silence_repetitions(code, i)
             _mark_variables(code, i)
+            casts.saturate(code, i)
     for variable in (each for each in found if code[each.end] == ";" and DEVICE in each.head):
         if not (variable.is_function or variable.owner):
             _keep_to_its_file(code, variable, found)

@@ -40,11 +40,12 @@ _ALIASES = {
     _ATEN: "c10/cuda/CUDAException.h c10/cuda/CUDAFunctions.h c10/cuda/CUDAGuard.h "
     "c10/cuda/CUDAMacros.h c10/cuda/CUDAStream.h c10/cuda/CUDACachingAllocator.h "
     "c10/cuda/CUDADeviceAssertion.h ATen/cuda/Exceptions.h",
-    _ATEN + "#include <ATen/Context.h>\n": "ATen/cuda/CUDAContext.h ATen/cuda/CUDAContextLight.h "
-    "ATen/cuda/CUDAUtils.h",
+    _ATEN + "#include <ATen/Context.h>\n#include <c10/util/Logging.h>\n": "ATen/cuda/CUDAContext.h "
+    "ATen/cuda/CUDAContextLight.h ATen/cuda/CUDAUtils.h",
     _ATEN + "#include <ATen/ceil_div.h>\n#include <ATen/cuda/Atomic.cuh>\n": "ATen/cuda/"
     "CUDAApplyUtils.cuh",
     "#include <ATen/cuda/Atomic.cuh>\n": "torch/headeronly/cuda/Atomic.h",
+    "#include <cuda/functional>\n": "cuda/cmath",
     "#include <cub/cub.cuh>\n": _files("cub/{}.cuh", _CUB),
     "#include <thrust/iterators.h>\n": _files("thrust/{}.h", _THRUST_ITERATORS),
     "#include <thrust/algorithms.h>\n": _files("thrust/{}.h", _THRUST),

@@ -33,7 +33,9 @@ class Prelude:
     @property
     def flags(self) -> list[str]:
         """Those with which the preprocessor uses it."""
-        return [*self.options, "-fpch-preprocess", "-include", str(self.folder / "prelude.h")]
+        header = str(self.folder / "prelude.h")
+        # Files are named from the project's root, and not from the current folder.
+        return [*self.options, "-fno-working-directory", "-fpch-preprocess", "-include", header]
 
     def make(self) -> None:
         def precompile(folder: Path) -> None:

@@ -159,7 +159,7 @@ class Unit:
 
 def _files_in(text: str) -> dict[str, bool]:
     """The files that the preprocessor has read, each with whether it is the user's."""
-    return {part.file: part.is_users for part in stretches(text) if part.file[-1:] not in ">/"}
+    return {part.file: part.is_users for part in stretches(text) if part.file[:1] != "<"}
 
 
 def _check_copies(code: str) -> str:

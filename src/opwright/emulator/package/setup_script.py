@@ -19,8 +19,9 @@ from opwright.emulator.cuda.given_flags import harmful, preprocessor_flags
 from opwright.emulator.package.description import Extension, Package
 from opwright.emulator.program import setting_up
 
-_LARGE = 10**6  # bytes. Such a file is data, and is linked in place of being copied
 _NATIVE = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"}
+# Any other file is taken for data, and is linked in place of being copied.
+_TEXT = {*_NATIVE, "", ".py", ".pyi", ".txt", ".md", ".toml", ".cfg", ".json", ".yaml", ".in"}
 
 
 def _copy(root: Path, top: Path) -> Path:
@@ -34,8 +35,9 @@ def _copy(root: Path, top: Path) -> Path:
         return names if is_environment and folder != str(root) else large + scratch
 
     def copy_file(source: str, target: str) -> None:
-        is_small = os.path.isfile(source) and os.path.getsize(source) < _LARGE
-        shutil.copy(source, target) if is_small else os.symlink(source, target)
+        is_text = Path(source).suffix in _TEXT and os.path.isfile(source)
+        is_copied = is_text and os.path.getsize(source) < 10**7
+        shutil.copy(source, target) if is_copied else os.symlink(source, target)
 
     with contextlib.suppress(shutil.Error):  # a file that cannot be read is not needed either
         copy = top / root.relative_to("/")
@@ -99,6 +101,8 @@ class _Describer:
         flags += [f"-U{name}" for name in extension.undef_macros]
         beside = {f"-I{os.path.dirname(os.path.abspath(file))}" for file in extension.sources}
         for flag in [*preprocessor_flags(flags + given), *sorted(beside) * bool(self._written)]:
+            if flag.startswith(f"-I{os.environ['CUDA_HOME']}"):
+                continue
             if flag.startswith("-I"):
                 if (generated := self._kept / os.path.relpath(flag[2:], self._copy)).is_dir():
                     yield from [f"-I{generated}"] * bool(self._written)
@@ -107,6 +111,7 @@ class _Describer:
 
     def extension(self, given: Any, prefix: str) -> Extension:
         link = [f"-L{self._original(folder)}" for folder in given.library_dirs]
+        link = [flag for flag in link if not flag.startswith(f"-L{os.environ['CUDA_HOME']}")]
         link += [f"-Wl,-rpath,{folder[2:]}" for folder in link]
         link += [*map(self._original, given.extra_objects), *(f"-l{n}" for n in given.libraries)]
         return Extension(

@@ -1,6 +1,7 @@
 // What c10/cuda and ATen/cuda offer a launcher: guards, streams and checks.
 #pragma once
 
+#include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/Exception.h>
 #include <cuda_runtime.h>
@@ -73,6 +74,12 @@ struct CUDAStreamGuard {
 namespace CUDACachingAllocator {
 inline void* raw_alloc(size_t bytes) { return opwright::allocate(bytes); }
 inline void raw_delete(void* memory) { opwright::release(memory); }
+struct CUDAAllocator final : Allocator {
+  DataPtr allocate(size_t bytes) override { void* memory = raw_alloc(bytes); return {memory, memory, raw_delete, getCurrentCUDAStream().device()}; }
+  DeleterFnPtr raw_deleter() const override { return raw_delete; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+inline CUDAAllocator* get() { static CUDAAllocator allocator; return &allocator; }
 }  // namespace CUDACachingAllocator
 
 }  // namespace c10::cuda
@@ -82,6 +89,7 @@ namespace at::cuda {
 using namespace c10::cuda;
 inline cudaDeviceProp* getDeviceProperties(int) { static cudaDeviceProp properties; return &properties; }
 inline cudaDeviceProp* getCurrentDeviceProperties() { return getDeviceProperties(0); }
+inline c10::Allocator* getCUDADeviceAllocator() { return CUDACachingAllocator::get(); }
 inline int warp_size() { return opwright::kWarpSize; }
 inline bool is_available() { return true; }
 template <typename T> T ATenCeilDiv(T a, T b) { return (a + b - 1) / b; }

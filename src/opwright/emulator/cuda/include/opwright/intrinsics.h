@@ -5,23 +5,17 @@
 #include <limits>
 #include <type_traits>
 
+#include "language.h"
 #include "math.h"
 
 namespace opwright {
 
-// Saturates. A NaN gives 0, or the top bit alone if either type has 64 bits.
 template <class Integer, class Float>
 Integer to_integer(Float x, int mode) {
-  using Limits = std::numeric_limits<Integer>;
-  if (x != x)
-    return sizeof(Float) < 8 && sizeof(Integer) < 8 ? 0 : 1ull << (8 * sizeof(Integer) - 1);
-  x = mode == FE_TONEAREST  ? rint(x)
-      : mode == FE_UPWARD   ? ceil(x)
-      : mode == FE_DOWNWARD ? floor(x)
-                            : x;
-  return x <= Float(Limits::min())   ? Limits::min()
-         : x >= Float(Limits::max()) ? Limits::max()
-                                     : Integer(x);
+  return saturated<Integer>(mode == FE_TONEAREST  ? rint(x)
+                            : mode == FE_UPWARD   ? ceil(x)
+                            : mode == FE_DOWNWARD ? floor(x)
+                                                  : x);
 }
 
 template <class Float, class From>

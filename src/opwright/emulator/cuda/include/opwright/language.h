@@ -1,6 +1,8 @@
 // CUDA's keywords, and what rewrite.py puts in place of `<<<>>>` and `__shared__`.
 #pragma once
 
+#include <concepts>
+#include <limits>
 #include <map>
 #include <tuple>
 #include <type_traits>
@@ -69,6 +71,28 @@ union Shared {
     char margin[kSharedMargin];
     alignas(128) std::remove_const_t<T> value;
   } in;
+};
+
+// A NaN gives 0, or the top bit alone if either type has 64 bits.
+template <class Integer, class Float>
+constexpr Integer saturated(Float x) {
+  using Limits = std::numeric_limits<Integer>;
+  if (x != x)
+    return sizeof(Float) < 8 && sizeof(Integer) < 8 ? 0 : 1ull << (8 * sizeof(Integer) - 1);
+  return x <= Float(Limits::min())   ? Limits::min()
+         : x >= Float(Limits::max()) ? Limits::max()
+                                     : Integer(x);
+}
+
+// What casts.py has a value go through on its way to a 32-bit or 64-bit integer.
+template <typename Integer>
+struct Saturated {
+  Integer value;
+  template <typename T>
+  [[gnu::always_inline]] constexpr explicit Saturated(T x) : value((Integer)x) {}
+  template <std::floating_point Float>
+  [[gnu::always_inline]] constexpr explicit Saturated(Float x) : value(saturated<Integer>(x)) {}
+  [[gnu::always_inline]] constexpr operator Integer() const { return value; }
 };
 
 struct Configured {
