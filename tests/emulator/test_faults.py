@@ -261,3 +261,16 @@ def test_a_waiver_hides_neither_a_second_fault_nor_a_launch_that_cannot_go_on(ru
         run("structs_past_the_end", x=torch.ones(256)[:127], out=torch.ones(256)[:127])
     with waived("barrier", "shuffle_in_a_branch"), pytest.raises(KernelFault, match="incomplete"):
         run("shuffle_in_a_branch")
+
+
+@pytest.mark.parametrize("gap", [0, 32])
+def test_a_waiver_lets_no_store_land_in_another_tensor(run, gap):
+    whole = torch.zeros(320)
+    refused = pytest.raises(KernelFault, match="(?s)writes.*lands in another tensor")
+    with (
+        waived("out_of_bounds", "strided_ones"),
+        waived("out_of_bounds", "strided_ones", 1),
+        refused,
+    ):
+        run("strided_ones", x=whole[:128], out=whole[128 + gap : 256 + gap])
+    assert not whole[128:].any()

@@ -269,8 +269,13 @@ def test_progress_is_shown_on_a_terminal(capsys, monkeypatch):
         # This needs the macro undefined before torch's headers, which come precompiled with it.
         "#undef __CUDA_NO_HALF_OPERATORS__\n#include <torch/types.h>\n"
         "__device__ __half twice(__half x) { return x + x; }",
+        'inline __device__ void unused(bool p) { asm volatile("nop;" :: "r"((int)p)); }',
+        "struct Base { int n; };\nstruct Mean : Base { float scale, sum;\n"
+        "  __device__ Mean(int n) : Base{n}, scale(this->n) {} };",
+        "template <int N> constexpr int length(float (&)[N]) { return N; }\n"
+        "__global__ void k() { float v[2], v_[2], a[2]; float b[length(a)]; }",
         "template <class T> struct Scan {};\nstruct Block { using Scan = Scan<int>; };",
     ],
 )
-def test_what_nvcc_accepts_but_a_first_attempt_does_not(source):
+def test_unusual_code_that_nvcc_accepts(source):
     assert Path(inline(source)).exists()

@@ -25,16 +25,17 @@ from torch.utils.cpp_extension import CUDA_HOME, CUDAExtension
 assert torch.cuda.is_available()
 assert "release" in subprocess.check_output([CUDA_HOME + "/bin/nvcc", "-V"], text=True)
 Path("native/generated.h").write_text("#define GENERATED 30")
-Path("native/one.cu").write_text(Path("native/one.cu").read_text())
+Path("python/version.py").write_text("VERSION = 7")
+Path("../neighbour/weights.bin").write_text("")
 setup(
-    package_dir={"": "python"},
+    package_dir={"tiny": "python"},
     ext_modules=[
         CUDAExtension(
             "tiny._C",
             ["native/binding.cpp", "native/one.cu", "native/two.cu"],
             include_dirs=["../neighbour"],
             define_macros=[("FROM_SETUP", "100")],
-            extra_compile_args={"cxx": ["-std=c++14"], "nvcc": ["-DFOR_NVCC=2", "-O3"]},
+            extra_compile_args={"cxx": ["-std=c++14"], "nvcc": ['-DFOR_NVCC=sizeof("a")', "-O3"]},
         ),
         CUDAExtension("tiny.fancy", ["native/fancy.cu"]),
     ],
@@ -69,7 +70,9 @@ void add_more(float* x) { more<<<1, 1>>>(x); }
 """,
     "native/fancy.cu": "\n#include <cub/block/block_histogram.cuh>",
     "native/other_backend.cpp": "#include <another_vendor/runtime.hpp>",
-    "python/tiny/__init__.py": "import torch\nfrom . import _C\nrun = torch.ops.tiny.run",
+    "native/generated.h": "#define GENERATED 0",
+    "../neighbour/weights.bin": "precious",
+    "python/__init__.py": "import torch\nfrom . import _C, version\nrun = torch.ops.tiny.run",
     "test_tiny.py": """
 import pytest, torch, tiny
 from opwright.emulator import BuildError
@@ -90,9 +93,11 @@ def test_an_extension_that_is_not_emulated():
 @pytest.fixture
 def project(tmp_path):
     for name, text in FILES.items():
-        (path := (tmp_path / "project" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
+        (path := (tmp_path / "my project" / name).resolve()).parent.mkdir(
+            parents=True, exist_ok=True
+        )
         path.write_text(text)
-    return tmp_path / "project"
+    return tmp_path / "my project"
 
 
 def opwright(folder, *arguments):
@@ -129,7 +134,6 @@ def test_a_package_that_has_not_changed_starts_no_compiler(project):
 
 
 def test_files_that_are_named_and_a_fault_that_the_audit_waives(project):
-    (project / "native/generated.h").write_text("#define GENERATED 0")
     (project / "cases.py").write_text(
         "import torch, _C\n"
         "def filled(x): return torch.ops.tiny.run(y := x.clone()) or y\n"

@@ -74,10 +74,10 @@ def racy(x, out, flags, HOW: tl.constexpr):
         while task < 12:
             tl.store(out + tl.minimum(task, 10), task + 1)  # !
             task = tl.atomic_add(flags, 1)
-    elif HOW == "tasks that are a whole grid apart":
+    elif HOW == "tasks that are far apart":
         task = tl.atomic_add(flags, 1)
-        while task < 16:
-            tl.store(out + task % 4, task + 1)  # !
+        while task < 64:
+            tl.store(out + task % 32, task + 1)  # !
             task = tl.atomic_add(flags, 1)
     elif HOW == "inside: a flag after a lock":
         while tl.atomic_cas(flags, 0, 1) == 1:

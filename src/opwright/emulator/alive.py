@@ -9,5 +9,7 @@ from opwright import internals
 
 def tensors() -> list[torch.Tensor]:
     """All that Python holds and that have memory."""
-    found = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    return [t for t in found if internals.has_storage(t) and not (t.is_meta or t.is_nested)]
+    found = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    plain = (t for t in found if type(t).__torch_dispatch__ is torch.Tensor.__torch_dispatch__)
+    ready = (t for t in plain if not torch.nn.parameter.is_lazy(t))
+    return [t for t in ready if internals.has_storage(t) and not (t.is_meta or t.is_nested)]

@@ -528,6 +528,11 @@ KERNEL(structs_past_the_end) {
   x[GID] += 1;
 }
 
+KERNEL(strided_ones) {
+  const float beyond = x[n + 41];  // !
+  x[2 * GID] = 1 + (beyond > 9);  // !
+}
+
 KERNEL(copy) {
   out[GID] = x[GID];
 }

@@ -101,6 +101,18 @@ __global__ void exchanges() {
 }
 CASE(right_block_exchanges) { exchanges<false><<<1, 64>>>(), exchanges<true><<<1, 64>>>(); }
 
+// A scan with a callback ends with a barrier, so Mamba uses its storage again at once.
+struct RunningTotal { int total; __device__ int operator()(int more) { return (total += more) - more; } };
+__global__ void scans_in_a_loop() {
+  __shared__ cub::BlockScan<int, 64, cub::BLOCK_SCAN_WARP_SCANS>::TempStorage room;
+  RunningTotal running{0};
+  for (int i = 0, sum; i < 3; ++i) {
+    cub::BlockScan<int, 64, cub::BLOCK_SCAN_WARP_SCANS>(room).ExclusiveSum(1, sum, running);
+    assert(sum == 64 * i + threadIdx.x);
+  }
+}
+CASE(right_scans_in_a_loop) { scans_in_a_loop<<<1, 64>>>(); }
+
 CASE(right_device_scans_reductions_and_selections) {
   Ints given{3, 3, -2, 5, 5}, results(5), more(5), one(1);
   int *in = given.data().get(), *to = results.data().get(), *single = one.data().get();
@@ -154,6 +166,9 @@ CASE(right_thrust) {
   thrust::reverse(b.begin(), b.end()), sorts_its_own<<<1, 2>>>(thrust::raw_pointer_cast(b.data()));
   const thrust::host_vector<int> copy = b; HOLDS(copy, 1, 3, 4, 0, 2, 5);
   CHECK(thrust::copy_if(b.begin(), b.end(), c.begin(), IsOdd()) == c.begin() + 3); HOLDS(c, 1, 3, 5, 8);
+  const thrust::device_ptr<int> start = &c[0];
+  c.resize(thrust::remove_if(c.begin(), c.end(), thrust::make_counting_iterator(0), IsOdd()) - c.begin()), c[0] += c.back();
+  CHECK(thrust::reduce(start, &c[0] + 2) == 11);
   CHECK(*thrust::max_element(thrust::device_pointer_cast(x), thrust::device_pointer_cast(x + 256)) == 255);
   thrust::sort(thrust::device, x, x + 256, cuda::std::greater<float>());
   CHECK(thrust::reduce(thrust::cuda::par.on(nullptr), x, x + 2) == 509);

@@ -49,7 +49,7 @@ def _arrays(code: Code, first: int, end: int, may_be_static: bool) -> list[int]:
 
 
 def _rename(code: Code, at: int) -> tuple[str, str]:
-    code.replace(at, declared := f"__declared_{code[at]}")
+    code.replace(at, declared := f"__declared_{code[at]}_{at}")
     return code[at], declared
 
 
@@ -63,6 +63,7 @@ def _needs_its_own_name(code: Code, name: str, scope: range) -> bool:
         backwards = (code[k] for k in itertools.count(use - 1, -1))
         before = set(itertools.takewhile(lambda word: word not in ("", ";", "{", "}"), backwards))
         is_whole = code[use + 1] != "[" or "extern" in before
-        if is_whole and not _AT_COMPILE_TIME.isdisjoint(before):
+        is_in_a_size = code[use - 1] == "(" and code[use - 3] in ("[", "<") and code[use + 1] == ")"
+        if is_in_a_size or (is_whole and not _AT_COMPILE_TIME.isdisjoint(before)):
             return True
     return False

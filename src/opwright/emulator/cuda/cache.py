@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -49,14 +49,14 @@ def get(product: Path, make: Callable[[Path], object]) -> Path:
     return product
 
 
-def folder_of(name: str, files: dict[str, str]) -> Path:
+def folder_of(name: str, files: Mapping[str, str | bytes]) -> Path:
     """A folder that holds these texts."""
 
     def write(target: Path) -> None:
         target.mkdir()
         for file, text in files.items():
             (target / file).parent.mkdir(parents=True, exist_ok=True)
-            (target / file).write_bytes(text.encode())
+            (target / file).write_bytes(text.encode() if isinstance(text, str) else text)
 
     return get(path_of(name, files), write)
 

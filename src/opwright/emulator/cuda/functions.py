@@ -92,8 +92,8 @@ def host_functions(code: Code, found: list[Declaration]) -> list[Declaration]:
     ]
 
 
-def add_checks(code: Code) -> list[int]:
-    """Return the `{` of each body that is device code."""
+def add_checks(code: Code, is_relocatable: bool) -> list[int]:
+    """Return the `{` of each body that is device code. With nvcc's -rdc, files share variables."""
     found = list(declarations(code))
     on_the_host, on_the_device = set(host_functions(code, found)), []
     for function in (each for each in found if code[each.end] == "{"):
@@ -111,7 +111,7 @@ def add_checks(code: Code) -> list[int]:
             _mark_variables(code, i)
             casts.saturate(code, i)
     for variable in (each for each in found if code[each.end] == ";" and DEVICE in each.head):
-        if not (variable.is_function or variable.owner):
+        if not (variable.is_function or variable.owner or is_relocatable):
             _keep_to_its_file(code, variable, found)
             arrays.guard_globals(code, variable.first, variable.end)
     return on_the_device

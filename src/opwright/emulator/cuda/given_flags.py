@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+RELOCATABLE = "-D__CUDACC_RDC__"  # which nvcc defines with -rdc=true
 _LONG = {"--define-macro": "-D", "--undefine-macro": "-U", "--include-path": "-I"}
 _ABI = "_GLIBCXX_USE_CXX11_ABI"
 _OLDEST_GPU = {"12": 50, "13": 75}  # that each major release of CUDA compiles for
@@ -24,6 +25,8 @@ def preprocessor_flags(flags: Iterable[str]) -> Iterator[str]:
     """Keep the flags that change the source. The rest are about code for a GPU."""
     words = iter(_words(flags))
     for word in words:
+        if word in ("-rdc=true", "-dc", "--relocatable-device-code=true"):
+            yield RELOCATABLE
         match = re.fullmatch(r"(-D|-U|-I|-isystem|-include)(.*)", word)
         if not match:
             continue

@@ -46,6 +46,11 @@ def link(objects: Iterable[Path], flags: Sequence[str] = ()) -> Path:
         options += ["-undefined", "dynamic_lookup"]
     else:
         options += ["-Wl,-Bsymbolic,--wrap=memcpy,--wrap=memmove,--wrap=memset"]
-    archives = [path.read_bytes() for path in map(Path, flags) if path.suffix in (".a", ".o")]
+    folders = [Path(flag[2:]) for flag in flags if flag.startswith("-L")]
+    names = [f"lib{flag[2:]}.a" for flag in flags if flag.startswith("-l")]
+    static = [*map(Path, flags), *(folder / name for folder in folders for name in names)]
+    archives = [
+        path.read_bytes() for path in static if path.suffix in (".a", ".o") and path.exists()
+    ]
     product = compiler.product("kernels.so", (options, archives))
     return cache.get(product, lambda out: compiler.run("-shared", *options, "-o", out))

@@ -86,7 +86,9 @@ class UsersCode(Code):
         return f"{stretch.file}:{stretch.line + breaks}"
 
 
-def rewrite(text: str, is_cuda: bool = True, on_cpu: bool = True) -> tuple[str, set[str]]:
+def rewrite(
+    text: str, is_cuda: bool = True, on_cpu: bool = True, is_relocatable: bool = False
+) -> tuple[str, set[str]]:
     """Return the C++, and the user's files that it came from."""
     code = UsersCode(text)
     steps = [_keep_private, *[_move_to_cpu] * on_cpu, _refuse, *[_refuse_ptx, _translate] * is_cuda]
@@ -98,7 +100,7 @@ def rewrite(text: str, is_cuda: bool = True, on_cpu: bool = True) -> tuple[str, 
                 raise BuildError(f"{code.place(i)}: error: {error}") from None
     if is_cuda:
         with contextlib.suppress(SyntaxError):  # the compiler has better words for a lost bracket
-            for body in functions.add_checks(code):
+            for body in functions.add_checks(code, is_relocatable):
                 _tell_calls_apart(code, body)
     if any(token.text == "cudaLaunchKernel" for token in code.tokens):
         for i in range(len(code)):

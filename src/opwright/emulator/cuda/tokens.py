@@ -50,6 +50,7 @@ class Code:
         spans = [(0, len(text))] if spans is None else spans
         self.tokens = [token for span in spans for token in tokenize(text, *span)]
         self._edits: dict[int, str] = {}
+        self._removed: set[int] = set()
         self._resumes: dict[int, int] = {}  # where the text goes on after an edit, if elsewhere
 
     def __len__(self) -> int:
@@ -98,12 +99,15 @@ class Code:
 
     def replace(self, i: int, text: str) -> None:
         self._edits[i] = text
+        self._removed.discard(i)
 
     def remove(self, first: int, stop: int) -> None:
         self._edits.update(dict.fromkeys(range(first, stop), ""))
+        self._removed.update(range(first, stop))
 
     def append(self, i: int, text: str) -> None:
-        self._edits[i] = self._edits.get(i, self[i]) + text
+        if i not in self._removed:
+            self._edits[i] = self._edits.get(i, self[i]) + text
 
     def between(self, first: int, last: int) -> str:
         """The text between two tokens as it was, with its line breaks and directives."""

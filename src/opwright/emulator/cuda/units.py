@@ -13,6 +13,7 @@ from pathlib import Path
 from opwright.emulator.cuda import architecture, cache, compiler, nvcc, prelude, unchanged
 from opwright.emulator.cuda.compiler import HERE
 from opwright.emulator.cuda.flags import AS_CUDA, COMMON, NO_HALF_OPERATORS, for_compiling
+from opwright.emulator.cuda.given_flags import RELOCATABLE
 from opwright.emulator.cuda.rewrite import rewrite, stretches
 from opwright.emulator.faults import BuildError
 
@@ -108,7 +109,8 @@ class Unit:
         # Without the root's name in it, a copy of the project shares the cache.
         escaped = f"{self._root}/".replace("\\", "\\\\").replace('"', '\\"')
         self._original = text.replace(f'"{escaped}', '"')
-        text, self._files = rewrite(self._original, self._is_cuda, on_cpu := self.source.on_cpu)
+        on_cpu, is_relocatable = self.source.on_cpu, RELOCATABLE in self.source.flags
+        text, self._files = rewrite(self._original, self._is_cuda, on_cpu, is_relocatable)
         self._text = f"{text}\n[[gnu::weak]] extern const bool opwright_on_cpu = {on_cpu:d};\n"
 
     def _compile_with_prelude(self) -> Object | None:

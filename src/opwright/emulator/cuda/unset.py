@@ -49,7 +49,7 @@ def mark_members(
         code.append(body, "".join(f" {mark};" for mark in marks))
         return
     # An initialiser may read or set them, so they are marked before it, by an empty first base.
-    base = f"::opwright::first::Base<{members.stop}>"
+    base = f"::opwright::first::OpwrightBase<{members.stop}>"
     if base not in code.spelled(members.start, members.stop + 1):
         colons = [k for k in members if code[k] == ":" and code[k - 1] not in ACCESS]
         _put_first(code, colons, members.stop, base)

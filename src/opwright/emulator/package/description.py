@@ -24,8 +24,10 @@ class Extension(TypedDict):
 
 class Package(TypedDict):
     root: str
+    generated: str  # a folder like `root`, with the files that setup.py writes
     extensions: list[Extension]
     path: list[str]  # the folders that hold its Python packages
+    folders: dict[str, str]  # for a package that lies elsewhere
     warnings: list[str]  # about flags that would break its real build
 
 
@@ -80,7 +82,8 @@ def _named(given: argparse.Namespace) -> Package:
             raise BuildError(f"--source names no file: {pattern}")
         files += [str(Path(file).resolve()) for file in found]
     only = Extension(name=given.pybind or "", sources=files, cxx=[], nvcc=[], link=[])
-    return Package(root=str(Path.cwd()), extensions=[only], path=[], warnings=[])
+    root = str(Path.cwd())
+    return Package(root=root, generated=root, extensions=[only], path=[], folders={}, warnings=[])
 
 
 def _read(root: Path) -> Package:

@@ -5,6 +5,7 @@ import os
 import warnings
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ from opwright.emulator.package.description import Extension, Package
 
 def compile_all(package: Package) -> list[list[Object] | BuildError]:
     """The objects of each extension. One that fails stops the program only if it is imported."""
-    builds = [_preprocessed(each, Path(package["root"])) for each in package["extensions"]]
+    builds = [_preprocessed(each, _root_of(package)) for each in package["extensions"]]
     results: list[list[Object] | BuildError] = []
     for build in builds:
         try:
@@ -32,6 +33,12 @@ def compile_all(package: Package) -> list[list[Object] | BuildError]:
     if all(isinstance(result, BuildError) for result in results):
         raise BuildError("\n".join(map(str, results)))
     return results
+
+
+def _root_of(package: Package) -> Path:
+    """The folder from which reports name the sources."""
+    is_generated = package["extensions"][0]["sources"][0].startswith(package["generated"])
+    return Path(package["generated" if is_generated else "root"])
 
 
 def _preprocessed(extension: Extension, root: Path) -> Build:
@@ -66,7 +73,7 @@ class _Loader(Loader):
 
 
 def install(package: Package) -> None:
-    loaders, root = {}, Path(package["root"])
+    loaders, root = {}, _root_of(package)
     for extension, objects in zip(package["extensions"], compile_all(package), strict=True):
         if isinstance(objects, BuildError):
             warnings.warn(f"{extension['name']} is not emulated. {objects}", stacklevel=1)
@@ -76,7 +83,7 @@ def install(package: Package) -> None:
             loaders[extension["name"]] = _Loader(built)
     if nameless := loaders.pop("", None):
         _ = nameless.served
-    _answer_imports(loaders)
+    _answer_imports(loaders, package)
     _answer_load_library(loaders)
 
 
@@ -86,7 +93,7 @@ def _loader_in(loaders: dict[str, _Loader], folder: str, name: str) -> _Loader |
     return next((each for whole, each in loaders.items() if f".{whole}".endswith(ending)), None)
 
 
-def _answer_imports(loaders: dict[str, _Loader]) -> None:
+def _answer_imports(loaders: dict[str, _Loader], package: Package) -> None:
     find = PathFinder.find_spec
 
     def find_spec(cls: type, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -95,9 +102,13 @@ def _answer_imports(loaders: dict[str, _Loader]) -> None:
             spec = ModuleSpec(name, loader, origin=loader.origin or name)
             spec.has_location = True
             return spec
-        if (found := find(name, path, target)) or not any(
-            n.startswith(f"{name}.") for n in loaders
-        ):
+        if (folder := package["folders"].get(name)) and Path(folder, "__init__.py").exists():
+            return spec_from_file_location(name, Path(folder, "__init__.py"))
+        generated = [
+            str(each).replace(package["root"], package["generated"], 1) for each in path or ()
+        ]
+        found = find(name, path, target) or find(name, generated)
+        if found or not any(each.startswith(f"{name}.") for each in loaders):
             return found
         return ModuleSpec(name, None, is_package=True)  # one that holds nothing but an extension
 

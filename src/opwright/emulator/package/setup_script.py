@@ -3,51 +3,23 @@
 This is a process of its own. The script runs in a copy of the project, since it may write files.
 """
 
-import contextlib
 import filecmp
 import json
 import os
 import runpy
 import shlex
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from opwright.emulator.cuda.given_flags import harmful, preprocessor_flags
+from opwright.emulator.package import copying
 from opwright.emulator.package.description import Extension, Package
 from opwright.emulator.program import setting_up
 
-_NATIVE = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"}
-# Any other file is taken for data, and is linked in place of being copied.
-_TEXT = {*_NATIVE, "", ".py", ".pyi", ".txt", ".md", ".toml", ".cfg", ".json", ".yaml", ".in"}
-
-
-def _copy(root: Path, top: Path) -> Path:
-    """Return the copy, which lies below `top` as the project does below `/`, among links to its
-    neighbours."""
-
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        is_environment = "pyvenv.cfg" in names or "conda-meta" in names
-        large = [n for n in names if n in (".git", "__pycache__", "node_modules")]
-        scratch = [n for n in names if Path(folder, n) == top.parent]
-        return names if is_environment and folder != str(root) else large + scratch
-
-    def copy_file(source: str, target: str) -> None:
-        is_text = Path(source).suffix in _TEXT and os.path.isfile(source)
-        is_copied = is_text and os.path.getsize(source) < 10**7
-        shutil.copy(source, target) if is_copied else os.symlink(source, target)
-
-    with contextlib.suppress(shutil.Error):  # a file that cannot be read is not needed either
-        copy = top / root.relative_to("/")
-        shutil.copytree(root, copy, symlinks=True, ignore=left_out, copy_function=copy_file)
-    for parent in root.parents:
-        with contextlib.suppress(PermissionError):
-            for neighbour in parent.iterdir():
-                if not os.path.lexists(link := top / neighbour.relative_to("/")):
-                    link.symlink_to(neighbour)
-    return copy
+_NATIVE = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".hxx", ".inc", ".inl"}
+_NATIVE |= {".def", ".ipp", ".tcc", ""}
 
 
 def _pretend_a_toolkit(home: Path) -> None:
@@ -67,7 +39,10 @@ def _pretend_a_toolkit(home: Path) -> None:
 
 def _arguments(extension: Any, tool: str) -> list[str]:
     given = extension.extra_compile_args or []
-    return list(map(str, given.get(tool, []) if isinstance(given, dict) else given))
+    return [
+        shlex.quote(str(flag))
+        for flag in (given.get(tool, []) if isinstance(given, dict) else given)
+    ]
 
 
 class _Describer:
@@ -77,13 +52,19 @@ class _Describer:
         from opwright.emulator.cuda import cache
 
         self._root, self._top, self._copy = root, top, copy
-        native = (p for p in copy.rglob("*") if p.suffix in _NATIVE and p.is_file())
-        self._written = {
-            str(path.relative_to(copy)): path.read_text("utf-8")
-            for path in native
+        files = [p for p in copy.rglob("*") if p.suffix in {*_NATIVE, ".py"} and p.is_file()]
+        files = [path for path in files if path.suffix or path.stat().st_size < 10**6]
+        written = [
+            path
+            for path in files
             if not (twin := root / path.relative_to(copy)).exists() or not filecmp.cmp(path, twin)
-        }
-        self._kept = cache.folder_of("generated", self._written)
+        ]
+        # A header is found beside the file that includes it, so all are kept if one is new.
+        self._has_new_source = any(path.suffix in _NATIVE - {""} for path in written)
+        written += [path for path in files if self._has_new_source and path.suffix != ".py"]
+        self._kept = cache.folder_of(
+            "generated", {str(p.relative_to(copy)): p.read_bytes() for p in written}
+        )
 
     def _original(self, path: Any) -> str:
         whole = Path(os.path.abspath(path))
@@ -91,7 +72,8 @@ class _Describer:
 
     def _source(self, path: Any) -> str:
         name = os.path.relpath(path, self._copy)
-        return str(self._kept / name) if name in self._written else self._original(path)
+        is_kept = self._has_new_source and name[:2] != ".." and (self._kept / name).exists()
+        return str(self._kept / name) if is_kept else self._original(path)
 
     def _flags(self, extension: Any, tool: str) -> Iterator[str]:
         given = _arguments(extension, tool)
@@ -99,15 +81,11 @@ class _Describer:
         for name, *value in extension.define_macros:
             flags.append(shlex.quote(f"-D{name}" + (f"={value[0]}" if value != [None] else "")))
         flags += [f"-U{name}" for name in extension.undef_macros]
-        beside = {f"-I{os.path.dirname(os.path.abspath(file))}" for file in extension.sources}
-        for flag in [*preprocessor_flags(flags + given), *sorted(beside) * bool(self._written)]:
-            if flag.startswith(f"-I{os.environ['CUDA_HOME']}"):
-                continue
-            if flag.startswith("-I"):
-                if (generated := self._kept / os.path.relpath(flag[2:], self._copy)).is_dir():
-                    yield from [f"-I{generated}"] * bool(self._written)
-                flag = f"-I{self._original(flag[2:])}"
-            yield self._source(flag) if os.path.isfile(flag) else flag
+        for flag in preprocessor_flags(flags + given):
+            if not flag.startswith("-I"):
+                yield self._source(flag) if os.path.isfile(flag) else flag
+            elif not flag.startswith(f"-I{os.environ['CUDA_HOME']}"):
+                yield f"-I{self._source(flag[2:])}"
 
     def extension(self, given: Any, prefix: str) -> Extension:
         link = [f"-L{self._original(folder)}" for folder in given.library_dirs]
@@ -123,18 +101,18 @@ class _Describer:
         )
 
     def package(self, ext_modules: Any = (), **settings: Any) -> Package:
-        folders = [
-            self._root.joinpath(folder, *[".."] * len(name.split(".")) * bool(name)).resolve()
-            for name, folder in (settings.get("package_dir") or {}).items()
-        ]
-        folders += [self._root / "src"] * any(self._root.glob("src/*/__init__.py"))
+        given = (settings.get("package_dir") or {}).items()
+        folders = {name: self._original(folder) for name, folder in given}
+        has_src = any(self._root.glob("src/*/__init__.py"))
         prefix = f"{settings['ext_package']}." if settings.get("ext_package") else ""
         flags = [f for e in ext_modules or () for t in ("cxx", "nvcc") for f in _arguments(e, t)]
         return Package(
             warnings=harmful(flags),
             root=str(self._root),
+            generated=str(self._kept),
             extensions=[self.extension(each, prefix) for each in ext_modules or () if each.sources],
-            path=[self._original(folder) for folder in folders or [self._root]],
+            path=[folders.pop("", str(self._root / ("src" * has_src)))],
+            folders=folders,
         )
 
 
@@ -148,7 +126,7 @@ def main(root: Path, scratch: Path) -> None:
 
     setuptools.setup = sys.modules["distutils.core"].setup = setup  # type: ignore[attr-defined]
     _pretend_a_toolkit(scratch / "cuda")
-    os.chdir(copy := _copy(root, scratch / "copy"))
+    os.chdir(copy := copying.copy_of(root, scratch / "copy"))
     sys.argv = ["setup.py", "build_ext"]
     sys.path.insert(0, str(copy))
     runpy.run_path(str(copy / "setup.py"), run_name="__main__")

@@ -79,7 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
         return _refuse(str(error))
     record = Record(tempfile.mkdtemp(prefix="opwright-run-"), arguments.keep_going)
     record.keep(stderr=os.dup(2))  # pytest captures the original
-    atexit.register(_say_what_ran, record, os.getpid())
+    status: Any = None
+    atexit.register(lambda process: _say_what_ran(record, process, status), os.getpid())
     imports = [] if is_built_first else arguments.imports
     setting_up.hand_down(
         gpus=arguments.gpus,
@@ -88,12 +89,11 @@ def run(arguments: argparse.Namespace) -> int:
         sources=sources,
         record=record,
     )
-    status: Any = None
     try:
         status = running.run(argv[0], arguments.is_module)
     except SystemExit as request:
         status = request.code
-    sys.exit(status or int(bool(record.faults())))
+    sys.exit(status := status or int(bool(record.faults())))
 
 
 def _refuse(reason: str) -> int:
@@ -101,7 +101,7 @@ def _refuse(reason: str) -> int:
     return 2
 
 
-def _say_what_ran(record: Record, process: int) -> None:
+def _say_what_ran(record: Record, process: int, status: Any) -> None:
     if os.getpid() != process:  # a fork
         return
     launches, faults = record.launches(), record.faults()
@@ -122,3 +122,5 @@ def _say_what_ran(record: Record, process: int) -> None:
         "Any times that it measured are the CPU's, and mean nothing for a GPU.",
         file=sys.stderr,
     )
+    if faults and not status:  # in a thread or an exit handler, after the status was set
+        os._exit(1)

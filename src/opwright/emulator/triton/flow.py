@@ -43,6 +43,9 @@ class Flow:
                 self.bases[end] |= self.bases[start] * end.is_pointer
 
         self.deciding = self.sources_of([v for op in operations for v in _deciders(op)])
+        # An atomic addition whose result gives an address claims a task, or a place for a result.
+        additions = sum(bit for op, bit in self.bits.items() if re.match(r"\W*add\b", op.text))
+        self.claims = additions & self.sources_of([op.operands[0] for op in self.bits])
         large = [op for op in operations if op.results and math.prod(op.results[0].shape) > WARP]
         spread = {op.operands[0] for op in large if op.name in ("tt.splat", "tt.broadcast")}
         tests = {v for op in operations if large and op.name not in ACCESSES for v in _deciders(op)}

@@ -48,6 +48,7 @@ class Program:
     has_paused: bool = False
     releases: list[int] = field(default_factory=list)  # its atomics that publish what came before
     acquired: set[int] = field(default_factory=set)  # the releases that it has waited for
+    before_claims: set[int] = field(default_factory=set)  # those that came before a task's claim
     exchanged: dict[int, int] = field(default_factory=dict)  # the next access, for some sites
     locks: set[int] = field(default_factory=set)  # the addresses of those that it may hold
     excused: KernelFault | None = None  # a fault, unless it turns out to hold a lock
@@ -141,13 +142,15 @@ class Races:
         program, site = self._program, access.site
         words = [self._released[address] for address in lanes.addresses.tolist()]
         if site.acquires:
-            program.acquired.update(*words)
+            (program.before_claims if site.claims else program.acquired).update(*words)
         if site.acquires and site.kind != "polls":
             self.barrier()  # one thread does it, and all warps wait for its result
         if site.releases:
             program.releases.append(access.number)
             for word in words:
-                word.update(program.acquired, [access.number])
+                word.update(
+                    program.acquired, [access.number], () if site.claims else program.before_claims
+                )
 
     def _check(self, access: Access, lanes: Lanes, changes: Any) -> None:
         own = access.site.kind
@@ -162,7 +165,7 @@ class Races:
                         stored_it_too = ~self._owns(numbers) & self._owns(history.last[cells])
                         numbers = numbers * ((history.changed[cells] > 0) & ~stored_it_too)
                     for number in np.unique(numbers[numbers > 0]).tolist():
-                        if not self._is_ordered(earlier := self._accesses[number]):
+                        if not self._is_ordered(earlier := self._accesses[number], access.site):
                             address = lanes.addresses[part][np.argmax(numbers == number)]
                             self._report(earlier, access, address)
 
@@ -192,10 +195,12 @@ class Races:
             found += [numbers * (numbers >= self._program.barrier) for numbers in near]
         yield from filter(np.count_nonzero, found)
 
-    def _is_ordered(self, earlier: Access) -> bool:
+    def _is_ordered(self, earlier: Access, later: Site) -> bool:
         if earlier.program is not (program := self._program):
-            after = (number for number in earlier.program.releases if number >= earlier.number)
-            return not program.acquired.isdisjoint(after)
+            after = [number for number in earlier.program.releases if number >= earlier.number]
+            # That a task ended before another was claimed is chance, so it orders no two tasks.
+            is_before_claim = not (later.is_in_a_task or program.before_claims.isdisjoint(after))
+            return is_before_claim or not program.acquired.isdisjoint(after)
         if earlier.number < program.barrier:
             return True
         site = earlier.site

@@ -29,6 +29,8 @@ class Site:
     is_spread: bool  # whether all warps compute with its result
     is_tested: bool  # whether they all branch on it
     decides: bool  # whether its result steers a branch, or gives an address or a mask
+    claims: bool  # whether it takes a task from a counter
+    is_in_a_task: bool  # whether its address comes from such a claim
     acquires: bool  # whether its program waits for what others have released at its address
     releases: bool
 
@@ -62,6 +64,8 @@ class Site:
             is_spread=bool(bit & flow.spread),
             is_tested=bool(bit & flow.tested),
             decides=(decides := bool(bit & flow.deciding)),
+            claims=bool(bit & flow.claims),
+            is_in_a_task=bool(flow.sources[pointer] & flow.claims),
             acquires=order in ("acquire", "acq_rel") and scope != "cta" and decides,
             releases=order in ("release", "acq_rel") and scope != "cta",
         )

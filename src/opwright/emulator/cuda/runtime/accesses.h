@@ -343,8 +343,8 @@ void judge_what_waited() {
     if (!fault && !peeks[read]) found_later(race);
   }
   for (const auto& [read, unwritten] : unwritten_reads) {
-    const auto is_its_race = [&trace = traces[read]](const FaultPlace& place) {
-      return std::get<0>(place) == "race" && std::get<1>(place) == trace;
+    const auto is_its_race = [&trace = traces[read]](const auto& passed) {
+      return std::get<0>(passed.first) == "race" && std::get<1>(passed.first) == trace;
     };
     if (std::ranges::none_of(passed_places, is_its_race)) found_later(unwritten);
   }

@@ -6,16 +6,25 @@ namespace {
 
 std::vector<Fault> passed_faults;
 using FaultPlace = std::tuple<std::string_view, Trace, Trace>;  // with its kind
-std::set<FaultPlace> passed_places;
+struct Passed {
+  Fault first;
+  uint64_t times = 1;
+};
+std::map<FaultPlace, Passed> passed_places;
+bool passes_in_a_repetition;  // see moving.h
 
 // For a fault of the running thread. This returns only if the launch goes on.
 template <typename Describe>
 [[gnu::cold, gnu::noinline]] void found(const FaultPlace& place, Describe describe) {
   const Busy busy;
-  if (passed_places.contains(place)) return;
+  if (const auto known = passed_places.find(place); known != passed_places.end()) {
+    known->second.times += !repetition || passes_in_a_repetition;
+    return;
+  }
   Fault fault{std::string(std::get<0>(place)), describe()};
-  if (!python.goes_on || repetition) fail(std::move(fault));
-  passed_places.insert(place), passed_faults.push_back(std::move(fault));
+  if (!python.goes_on || (repetition && !passes_in_a_repetition)) fail(std::move(fault));
+  passed_places[place] = {fault};
+  if (!repetition) passed_faults.push_back(std::move(fault));
 }
 
 // For a fault that shows when no thread is running. Says whether the launch goes on.

@@ -80,7 +80,7 @@ std::optional<uint64_t> accesses_to_check_uses(const Pointers& pointers, decltyp
 }
 
 // A pointer between two views moves with the second, or with the first if `as_ends`.
-std::optional<Fault> overrun_of_copies(const Pointers& pointers, uint64_t accesses, bool as_ends) {
+auto overruns_of_copies(const Pointers& pointers, uint64_t accesses, bool as_ends) {
   std::map<uintptr_t, uintptr_t> shifts;
   for (const auto& [begin, pointer] : pointers.movable) {
     // Only what the launch has touched is copied, so the rest of a huge room takes no memory.
@@ -110,20 +110,35 @@ std::optional<Fault> overrun_of_copies(const Pointers& pointers, uint64_t access
     allow(copy);
   }
 
-  const auto found = run_again(accesses);
-  usable = originals;
+  // If the launch goes on after faults, this run counts them all afresh.
+  auto overruns = std::exchange(passed_places, {});
+  for (const auto& [place, passed] : overruns) {
+    if (std::get<0>(place) != "out_of_bounds") passed_places[place] = passed;
+  }
+  passes_in_a_repetition = true;
+  if (const auto last = run_again(accesses)) passed_places[{}] = {*last};
+  passes_in_a_repetition = false;
+  std::swap(overruns, passed_places), usable = originals;
   for (const auto [word, value] : pointers.all) {
     if (*word != value) *word = value;
   }
-  return found && found->kind == "out_of_bounds" ? found : std::nullopt;
+  std::erase_if(overruns, [](const auto& each) {
+    const auto before = passed_places.find(each.first);
+    const bool is_known =
+        before != passed_places.end() && each.second.times <= before->second.times;
+    return is_known || each.second.first.kind != "out_of_bounds";
+  });
+  return overruns;
 }
 
 void move_tensors(const Pointers& pointers, uint64_t accesses) {
-  const auto found = overrun_of_copies(pointers, accesses, false);
-  if (found && overrun_of_copies(pointers, accesses, true)) {
-    const Fault overrun{found->kind,
-                        found->detail + "\nIn this call, that lands in another tensor."};
-    const bool only_reads = found->detail.find(") reads ") != size_t(-1);
+  const auto overruns = overruns_of_copies(pointers, accesses, false);
+  const auto also = overruns.empty() ? overruns : overruns_of_copies(pointers, accesses, true);
+  for (const auto& [place, passed] : overruns) {
+    if (!also.contains(place)) continue;
+    Fault overrun = passed.first;
+    overrun.detail += "\nIn this call, that lands in another tensor.";
+    const bool only_reads = overrun.detail.find(") reads ") != size_t(-1);
     only_reads ? void(found_later(overrun)) : void(fault = overrun);  // which undoes the launch
   }
 }

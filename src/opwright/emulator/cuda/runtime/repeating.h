@@ -70,7 +70,8 @@ void repeat_if_in_doubt() {
   if (stopped() || python.far_end) return;
   decltype(trusted) lines;
   const Pointers pointers = find_pointers();
-  const auto to_check_uses = accesses_to_check_uses(pointers, lines);
+  auto to_check_uses = accesses_to_check_uses(pointers, lines);
+  if (!passed_faults.empty()) to_check_uses = checked_accesses - first_access;
   if (undefined.empty() && doubtful_reads.empty() && !to_check_uses) return;
   const uint64_t before = checked_accesses;
   const bool was_counting = std::exchange(counting, false);

@@ -165,7 +165,7 @@ bool pass_barrier() {
       const FaultPlace place{"barrier", leader->path, thread.path};
       if (!passed_places.contains(place)) {
         if (!found_later({"barrier", waiting_apart(*leader, thread)})) return false;
-        passed_places.insert(place);
+        passed_places[place] = {};
       }
     } else if (thread.path != leader->path && !repetition) {
       std::string& report = paths_to_a_barrier[{leader->path, thread.path}];

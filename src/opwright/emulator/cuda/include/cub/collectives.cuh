@@ -247,8 +247,11 @@ struct BlockScan : detail::Block<T, kX * kY * kZ> {
     if (rank == this->lanes.size() - 1) this->slots[this->warp] = through;
     opwright::block_barrier(false, site);
 
-    detail::Prefix<T> before, total;
-    for (int warp = 0; warp < this->kWarps; ++warp) total.add(this->slots[warp], op);
+    detail::Prefix<T> before, earlier_warps, total;
+    for (int warp = 0; warp < this->kWarps; ++warp) {
+      if (warp == this->warp) earlier_warps = total;
+      total.add(this->slots[warp], op);
+    }
     if (all) *all = total.value;
     if constexpr (std::is_same_v<Start, T>) {
       before.add(start, op);
@@ -260,7 +263,7 @@ struct BlockScan : detail::Block<T, kX * kY * kZ> {
       opwright::block_barrier(false, site);
       before.add(this->slots[this->kWarps], op);
     }
-    for (int warp = 0; warp < this->warp; ++warp) before.add(this->slots[warp], op);
+    if (!earlier_warps.empty) before.add(earlier_warps.value, op);
     if (rank > 0) before.add(neighbour, op);
     before.template scan<kInclusive>(in, out, op);
   }

@@ -153,7 +153,8 @@ struct DeviceReduce {
   OPWRIGHT_REDUCTION(Max, detail::ValueOf<In>, std::numeric_limits<Item>::lowest())
   OPWRIGHT_ARG_REDUCTION(ArgMin, max)  OPWRIGHT_ARG_REDUCTION(ArgMax, lowest)
   OPWRIGHT_DEVICE(ReduceByKey, auto keys, auto new_keys, auto values, auto sums, auto runs, auto op, std::integral auto n) {
-    return OPWRIGHT_JOB(DeviceReduce)([=] { *runs = opwright::fold_runs(keys, new_keys, values, sums, n, std::equal_to<>(), op); });
+    using Total = std::decay_t<decltype(op(*values, *values))>;
+    return OPWRIGHT_JOB(DeviceReduce)([=] { *runs = opwright::fold_runs<Total>(keys, new_keys, values, sums, n, std::equal_to<>(), op); });
   }
 };
 

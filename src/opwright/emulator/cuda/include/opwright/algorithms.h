@@ -85,13 +85,14 @@ Out scan_into(In in, Out out, int64_t count, Operation operation, std::optional<
 }
 
 // Folds the values of each run of equal keys, and returns the number of runs.
-template <class Keys, class NewKeys, class Values, class Sums, class Equal, class Operation>
+template <class Sum, class Keys, class NewKeys, class Values, class Sums, class Equal,
+          class Operation>
 int64_t fold_runs(Keys keys, NewKeys new_keys, Values values, Sums sums, int64_t count, Equal equal,
                   Operation operation) {
   int64_t runs = 0;
   for (int64_t i = 0; i < count; ++runs) {
     const ValueOf<Keys> key = keys[i];
-    ValueOf<Values> sum = values[i];
+    Sum sum = values[i];
     while (++i < count && equal(key, keys[i])) sum = operation(sum, values[i]);
     new_keys[runs] = key, sums[runs] = sum;
   }

@@ -100,9 +100,9 @@ template <typename T>
 // namespace of its own, so that a call with such a class does not find our functions.
 namespace first {
 template <int>
-struct Base {
-  Base() = default;
-  constexpr explicit Base(int) {}
+struct OpwrightBase {
+  OpwrightBase() = default;
+  constexpr explicit OpwrightBase(int) {}
 };
 }  // namespace first
 

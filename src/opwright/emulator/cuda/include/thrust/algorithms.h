@@ -84,6 +84,7 @@ template <class It> auto copy_if(OPWRIGHT_POLICY, It first, It last, auto stenci
   });
 }
 template <class It> auto copy_if(OPWRIGHT_POLICY, It first, It last, auto out, auto keeps) { return thrust::copy_if(policy, first, last, first, out, keeps); }
+template <class It> It remove_if(OPWRIGHT_POLICY, It first, It last, auto stencil, auto removes) { return thrust::copy_if(policy, first, last, stencil, first, std::not_fn(removes)); }
 template <class It, class Op = plus<>> auto inclusive_scan(OPWRIGHT_POLICY, It first, It last, auto out, Op op = {}) {
   return OPWRIGHT_UP_TO(inclusive_scan, out, opwright::scan_into<opwright::ValueOf<It>>(first, out, last - first, op));
 }
@@ -92,7 +93,7 @@ template <class It, class T = opwright::ValueOf<It>, class Op = plus<>> auto exc
 }
 template <class It, class Equal = equal_to<>, class Op = plus<>>
 auto reduce_by_key(OPWRIGHT_POLICY, It first, It last, auto values, auto keys, auto sums, Equal equal = {}, Op op = {}) {
-  const int64_t runs = OPWRIGHT_ONCE(reduce_by_key, opwright::fold_runs(first, keys, values, sums, last - first, equal, op));
+  const int64_t runs = OPWRIGHT_ONCE(reduce_by_key, opwright::fold_runs<opwright::ValueOf<decltype(values)>>(first, keys, values, sums, last - first, equal, op));
   return pair(keys + runs, sums + runs);
 }
 template <class It, class Equal = equal_to<>> auto unique_by_key(OPWRIGHT_POLICY, It first, It last, auto values, Equal equal = {}) {

@@ -7,6 +7,19 @@
 
 namespace thrust {
 
+// An element of a vector. Its address is a device_ptr.
+template <class T>
+struct device_reference {
+  device_ptr<T> at;
+  operator T&() const { return *at; }
+  device_ptr<T> operator&() const { return at; }
+  device_reference& operator=(const device_reference& other) { return *at = *other.at, *this; }
+  // clang-format off
+#define OPWRIGHT_UPDATE(op) device_reference& operator op(const T& value) { return *at op value, *this; }
+  OPWRIGHT_UPDATE(=) OPWRIGHT_UPDATE(+=) OPWRIGHT_UPDATE(-=) OPWRIGHT_UPDATE(*=) OPWRIGHT_UPDATE(/=);
+  // clang-format on
+};
+
 template <class T, class Allocator = void>
 class device_vector {
  public:
@@ -36,12 +49,12 @@ class device_vector {
     swap(fresh);
   }
 
-  // The memory is always as large as the vector, so that an overrun is found.
+  // It has no spare room until it shrinks, so that an overrun is found.
   void resize(size_t size, T value = T()) {
-    if (size == size_) return;
+    if (size <= size_) return void(size_ = size);
     device_vector old = std::move(*this);
     memory_ = static_cast<T*>(opwright::allocate(size * sizeof(T))), size_ = size;
-    for (size_t i = 0; i < size; ++i) new (&begin()[i]) T(i < old.size_ ? old[i] : value);
+    for (size_t i = 0; i < size; ++i) new (&begin()[i]) T(i < old.size_ ? old.begin()[i] : value);
   }
 
   // clang-format off
@@ -62,9 +75,9 @@ class device_vector {
   device_ptr<qualifier T> end() qualifier { return data() + size_; }                               \
   auto rbegin() qualifier { return std::make_reverse_iterator(end()); }                            \
   auto rend() qualifier { return std::make_reverse_iterator(begin()); }                            \
-  qualifier T& operator[](size_t i) qualifier { return data()[i]; }                                \
-  qualifier T& front() qualifier { return *begin(); }                                              \
-  qualifier T& back() qualifier { return end()[-1]; }
+  device_reference<qualifier T> operator[](size_t i) qualifier { return {data() + i}; }            \
+  auto front() qualifier { return (*this)[0]; }                                                    \
+  auto back() qualifier { return (*this)[size_ - 1]; }
   OPWRIGHT_ELEMENTS() OPWRIGHT_ELEMENTS(const)
   const_iterator cbegin() const { return begin(); }
   const_iterator cend() const { return end(); }
