@@ -60,7 +60,16 @@ def untouched() -> Iterator[None]:
         memory = zeros(plan.new_empty(0, device=device), [length])
         return memory.as_strided(plan.shape, plan.stride()).detach()
 
-    with poisoned_memory(False), Spy(see):
+    # A later tensor at a freed one's address would be credited with the accesses to that one.
+    kept = []
+
+    def see_and_keep(op: Any, args: Any, kwargs: Any) -> Any:
+        result = see(op, args, kwargs)
+        if _ALLOCATES.fullmatch(op.name()):
+            kept.append(result.untyped_storage())
+        return result
+
+    with poisoned_memory(False), Spy(see_and_keep):
         yield
 
 
