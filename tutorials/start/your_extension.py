@@ -49,7 +49,7 @@ setup(
 
 # %%
 # One :term:`block` of threads takes each pair of rows. It adds up three sums with CUB, NVIDIA's
-# library of building blocks. This file has a fault that you would rarely notice on a GPU.
+# library of building blocks. This file has a fault that tests on a GPU can easily miss.
 
 terminal.write(
     "csrc/sums.cuh",
@@ -105,8 +105,8 @@ __global__ void cosine_grad(const float* a, const float* b, float* out, int64_t 
 }
 
 void launch(bool is_grad, const float* a, const float* b, float* out, int rows, int64_t cols) {
-  const auto kernel = is_grad ? cosine_grad : cosine;
-  kernel<<<rows, kThreads, 0, c10::cuda::getCurrentCUDAStream()>>>(a, b, out, cols);
+  const auto chosen = is_grad ? cosine_grad : cosine;
+  chosen<<<rows, kThreads, 0, c10::cuda::getCurrentCUDAStream()>>>(a, b, out, cols);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 """,
@@ -203,8 +203,8 @@ assert "race in kernel cosine" in output and "sums.cuh:2" in output
 # %%
 # The emulator checks every load and store, and it has found a :term:`race`. At the end of the first
 # sum, thread 0 reads what the other :term:`warps <warp>` have left in ``storage``. Nothing makes
-# them wait for that, so they can already be writing their parts of the second sum there. On a GPU
-# thread 0 nearly always gets there first, and the tests pass.
+# them wait for that, so they can already be writing their parts of the second sum there. They have
+# more to do on the way than thread 0 has, so on a GPU the tests may well pass.
 
 # %% hidden
 fig, ax = plt.subplots(figsize=(7, 2.2), layout="constrained")
@@ -237,7 +237,8 @@ output = terminal.run(
 assert "went on after" in output
 
 # %%
-# CUB asks for a barrier before its storage is used again. Only one file is compiled anew.
+# CUB asks for a barrier before its storage is used again, so add two. The next run compiles only
+# ``kernels.cu``, which includes this header.
 
 terminal.edit(
     "csrc/sums.cuh",
@@ -361,7 +362,7 @@ assert "no size may be 0" in " ".join(output.split())
 
 terminal.edit(
     "csrc/kernels.cu",
-    ("  const auto kernel =", "  if (rows == 0) return;\n  const auto kernel ="),
+    ("  const auto chosen =", "  if (rows == 0) return;\n  const auto chosen ="),
 )
 output = terminal.run("opwright audit --package . cases.py:CASES", keep=r"^row_cosine::.*")
 assert "row_cosine::forward: ok" in output

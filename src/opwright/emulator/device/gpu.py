@@ -4,6 +4,8 @@
 calls CUDA itself, through the functions of `torch._C` that are replaced here.
 """
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -11,7 +13,6 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self, cast
 from unittest import mock
@@ -46,7 +47,7 @@ PROPERTIES = SimpleNamespace(
 )
 
 
-def posing_as_sm_89(shared: int) -> AbstractContextManager[object]:
+def posing_as_sm_89(shared: int) -> contextlib.AbstractContextManager[object]:
     """Inside the block, a launcher that asks about its GPU is told of this smaller one."""
     return mock.patch.multiple(
         PROPERTIES,
@@ -98,6 +99,7 @@ def install(count: int) -> None:
     for name in operators.strict_about_devices():
         device.opwright_add_strict_operator(name.encode())
     STATE.gpus = count
+    atexit.register(_wait_for_autograd)
     free = PROPERTIES.total_memory, PROPERTIES.total_memory
     cuda.Stream = cuda.streams.Stream = Stream  # type: ignore[misc, assignment]
     cuda.Event = cuda.streams.Event = Event  # type: ignore[misc, assignment]
@@ -155,6 +157,15 @@ def install(count: int) -> None:
         (cuda, "memory_snapshot utilization temperature power_draw", "A GPU's counters are"),
     ]:
         _set(owner, names, functools.partial(refuse, what))
+
+
+def _wait_for_autograd() -> None:
+    """A GPU's autograd thread tidies up after a backward has returned. If Python ends first, the
+    process aborts. Once that thread has done another backward, it is through with the program's."""
+    with contextlib.suppress(RuntimeError), torch.enable_grad():  # a fork has no such thread
+        for index in range(STATE.gpus):
+            torch.zeros((), device=index, requires_grad=True).neg().backward()
+    time.sleep(0.01)
 
 
 def refuse(what: str, /, *args: Any, **kwargs: Any) -> NoReturn:
