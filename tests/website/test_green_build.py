@@ -90,7 +90,8 @@ class Site:
 
         for part in ("python", "cpp", "triton", "beyond", "ship"):
             shutil.rmtree(self.root / "tutorials" / part)
-        (self.root / "tutorials/start/do_you_need_one.py").unlink()
+        for page in self.root.glob("tutorials/start/*.py"):
+            page.unlink()
         for name, extra in [("plain", ""), ("kernel", USES_THE_KERNEL)]:
             text = PAGE.format(name=name, log=str(self.log)) + extra
             (self.root / f"tutorials/start/{name}.py").write_text(text)
