@@ -22,7 +22,8 @@ pytestmark = pytest.mark.slow
 
 PAGES = {f"course/{p.parent.name}/{p.stem}.html": p for p in sorted(ROOT.glob("tutorials/*/*.py"))}
 FINISHED = [page for page, script in PAGES.items() if "# %% finished" in script.read_text()]
-IN_PYTHON = [page for page in PAGES if re.search("/(start|python|beyond)/", page)]
+# The other pages have files to save and commands to type, which the build has run as shown.
+IN_PYTHON = [page for page in FINISHED if re.search("/(start|python|beyond)/", page)]
 VARIES = "times as long|no figure"
 
 
