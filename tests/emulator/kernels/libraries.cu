@@ -230,8 +230,8 @@ CASE(out_of_bounds_in_a_vector) {
   few[3] = 1;  // !
 }
 CASE(wrong_device_for_a_raw_pointer_with_no_policy) {
-  Ints some(30);
-  thrust::fill_n(thrust::raw_pointer_cast(some.data()), 30, 1);  // !
+  Ints some(3);
+  thrust::fill_n(thrust::raw_pointer_cast(some.data()), 3, 1);  // !
 }
 // clang-format on
 

@@ -236,6 +236,10 @@ void fetch_element(const volatile void* element, size_t bytes) {
   call->fetched[0] = {address, bytes};
 }
 
+void forget_fetched_elements() {
+  if (call) call->fetched = {};
+}
+
 // A library's TORCH_LIBRARY blocks run after it is loaded, since an error while loading would
 // abort the process. They register under a private name, which operators.py then serves from.
 bool defer_registration(void (*run)()) {

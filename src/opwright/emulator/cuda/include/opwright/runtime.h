@@ -127,6 +127,7 @@ void leave_kernel();          // the thread's next accesses are not checked
 void* scratch(size_t bytes);  // memory that needs no checks
 void free_scratch(void* memory);
 void fetch_element(const volatile void* element, size_t bytes);  // the host may now use it
+void forget_fetched_elements();
 
 inline void step_xorwow(unsigned* v) {
   const unsigned t = v[0] ^ v[0] >> 2;

@@ -79,8 +79,9 @@ struct device_ptr : detail::Iterator<device_ptr<T>, T, T&, detail::Device> {
   T* start = nullptr;
   device_ptr() = default;
   explicit device_ptr(T* start) : start(start) {}
-  template <class U> requires std::is_convertible_v<U*, T*> device_ptr(device_ptr<U> other) : start(other.get()) {}
-  T* get() const { return start + this->offset; }
+  template <class U> requires std::is_convertible_v<U*, T*> device_ptr(device_ptr<U> other) : start(other.start + other.offset) {}
+  T* get() const { return opwright::forget_fetched_elements(), start + this->offset; }  // a raw one is not the host's
+  explicit operator bool() const { return start; }
   T* origin() const { return start; }
   T& at(ptrdiff_t i) const { return opwright::fetch_element(start + i, sizeof(T)), start[i]; }
 };
