@@ -1,8 +1,8 @@
 """Precompiles torch's headers, which would take nearly all the time of a build.
 
 A source that reads one of torch's large headers gets it first, from a file that all such sources
-share. Only g++ can use that with preprocessed text. If the source's macros would change the header,
-g++ notices and reads it as text.
+share. Only g++ can use that with preprocessed text. If a flag's macro would change the header,
+g++ notices and reads it as text. If the source does not compile that way, units.py does without.
 """
 
 import re
