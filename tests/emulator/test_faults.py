@@ -29,7 +29,9 @@ FAULTS = {
     "out_of_bounds": """one_read_too_many one_write_too_many before_the_start far_away null_pointer
         long_memcpy past_shared past_dynamic_shared atomic_past_the_end past_a_local_array
         past_a_constant_array past_an_array_through_a_call before_a_local_array
-        past_one_of_two_arrays past_a_constant_array_step_by_step""",
+        past_one_of_two_arrays past_a_constant_array_step_by_step into_the_next_member
+        into_the_next_row atomic_into_the_next_row into_the_next_struct
+        past_an_array_with_constructors past_an_array_before_a_label""",
     "misaligned": "misaligned_load misaligned_store",
     "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed
         unset_sum unset_minimum unset_count unset_turns unset_index unset_by_a_constructor

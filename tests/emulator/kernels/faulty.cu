@@ -426,6 +426,56 @@ KERNEL(past_one_of_two_arrays) {
   out[GID] = TID % 2 ? odd[TID % 4] : even[TID % 4];
 }
 
+KERNEL(into_the_next_member) {
+  struct {
+    float v[4], w;
+  } s = {};
+  s.v[n / 32] = x[GID];  // !
+  out[GID] = s.w;
+}
+
+KERNEL(into_the_next_row) {
+  __shared__ float tile[3][32];
+  tile[TID / 32][TID % 32] = tile[2][0] = 1;
+  __syncthreads();
+  out[GID] = tile[TID / 32][TID % 32 + 1];  // !
+}
+
+KERNEL(atomic_into_the_next_row) {
+  __shared__ int counts[2][32];
+  counts[TID / 32][TID % 32] = 0;
+  __syncthreads();
+  atomicAdd(&counts[n / 128][int(TID % 32) - 1], 1);  // !
+}
+
+struct Couple {
+  float values[2];
+  __device__ Couple() : values{1, 2} {}
+  __device__ ~Couple() {}
+  __device__ float operator[](int i) const { return values[i]; }
+};
+KERNEL(into_the_next_struct) {
+  Couple pairs[2];
+  out[GID] = pairs[0][n / 64];  // !
+}
+
+KERNEL(past_an_array_with_constructors) {
+  Couple pairs[2];
+  for (const Couple* at = pairs; at <= pairs + n / 64; ++at) out[GID] += at->values[0];  // !
+}
+
+KERNEL(past_an_array_before_a_label) {
+  switch (n) {
+    case 128:
+      float own[4];
+      static_assert(sizeof(decltype(own)) == 16);
+      for (float* at = own; at <= own + n / 32; ++at) *at = x[0];  // !
+      out[GID] = own[TID % 4];
+    default:
+      break;
+  }
+}
+
 static __constant__ float steps[] = {1, 2, 3, 4}, more_steps[4];
 KERNEL(past_a_constant_array_step_by_step) {
   for (const float* at = steps; at <= steps + n / 32;) out[GID] += *at++;  // !

@@ -265,6 +265,24 @@ KERNEL(sum_through_arrays) {
   }
 }
 
+struct __attribute__((packed)) Tagged { char tag; float values[2]; };
+struct Header { int count; float rest[1]; };
+KERNEL(sum_through_flat_rows_and_unused_addresses) {
+  __shared__ float tile[2][32], room[65];
+  tile[0][TID] = x[GID];
+  float* below = tile[TID / 32 + 2];
+  const float *before = &room[int(TID) - 2], *beside = &(tile[0 + TID / 32][TID + 1]);
+  reinterpret_cast<Header*>(room)->rest[TID] = tile[0][TID];
+  Tagged tagged{};
+  const std::array<std::array<int, 2>, 1> ones = {{1, 1}};
+  if (n < 0) *out = *below + *before + *beside + *(&tagged.values[1]);
+  float last[1] = {room[TID + 1] * ones[0][1] * tables::signs[0][2 + n / 512] * tables::signs[1][0]};
+  if (n > 0) goto add;
+  last[0] = 0;
+add:
+  atomicAdd(out, last[0]);
+}
+
 KERNEL(sum_after_casts_that_saturate) {
   using Function = int(float);
   int (*none)[sizeof(int) * 2] = nullptr;

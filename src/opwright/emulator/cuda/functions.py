@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opwright.emulator.cuda import arrays, casts, unset
+from opwright.emulator.cuda import arrays, casts, subscripts, unset
 from opwright.emulator.cuda.statements import declarators, holds_statements, statements
 from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
 
@@ -110,6 +110,7 @@ def add_checks(code: Code, is_relocatable: bool) -> list[int]:
             _silence_repetitions(code, i)
             _mark_variables(code, i)
             casts.saturate(code, i)
+            subscripts.exempt(code, i)
     for variable in (each for each in found if code[each.end] == ";" and DEVICE in each.head):
         if not (variable.is_function or variable.owner or is_relocatable):
             _keep_to_its_file(code, variable, found)

@@ -28,7 +28,7 @@ std::vector<uint16_t> used_traces;
 uintptr_t last_tensor[1 << 16];                                 // that each trace has used
 std::map<std::pair<uint16_t, uintptr_t>, uint64_t> first_uses;  // when a trace first used a tensor
 
-// Three findings must wait, because what comes next decides whether they are faults:
+// Four findings must wait, because what comes next decides whether they are faults:
 // 1. A write beside another thread's write is sound if it turns out to store the same value.
 struct Rewrite {
   uintptr_t address;
@@ -43,6 +43,8 @@ std::bitset<1 << 16> peeks;
 // 3. A read of unwritten shared memory is a race if another thread writes before the next barrier.
 std::optional<Fault> unwritten_read;
 std::map<uint16_t, Fault> unwritten_reads;  // in its place, if the launch goes on
+// 4. An index past its dimension gets a better report if the access also leaves its variable.
+std::map<Trace, Fault> bad_indices;
 
 inline uint16_t number_of(const Trace& trace) {
   const uint64_t mixed = trace[0] + 31 * trace[1] + 961 * trace[2] + 29791 * trace[3];
@@ -339,6 +341,9 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
 
 // Call this when all blocks have run.
 void judge_what_waited() {
+  for (const auto& [trace, bad_index] : bad_indices) {
+    if (!fault || fault->kind != "out_of_bounds") found_later(bad_index);
+  }
   for (const auto& [read, race] : reads_beside_atomics) {
     if (!fault && !peeks[read]) found_later(race);
   }
@@ -355,7 +360,7 @@ void forget_accesses() {
   std::ranges::fill(recent_pages, std::pair<uintptr_t, Page*>{});
   for (const uint16_t i : used_traces) traces[i] = {}, peeks[i] = false, last_tensor[i] = 0;
   used_traces.clear(), rewrites.clear(), reads_beside_atomics.clear(), unwritten_read.reset();
-  first_uses.clear(), unwritten_reads.clear();
+  first_uses.clear(), unwritten_reads.clear(), bad_indices.clear();
 }
 
 }  // namespace

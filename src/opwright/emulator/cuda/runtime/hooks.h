@@ -201,6 +201,11 @@ void leave_local_array() {
   if (in_kernel()) self().arrays.pop_back();
 }
 
+bool points_into_itself(const void* array, size_t bytes) {
+  const std::span words(static_cast<const uintptr_t*>(array), bytes / sizeof(uintptr_t));
+  return std::ranges::any_of(words, [=](auto word) { return word - uintptr_t(array) <= bytes; });
+}
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -260,6 +265,25 @@ void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address
   if (address % alignment) return found_misaligned(address, alignment, data->type + 4, caller());
   stop();
   fail({"out_of_bounds", text(who(), " goes past the end of an array", where(caller()))});
+}
+
+struct BadIndex {
+  Site place;
+  const char* array;     // four bytes, and then the name of its type
+  const uint16_t* type;  // of the index, as in CastOverflow
+};
+
+void __ubsan_handle_out_of_bounds(const BadIndex* data, intptr_t index) {
+  if (!in_kernel() || repetition) return;
+  const Busy busy;
+  const Trace trace = caller();
+  const std::string_view array = data->array + 4;
+  // By an old convention, `float rest[1]` stands for an array of any length.
+  if (bad_indices.contains(trace) || array.find("[1]'") == array.find('[')) return;
+  if (data->type[1] == 2 * 5 + 1) index = int32_t(index);
+  bad_indices[trace] = {"out_of_bounds",
+                        text(who(), " uses the index ", index, " in an array of type ", array,
+                             where(trace), "\nIt lands in another row or another member.")};
 }
 
 // C++ leaves these two undefined, and a CPU's answer is not a GPU's.

@@ -91,6 +91,7 @@ bool declare_device_array(const volatile void* address, const volatile void* dec
 // variable.
 [[gnu::alloc_size(2)]] char* enter_local_array(char* room, size_t bytes, const char* name);
 void leave_local_array();
+bool points_into_itself(const void* array, size_t bytes);
 extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used
 void saw_tensor(const void* tensor,
                 bool on_cpu);  // an at::Tensor, whose memory kernels may now use

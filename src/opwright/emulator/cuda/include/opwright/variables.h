@@ -1,4 +1,4 @@
-// What unset.py and arrays.py add to the variables of device code.
+// What unset.py, arrays.py and subscripts.py add to the variables of device code.
 #pragma once
 
 #include <new>
@@ -106,27 +106,45 @@ struct OpwrightBase {
 };
 }  // namespace first
 
-// An array whose elements have constructors stays where it was declared, since they may point at
-// it.
+// Holds a local array between two margins, unless its elements point at one another.
 template <typename T>
 struct LocalArray {
+  alignas(kLocalMargin) char room[sizeof(T) + 2 * kLocalMargin];
+  T *declared, *value;
+  [[gnu::always_inline]] constexpr LocalArray(T& array, const char* name)
+      : declared(&array), value(&array) {
+    if (std::is_constant_evaluated()) return;
+    if (!std::is_trivial_v<T> && points_into_itself((const void*)declared, sizeof(T))) return;
+    __builtin_memcpy(room + kLocalMargin, (const void*)declared, sizeof(T));
+    value = reinterpret_cast<T*>(enter_local_array(room, sizeof room, name) + kLocalMargin);
+  }
+  [[gnu::always_inline]] constexpr ~LocalArray() {
+    if (value == declared) return;
+    if constexpr (!std::is_trivially_destructible_v<T>) {
+      __builtin_memcpy((void*)declared, (const void*)value, sizeof(T));
+    }
+    leave_local_array();
+  }
+};
+
+// A declaration that only looks like an array's.
+template <typename T>
+  requires(!std::is_array_v<T>)
+struct LocalArray<T> {
   T* value;
   [[gnu::always_inline]] constexpr LocalArray(T& declared, const char*) : value(&declared) {}
 };
 
+// What subscripts.py puts round something whose index is not to be checked.
 template <typename T>
-  requires std::is_trivial_v<T> && std::is_array_v<T>
-struct LocalArray<T> {
-  alignas(kLocalMargin) char room[sizeof(T) + 2 * kLocalMargin];
-  T* value;
-  [[gnu::always_inline]] constexpr LocalArray(T& declared, const char* name) : value(&declared) {
-    if (std::is_constant_evaluated()) return;
-    __builtin_memcpy(room + kLocalMargin, const_cast<std::remove_cv_t<T>*>(value), sizeof(T));
-    value = reinterpret_cast<T*>(enter_local_array(room, sizeof room, name) + kLocalMargin);
-  }
-  [[gnu::always_inline]] constexpr ~LocalArray() {
-    if (!std::is_constant_evaluated()) leave_local_array();
-  }
-};
+[[gnu::always_inline]] constexpr T* unbounded(T* array) {
+  return array;
+}
+
+template <typename T>
+  requires(!std::is_pointer_v<std::decay_t<T>>)
+[[gnu::always_inline]] constexpr T&& unbounded(T&& other) {
+  return static_cast<T&&>(other);
+}
 
 }  // namespace opwright
