@@ -178,6 +178,12 @@ def foreign_kernels(page: Any) -> Cases:
 
 
 @for_page
+def matmul(page: Any) -> Cases:
+    sample = randn(5, 7, device=page.device), randn(7, 3, device=page.device)
+    yield Case("matmul", page.matmul, [sample], torch.matmul)
+
+
+@for_page
 def operators_with_state(page: Any) -> Cases:
     dense = randn(5, 5, dtype=torch.float64).triu() + 4 * torch.eye(5)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from opwright import events
-from opwright.emulator.news import Called
+from opwright.emulator.news import Effort
 from opwright.kernels import states
 from scripts.sources import ROOT
 from sphinxext.freshness import compiler_version
@@ -34,10 +34,15 @@ def watch_gpu_kernels() -> None:
         events.listen(Run, lambda run: _SEEN[run.kernel.kind].update(run.states))
         return Watcher()
 
-    events.listen(Called, lambda _: _SEEN["CUDA"].add(states.EMULATED))
+    events.listen(Effort, _note_emulated)
     when_imported = wrapt.when_imported
     when_imported("extension_cpp")(lambda _: watcher().dispatcher("extension_cpp", ("CUDA",)))
     when_imported("triton")(lambda _: watcher().triton())
+
+
+def _note_emulated(effort: Effort) -> None:
+    if effort.kind == "CUDA" and effort.launches:
+        _SEEN["CUDA"].add(states.EMULATED)
 
 
 def describe_tools() -> str:

@@ -9,6 +9,7 @@ def setup(app: Sphinx) -> None:
     from sphinxext.site import (
         downloads,
         errors,
+        exercises,
         install,
         lesson,
         lexer,
@@ -20,7 +21,8 @@ def setup(app: Sphinx) -> None:
 
     app.add_config_value("addresses", {"repository": "", "site": ""}, "env")
     # Sphinx reads every page again when a setting of this kind changes.
-    app.add_config_value("site_code", digest(["sphinxext/site", "pyproject.toml"]), "env")
+    shown = ["sphinxext/site", "src/opwright/exercises", "pyproject.toml"]
+    app.add_config_value("site_code", digest(shown), "env")
     app.add_lexer("python", lexer.PythonWithNativeCode)
-    for module in (lesson, install, sources, links, errors, notebooks, plain, downloads):
+    for module in (lesson, exercises, install, sources, links, errors, notebooks, plain, downloads):
         module.setup(app)

@@ -1,5 +1,6 @@
 """Highlights Python, and the C++ or CUDA in its strings."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ _QUOTES = '"""'
 
 
 class PythonWithNativeCode(PythonLexer):
-    """A string in triple quotes that has an `#include` line is native code."""
+    """A string in triple quotes that has an `#include` line or a kernel is native code."""
 
     def get_tokens_unprocessed(self, text: str, *_: Any) -> Iterator[tuple[int, Any, str]]:
         inside: list[tuple[int, Any, str]] | None = None
@@ -34,7 +35,7 @@ class PythonWithNativeCode(PythonLexer):
 
 def _string(tokens: list[tuple[int, Any, str]]) -> Iterator[tuple[int, Any, str]]:
     text = "".join(value for _, _, value in tokens)
-    if "\n#include" not in f"\n{text}":
+    if not re.search(r"^#include|^__global__ ", text, re.M):
         yield from tokens
         return
     for index, kind, value in CudaLexer().get_tokens_unprocessed(text):

@@ -22,6 +22,8 @@ def parse(markup: str) -> BeautifulSoup:
     soup = BeautifulSoup(markup, "html.parser")
     for element in soup.select(_ONLY_FOR_THE_PAGE):
         element.decompose()
+    for picture in soup.select(".picture svg"):
+        picture.replace_with(f"Picture: {picture['aria-label']}")
     for link in soup.select("pre a"):
         link.unwrap()
     for term in soup.select("dt"):  # Jupyter's Markdown has no definition lists
@@ -32,8 +34,20 @@ def parse(markup: str) -> BeautifulSoup:
     return soup
 
 
+class _Converter(MarkdownConverter):
+    """A hint or an answer stays folded."""
+
+    def convert_details(self, element: Any, text: str, **_: Any) -> str:
+        is_folded = "folded" in element.get("class", ())
+        return f"\n\n<details>{text.strip()}\n\n</details>\n\n" if is_folded else text
+
+    def convert_summary(self, element: Any, text: str, **_: Any) -> str:
+        is_folded = "folded" in element.parent.get("class", ())
+        return f"<summary>{text}</summary>\n\n" if is_folded else text
+
+
 def markdown(soup: BeautifulSoup) -> str:
-    converter = MarkdownConverter(heading_style="ATX", code_language_callback=_language)
+    converter = _Converter(heading_style="ATX", code_language_callback=_language)
     return converter.convert_soup(soup).strip()
 
 

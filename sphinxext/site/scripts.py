@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from sphinxext import cells, native, opening
-from sphinxext.site import downloads, install
+from sphinxext.site import downloads, exercises, install
 from sphinxext.site.addresses import Addresses
 
 _NATIVE = re.compile(r"^# (?P<indent> *)\.\. native:: (?P<path>\S+)(?: +(?P<marker>\S+))? *$", re.M)
@@ -26,6 +26,7 @@ def make(script: Path, titles: dict[str, str], addresses: Addresses) -> str:
     setup = f"\n{how} this first::\n\n{textwrap.indent(commands, '    ')}\n"
 
     text = opening.PATTERN.sub(lambda fields: fields[0] + setup, script.read_text(), count=1)
+    text = exercises.DIRECTIVE.sub(r"# Type ``opwright exercise \1`` to start this one.", text)
     return _NATIVE.sub(_excerpt, _ROLE.sub(spell_out, text))
 
 

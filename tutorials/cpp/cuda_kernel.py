@@ -2,17 +2,16 @@
 A fast CUDA kernel
 ==================
 
-RMSNorm in CUDA: wide loads, threads that add up a row together, the barrier that is easy to forget,
-and counting the bytes that a kernel moves.
+RMSNorm in CUDA, from a plain kernel to a tuned one: threads that add up a row together, wide loads,
+the barrier that is easy to forget, and counting the bytes that a kernel moves.
 
 :You will build: A test that runs the CUDA kernel of ``rms_norm``, from the ``extension_cpp``
    :term:`template`, with or without a GPU.
 :You need: torch, matplotlib, opwright, extension_cpp, a C++ compiler
-:Read first: :doc:`/course/cpp/first_cuda_operator`, and :doc:`/course/cpp/fast_cpu_kernel` for
-   what RMSNorm is
+:Read first: :doc:`/course/cpp/matmul`, and :doc:`/course/cpp/fast_cpu_kernel` for what RMSNorm is
 
-The first CUDA :term:`kernel` gave each element a thread that worked alone. A sum needs threads to
-work together, and this page shows how they do. It says at each step where the kernel ran.
+So far, each result has come from one thread. In this :term:`kernel` many threads must work together
+on one sum, and this page shows how they do. It says at each step where the kernel ran.
 """
 
 # %% hidden
@@ -34,6 +33,47 @@ except ModuleNotFoundError as error:
 torch.manual_seed(0)
 
 # %%
+# A plain kernel
+# --------------
+# RMSNorm divides each row by the root of its mean square, and multiplies it by a weight. A
+# :term:`block` takes one row. Each thread adds up the squares of some elements, and puts its sum in
+# :term:`shared memory`. Then half of the threads each add another's sum to their own, then a
+# quarter, and so on, until one sum is left.
+
+import torch
+
+from opwright import emulator
+
+plain = emulator.load_kernels("""
+__global__ void rms_norm(const float* x, const float* weight, float* out, int n) {
+  __shared__ float sums[256];
+  const int t = threadIdx.x;
+  x += blockIdx.x * n, out += blockIdx.x * n;
+  float sum = 0;
+  for (int i = t; i < n; i += 256) sum += x[i] * x[i];
+  sums[t] = sum;
+  __syncthreads();
+  for (int half = 128; half > 0; half /= 2) {
+    if (t < half) sums[t] += sums[t + half];
+    __syncthreads();
+  }
+  const float scale = rsqrtf(sums[0] / n + 1e-6f);
+  for (int i = t; i < n; i += 256) out[i] = x[i] * scale * weight[i];
+}
+""").rms_norm
+torch.manual_seed(0)
+x, weight, out = torch.randn(8, 1024), torch.randn(1024), torch.empty(8, 1024)
+with emulator.count() as plain_launches:
+    plain[8, 256](x, weight, out, 1024)
+print(plain_launches[0])
+torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, [1024], weight, 1e-6))
+
+# %%
+# The kernel is right, and no request wastes a transaction. It is a fair one to start from. But it
+# moves only four bytes with each load, and its sum takes nine barriers, with fewer active lanes at
+# each. A row shorter than 256 leaves threads idle, and a few long rows leave most of a GPU idle.
+# The template's kernel cures these one by one, and also takes four dtypes and has a backward.
+#
 # The template builds its CUDA kernels only where it can, so first ask what your copy holds. Most of
 # this page runs either way.
 
@@ -78,9 +118,9 @@ def check(rows: int, n: int, dtype: torch.dtype, device: str) -> float:
 
 
 # %% hidden
-# The kernel
-# ----------
-# A :term:`block` of threads has two dimensions here: ``threadIdx.x`` runs along a row of ``x``, and
+# The tuned kernel
+# ----------------
+# A block of threads has two dimensions here: ``threadIdx.x`` runs along a row of ``x``, and
 # ``threadIdx.y`` picks one of several rows. Each thread loads a *pack* of 16 bytes at a time, next
 # to its neighbour's, which is what it takes to use a GPU's whole bandwidth. Offsets have 64 bits,
 # since a tensor can have more than 2\ :sup:`31` elements. ``load``, ``store`` and ``row_sum``
@@ -119,9 +159,8 @@ ax.set(xticks=range(8), xlabel="lane", ylim=(3.4, -0.4), frame_on=False)
 plt.show()
 
 # %%
-# Warps then exchange their sums through :term:`shared memory`. ``__syncthreads()`` is a *barrier*:
-# no thread of the block goes on until all have reached it. A row that fits in one warp needs
-# neither.
+# Warps then exchange their sums through shared memory, with two barriers in all. A row that fits in
+# one warp needs neither.
 #
 # .. native:: extension_cpp/csrc/cuda/reduce.cuh reduce
 #
@@ -276,8 +315,8 @@ for name in ("forward", "backward"):
 # - The warps are those that were launched, and registers limit how many are in flight. The backward
 #   takes up to 64 registers a thread, which leaves an H100 room for 4,224 warps, so it launches
 #   about that many. At a length of 4,099 only half of them are in flight, because two blocks of 17
-#   warps do not fit in one multiprocessor. Only nvcc knows the registers, and ``nvcc -Xptxas=-v``
-#   prints them.
+#   warps do not fit in one multiprocessor. Only nvcc knows the registers, and where it is installed,
+#   ``launch.occupancy("H100")`` asks it.
 #
 # Streams and CUDA graphs
 # -----------------------
@@ -347,6 +386,10 @@ assert_close(grad_weight, exact_grad_weight)
 # - Nor can it show device guards, or speed. ``make gpu-check`` covers those on a GPU, and
 #   :doc:`/docs/kernels` shows its record. The sizes of the blocks and grids were worked out for an
 #   H100, and not tuned by timing.
+#
+# Exercise
+# --------
+# .. exercise:: block_sum
 #
 # What to read next
 # -----------------

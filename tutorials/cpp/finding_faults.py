@@ -7,7 +7,7 @@ threads on one address, and an index that wraps at 32 bits.
 
 :You will build: ``histogram``, a CUDA operator that counts bytes. Its first draft passes a test and
    has all three faults.
-:You need: torch, triton, numpy, matplotlib, opwright, extension_cpp, a C++ compiler
+:You need: torch, triton, numpy, opwright, extension_cpp, a C++ compiler
 :Read first: :doc:`/course/cpp/first_cuda_operator`
 
 On a GPU, each of these faults usually gives the right answer in a small test, and a wrong one in
@@ -17,15 +17,14 @@ and store, so it stops at the fault itself and names the line.
 
 # %% hidden
 try:
-    import matplotlib.pyplot as plt
     import triton
 
     import extension_cpp
     import opwright
 except ModuleNotFoundError as error:
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . ./extension_cpp triton numpy "
-        "matplotlib` in Opwright's source folder."
+        f"This page needs {error.name}: run `pip install . ./extension_cpp triton numpy` in "
+        "Opwright's source folder."
     ) from error
 
 # %%
@@ -116,13 +115,18 @@ try:
 except KernelFault as fault:
     assert fault.kind == "out_of_bounds"
     print(f"KernelFault: {fault}")
+    overrun = fault
 else:
     raise AssertionError("the emulator missed the overrun")
 
+# %% hidden
+overrun.picture()
+
 # %%
-# The report names the thread, the tensor and the line. A GPU would say nothing, because PyTorch
-# hands out tensors from large pools of memory. The spare threads would read the tensor next door,
-# and count whatever it holds. The fix is the line ``if (i >= n) return;``.
+# The report names the thread, the tensor and the line, and the fault's method ``picture()`` draws
+# it. A GPU would say nothing, because PyTorch hands out tensors from large pools of memory. The
+# spare threads would read the tensor next door, and count whatever it holds. The fix is the line
+# ``if (i >= n) return;``.
 #
 # A race
 # ------
@@ -146,30 +150,17 @@ try:
 except KernelFault as fault:
     assert fault.kind == "race"
     print(f"KernelFault: {fault}")
+    race = fault
 else:
     raise AssertionError("the emulator missed the race")
 
 # %% hidden
-fig, axes = plt.subplots(1, 2, figsize=(7, 2.6), layout="constrained", sharey=True)
-fig.set_label("Two threads add one to a counter. If both load before either stores, one is lost")
-for ax, order in zip(axes, ([0, 0, 1, 1], [0, 1, 0, 1]), strict=True):
-    counter, loaded = 0, {}
-    for step, thread in enumerate(order):
-        if thread in loaded:
-            counter = loaded[thread] + 1
-            text = f"store {counter}"
-        else:
-            loaded[thread], text = counter, f"load {counter}"
-        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": f"C{thread}"}
-        ax.text(step, thread, text, ha="center", va="center", fontsize=11, bbox=box)
-    ax.set(title=f"The count is {counter}", xlim=(-0.6, 3.6), xticks=[], xlabel="time →")
-axes[0].set_yticks([0, 1], ["thread 0", "thread 2"], fontsize=12)
-axes[0].set_ylim(1.6, -0.6)
-plt.show()
+race.picture()
 
 # %%
-# The emulator does not wait for the bad order to occur. It asks whether anything forces an order on
-# the two accesses, and so it reports a race on every run. The fix is ``atomicAdd``, an
+# If both threads load 0 before either has stored, both store 1, and one count is lost. The emulator
+# does not wait for that order to occur. It asks whether anything forces an order on the two
+# accesses, and so it reports a race on every run. The fix is ``atomicAdd``, an
 # :term:`atomic operation`, which does all three steps as one. A missing ``__syncthreads()`` is
 # found in the same way, as :doc:`/course/cpp/cuda_kernel` shows.
 #
@@ -360,6 +351,10 @@ assert report.ok and {report[check].outcome for check in checks} == {"passed"}
 # - The emulator does not run inline PTX, tensor cores or cuBLAS. :doc:`/docs/emulator`
 #   lists what it runs, and the other faults that it finds.
 # - It checks addresses, and not your arithmetic. Compare the results with a reference too.
+#
+# Exercise
+# --------
+# .. exercise:: histogram
 #
 # What to read next
 # -----------------

@@ -2,60 +2,66 @@
 A first CUDA operator
 =====================
 
-Write a kernel with one thread for each element, launch it with ``<<<>>>``, register it, and test
-it with or without a GPU.
+Run a kernel in a minute, with or without a GPU. Then make an operator of it, and test that.
 
 :You will build: ``my_ops::rotate``, a CUDA operator that returns two tensors, in four dtypes, with
    a gradient and tests.
-:You need: torch, setuptools>=77, ninja, pytest, matplotlib, opwright, a C++ compiler
-:Read first: :doc:`/course/cpp/first_cpp_operator` explains the project, the schema and the Python
-   rules at more length.
-
-You need no GPU and no CUDA compiler for this page. Opwright's :term:`emulator` runs the same source
-on a CPU. To run it on a GPU you also need ``nvcc``, of the same major version as
-``torch.version.cuda``.
+:You need: torch, setuptools>=77, ninja, pytest, opwright, a C++ compiler
+:Read first: Nothing. :doc:`/course/cpp/first_cpp_operator` says more about the project.
 """
 
 # %% hidden
-# Threads, blocks and the grid
-# ----------------------------
-# The :term:`operator` turns each point ``(x[i], y[i])`` about the origin by ``angle[i]``, and
-# returns the new ``x`` and ``y``. No element depends on another, so each gets a thread of its own.
-#
-# A CUDA :term:`kernel` is a function that many threads run at once. Threads come in equal groups
-# called :term:`blocks <block>`, and all the blocks of one launch are its :term:`grid`. Each thread
-# works out from its place in the grid which element is its own. The elements rarely fill the last
-# block, so its spare threads must do nothing.
-
 try:
-    import matplotlib.pyplot as plt
-
     from opwright.terminal import Terminal
 except ModuleNotFoundError as error:
     raise SystemExit(
-        f"This page needs {error.name}: run `pip install . matplotlib` in Opwright's source folder."
+        f"This page needs {error.name}: run `pip install .` in Opwright's source folder."
     ) from error
 
 terminal = Terminal()
 
-# %% hidden
-n, threads = 10, 4
-fig, ax = plt.subplots(figsize=(7, 2.2), layout="constrained")
-fig.set_label("Three blocks of four threads cover ten elements, and the last two threads are spare")
-for i in range(12):
-    box = {"boxstyle": "square,pad=0.5", "facecolor": "white", "edgecolor": "C0"}
-    ax.text(i, 1, str(i % threads), ha="center", va="center", fontsize=13, bbox=box)
-    color = "black" if i < n else "C3"
-    ax.text(i, 2, str(i) if i < n else "spare", ha="center", va="center", fontsize=11, color=color)
-for block in range(3):
-    ax.barh(0, threads - 0.3, left=block * threads - 0.35, height=0.6, color="C0", alpha=0.25)
-    ax.text(block * threads + 1.5, 0, str(block), ha="center", va="center", fontsize=13)
-ax.set_yticks(range(3), ["blockIdx.x", "threadIdx.x", "element i"], fontsize=12)
-ax.set(xlim=(-0.6, 11.6), ylim=(2.5, -0.5), xticks=[], frame_on=False)
-ax.tick_params(length=0)
-plt.show()
+# %%
+# This is a whole CUDA :term:`kernel`. You need no GPU: the :term:`emulator` runs it on your CPU.
+
+import torch
+
+from opwright import emulator
+
+kernels = emulator.load_kernels("""
+__global__ void square(const float* x, float* out, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = x[i] * x[i];
+}
+""")
+x, out = torch.arange(10.0), torch.empty(10)
+kernels.square[3, 4](x, out, 10)  # 3 blocks of 4 threads. In C++: square<<<3, 4>>>(x, out, 10)
+print(out)
+assert torch.equal(out, x * x)
 
 # %%
+# Threads, blocks and the grid
+# ----------------------------
+# A kernel is a function that many threads run at once. Threads come in equal groups called
+# :term:`blocks <block>`, and all the blocks of one launch are its :term:`grid`. Each thread works
+# out which element is its own, from the number of its block, ``blockIdx.x``, the size of a block,
+# ``blockDim.x``, and its own number in the block, ``threadIdx.x``. The emulator can draw what each
+# thread did. A notebook shows the picture, and in a script ``.save("square.svg")`` writes it.
+
+with emulator.count() as launches:
+    kernels.square[3, 4](x, out, 10)
+launches[0].picture(kind="store", by="element")
+
+# %%
+# The elements rarely fill the last block, so its spare threads must do nothing. Delete
+# ``if (i < n)`` and run the kernel again: the emulator stops at the first read past the end.
+#
+# From a kernel to an operator
+# ----------------------------
+# PyTorch knows nothing of a bare kernel, so it has no gradient, and cannot be compiled or shipped.
+# The rest of this page makes an :term:`operator`. It turns each point ``(x[i], y[i])`` about the
+# origin by ``angle[i]``, and returns the new ``x`` and ``y``. Again each element gets a thread.
+# To run it on a GPU you also need ``nvcc``, of the same major version as ``torch.version.cuda``.
+#
 # Make a project
 # --------------
 # ``opwright new`` makes a package that has a build and no operator yet. If you have ``my-ops``
@@ -371,7 +377,7 @@ assert "test_audit[emulated] PASSED" in output and "ran on the CPU (emulated)" i
 #    * - Shares values between the threads of a block
 #      - Declare ``__shared__ Wide tile[256]``, and put ``__syncthreads()`` between one thread's
 #        write and another's read. Every thread of the block must reach that line, so a spare thread
-#        may not return before it. See :doc:`/course/cpp/cuda_kernel`.
+#        may not return before it. See :doc:`/course/cpp/matmul`.
 #    * - Returns indices as well as values
 #      - Allocate them with ``new_empty(x, shape, ScalarType::Long)``, or ``ScalarType::Int`` for
 #        int32, and give the fake kernel's result that dtype. The backward still takes a gradient
@@ -390,7 +396,11 @@ assert "test_audit[emulated] PASSED" in output and "ran on the CPU (emulated)" i
 #   GPU before you ship. :doc:`/docs/emulator` lists the parts of CUDA that it does not run.
 # - Each thread loads one element at a time, which leaves some of a GPU's bandwidth unused.
 #
+# Exercise
+# --------
+# .. exercise:: guarded_tail
+#
 # What to read next
 # -----------------
 # - :doc:`/course/cpp/finding_faults` shows what the emulator says about a kernel that is wrong.
-# - :doc:`/course/cpp/cuda_kernel` has threads that work together on one row.
+# - :doc:`/course/cpp/matmul` makes a kernel faster, one step at a time.

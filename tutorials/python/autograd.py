@@ -625,6 +625,10 @@ else:
 # ``torch.func.grad`` and in :term:`forward mode`, the finished operator raises an error.
 # :doc:`/course/python/forward_mode` makes both work.
 #
+# Exercise
+# --------
+# .. exercise:: backward
+#
 # What to read next
 # -----------------
 # :doc:`/course/python/arguments` writes the backward for operators with an index, an optional

@@ -505,6 +505,10 @@ else:
 # you, design the unknown size out of the operator: return a fixed number of indices, padded at the
 # end, and a second tensor that holds the count. Such an operator has an ordinary fake.
 #
+# Exercise
+# --------
+# .. exercise:: data_dependent_size
+#
 # What to read next
 # -----------------
 # This operator returns indices, which need no gradient. Most results do need one, and

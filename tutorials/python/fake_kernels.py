@@ -647,6 +647,10 @@ print(f"{len(square_first)} batch sizes, {count} graphs")
 assert count == 2
 
 # %%
+# Exercise
+# --------
+# .. exercise:: fake_strides
+#
 # What to read next
 # -----------------
 # On this page, the shape of each output followed from the shape of the input. When it depends on

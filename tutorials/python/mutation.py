@@ -658,6 +658,10 @@ for bad_index, bad_rows, kind in [
 # * Checking the indices in Python makes the CPU wait for a GPU. A GPU kernel should check each
 #   index itself, as it reads it.
 #
+# Exercise
+# --------
+# .. exercise:: declared_write
+#
 # What to read next
 # -----------------
 # :doc:`/course/python/vmap` makes an operator work on a whole batch of inputs at once.

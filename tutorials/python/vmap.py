@@ -693,6 +693,10 @@ else:
     raise AssertionError("the fallback handled an empty batch")
 
 # %%
+# Exercise
+# --------
+# .. exercise:: vmap_rule
+#
 # What to read next
 # -----------------
 # Jacobians and per-sample gradients apply ``vmap`` to a derivative, so they need the rules on this

@@ -610,6 +610,10 @@ with gpu():
 # * ``muladd`` refuses float64, :term:`broadcasting` and forward mode, and has no :term:`vmap` rule.
 #   The one in the :doc:`extension_triton template </docs/extension_triton>` has them all.
 #
+# Exercise
+# --------
+# .. exercise:: masked_softmax
+#
 # What to read next
 # -----------------
 # :doc:`/course/triton/triton_rms_norm` writes a backward kernel, and autotunes. To start a package

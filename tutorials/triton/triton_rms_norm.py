@@ -597,6 +597,10 @@ assert passed
 # :term:`emulator`, which finds all three. They also compile every kernel for NVIDIA and AMD
 # targets, which needs no GPU. Speed shows only on a GPU.
 #
+# Exercise
+# --------
+# .. exercise:: sum_across_programs
+#
 # What to read next
 # -----------------
 # :doc:`/course/triton/attention` works on tiles, and returns two tensors.

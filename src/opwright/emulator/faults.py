@@ -3,6 +3,9 @@
 import re
 from typing import Any, Literal
 
+from opwright.emulator import pictures
+from opwright.emulator.touches import Touch
+
 Kind = Literal[
     "race",
     "out_of_bounds",
@@ -22,9 +25,17 @@ class KernelFault(RuntimeError):
     The message names the kernel, the source lines, and the blocks and threads involved.
     """
 
-    def __init__(self, kind: Kind, kernel: str, detail: str) -> None:
+    def __init__(
+        self, kind: Kind, kernel: str, detail: str, touches: tuple[Touch, ...] = ()
+    ) -> None:
         super().__init__(f"{kind} in {f'kernel {kernel}' if kernel else 'host code'}: {detail}")
-        self.kind, self.kernel, self.detail = kind, kernel, detail
+        self.kind, self.kernel, self.detail, self._touches = kind, kernel, detail, touches
+
+    def picture(self) -> pictures.Picture:
+        """Draw the two accesses of a race, or an overrun beside its tensor or array."""
+        if not self._touches or self.kind not in ("race", "out_of_bounds"):
+            raise ValueError("only a race and an overrun of a known tensor or array can be drawn")
+        return pictures.of_fault(f"{self.kind} in kernel {self.kernel}", self._touches)
 
     @property
     def lines(self) -> set[str]:
@@ -33,7 +44,7 @@ class KernelFault(RuntimeError):
         return set(shown or re.findall(r"(?: at |from |^)(\S[^,]*?:\d+)\b", self.detail))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.kind, self.kernel, self.detail)
+        return type(self), (self.kind, self.kernel, self.detail, self._touches)
 
 
 class StreamWarning(RuntimeWarning):

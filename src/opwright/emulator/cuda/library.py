@@ -76,7 +76,7 @@ def load(objects: Sequence[Object], root: Path, on_cpu: bool, flags: Sequence[st
     # Of two copies of an inline function the linker keeps the first, which must have the checks.
     in_order = sorted(objects, key=lambda each: not each.is_cuda)
     path = linking.link([each.path for each in in_order], flags)
-    reports.SOURCES[str(path)] = root, frozenset().union(*(each.files for each in objects))
+    reports.SOURCES[str(path)] = root, objects
     with _LOCK:
         if path not in _LOADED:
             module = next((each.module for each in objects if each.module), None)

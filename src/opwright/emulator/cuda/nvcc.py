@@ -1,6 +1,7 @@
-"""Asks nvcc, where there is one, whether a source keeps host code and device code apart.
+"""Asks nvcc, where there is one, what the emulator cannot know.
 
-The emulator sees only the calls that a launch makes, and only those of the user's own functions.
+One thing is whether a source keeps host code and device code apart: the emulator sees only the
+calls that a launch makes, of the user's own functions. The other is what a kernel needs of a GPU.
 """
 
 import itertools
@@ -14,11 +15,13 @@ from pathlib import Path
 from opwright.emulator.cuda import cache, functions
 from opwright.emulator.cuda.rewrite import UsersCode
 from opwright.emulator.faults import BuildError
+from opwright.emulator.occupancy import Needs
 
 # Other errors may come from this machine's toolkit, or from a flag that we do not pass on.
 _MIXES_SIDES = re.compile(
     r"^(.+)\((\d+)\): error: (.*(?:__host__|__device__|__global__|in device code).*)", re.MULTILINE
 )
+_LANGUAGE = ["-std=c++20", "-w", "--expt-relaxed-constexpr", "--extended-lambda"]
 
 
 def find() -> str | None:
@@ -57,9 +60,36 @@ def _vocabulary(text: str) -> object:
 
 def _objections(nvcc: str, arguments: Sequence[str]) -> str:
     """Raise a CalledProcessError if nvcc cannot judge, as with a full disk or a missing header."""
-    command = [nvcc, "-ptx", "-o", os.devnull, "-std=c++20", "-arch=compute_80", "-w"]
-    command += ["--expt-relaxed-constexpr", "--extended-lambda", *arguments]
+    command = [nvcc, "-ptx", "-o", os.devnull, "-arch=compute_80", *_LANGUAGE, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if not re.search(r"\(\d+\): error", report := result.stderr):
         result.check_returncode()
     return "\n".join("{}:{}: error: {}".format(*found) for found in _MIXES_SIDES.findall(report))
+
+
+def needs(
+    capability: int, arguments: Sequence[str], source: Path, instances: Sequence[str], state: object
+) -> dict[str, Needs]:
+    """For each kernel of a source, by its demangled name. `state` changes with any edit."""
+    if not (nvcc := find()):
+        raise BuildError("Only nvcc knows a kernel's registers, and it was not found.")
+
+    def ask(answer: Path) -> None:
+        # Taking its address has an instance of a template compiled.
+        lines = [f"const void* opwright_{i} = (const void*){n};" for i, n in enumerate(instances)]
+        (unit := answer.with_suffix(".cu")).write_text("\n".join(lines))
+        command = [nvcc, "-cubin", "-o", os.devnull, f"-arch=sm_{capability}", "-Xptxas=-v"]
+        command += [*_LANGUAGE, *arguments, "-include", str(source), str(unit)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            first = re.search(r".*(error|fatal).*|$", result.stderr)
+            raise BuildError(f"nvcc cannot compile {source.name}. {first and first[0]}")
+        answer.write_text(subprocess.check_output("c++filt", input=result.stderr, text=True))
+
+    report = cache.get(cache.path_of("needs.txt", (nvcc, capability, arguments, state)), ask)
+    found = {}
+    for entry in report.read_text().split("Compiling entry function '")[1:]:
+        patterns = ("registers", "bytes spill stores", "bytes smem")
+        numbers = (re.search(rf"(\d+) {pattern}", entry) for pattern in patterns)
+        found[entry.partition("' for ")[0]] = Needs(*(int(n[1]) if n else 0 for n in numbers))
+    return found

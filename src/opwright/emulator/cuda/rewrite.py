@@ -11,7 +11,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from opwright.emulator.cuda import functions, syntax
+from opwright.emulator.cuda import functions, listing, syntax
 from opwright.emulator.cuda.tokens import Code, is_name
 from opwright.emulator.faults import BuildError
 
@@ -87,7 +87,11 @@ class UsersCode(Code):
 
 
 def rewrite(
-    text: str, is_cuda: bool = True, on_cpu: bool = True, is_relocatable: bool = False
+    text: str,
+    is_cuda: bool = True,
+    on_cpu: bool = True,
+    is_relocatable: bool = False,
+    instances: tuple[str, ...] | None = None,
 ) -> tuple[str, set[str]]:
     """Return the C++, and the user's files that it came from."""
     code = UsersCode(text)
@@ -98,15 +102,18 @@ def rewrite(
                 step(code, i)
             except SyntaxError as error:
                 raise BuildError(f"{code.place(i)}: error: {error}") from None
+    ending = ""
     if is_cuda:
         with contextlib.suppress(SyntaxError):  # the compiler has better words for a lost bracket
             for body in functions.add_checks(code, is_relocatable):
                 _tell_calls_apart(code, body)
+            if instances is not None:
+                ending = listing.list_kernels(code, code.place, instances)
     if any(token.text == "cudaLaunchKernel" for token in code.tokens):
         for i in range(len(code)):
             syntax.cast_to_address(code, i)
     text = code.edited().replace(functions.HOST, "").replace(functions.DEVICE, "")
-    return text, {stretch.file for stretch in code.own}
+    return text + ending, {stretch.file for stretch in code.own}
 
 
 def _tell_calls_apart(code: UsersCode, body: int) -> None:

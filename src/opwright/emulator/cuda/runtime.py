@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 import warnings
 from collections import Counter
@@ -12,24 +13,14 @@ import torch
 
 from opwright import events, internals
 from opwright.emulator import alive, waiving
-from opwright.emulator.counting import Launch, Traffic
-from opwright.emulator.cuda import linking, reports
+from opwright.emulator.counting import Launch
+from opwright.emulator.cuda import counts, linking, reports
 from opwright.emulator.faults import KernelFault, StreamWarning
 from opwright.emulator.news import Effort, Reached, Warned
 from opwright.emulator.state import STATE
 
-
-class _Counts(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("loads", ctypes.c_uint64 * 3),
-        ("stores", ctypes.c_uint64 * 3),
-    )
-
-
 _Report = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_char_p] * 3)
-_Counted = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(_Counts))
+_Counted = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 
 
 class _Link(ctypes.Structure):
@@ -55,6 +46,7 @@ class _Pending(threading.local):
         self.error: RuntimeError | None = None
         self.message = ctypes.create_string_buffer(1)
         self.warnings: dict[tuple[str, type[Warning]], None] = {}
+        self.counts: list[tuple[str, str]] = []
         self.depth = 0
 
 
@@ -93,7 +85,7 @@ def _report(stage: Literal["went on", "ended", "fatal"], *texts: bytes) -> int:
         if not reports.lines_differ(detail):
             return 0
         kind = "barrier"
-    detail = reports.with_source(detail)
+    touches, detail = reports.touches(detail), reports.with_source(detail)
     if kind == "differs" and waiving.is_waived(KernelFault("undefined", kernel, detail)):
         return 0
     if kind == "differs" and not events.is_heard(Warned):
@@ -109,7 +101,7 @@ def _report(stage: Literal["went on", "ended", "fatal"], *texts: bytes) -> int:
     else:
         if stage == "ended" and STATE.goes_on:
             detail += "\nThe launch cannot go on after this fault, so its results are incomplete."
-        fault = KernelFault(kind, kernel, detail)  # type: ignore[arg-type]
+        fault = KernelFault(kind, kernel, detail, touches)  # type: ignore[arg-type]
         if stage != "fatal" and waiving.is_excused(fault, has_ended=stage == "ended"):
             return 0
         _PENDING.error = fault
@@ -118,18 +110,16 @@ def _report(stage: Literal["went on", "ended", "fatal"], *texts: bytes) -> int:
 
 
 @_Counted
-def _counted(kernel: bytes, pointer: Any) -> None:
-    counts = pointer.contents
-    traffic = Traffic(*counts.loads), Traffic(*counts.stores)
-    events.send(Launch(kernel.decode(), tuple(counts.grid), tuple(counts.block), *traffic))
+def _counted(kernel: bytes, records: bytes) -> None:
+    _PENDING.counts.append((kernel.decode(), os.fsdecode(records)))
 
 
 @functools.cache
 def library() -> tuple[ctypes.CDLL, _Link]:
     runtime = ctypes.CDLL(str(linking.runtime()))
     runtime.opwright_link.restype = ctypes.POINTER(_Link)
-    runtime.opwright_register.restype = ctypes.c_char_p
-    runtime.opwright_end_call.restype = ctypes.c_char_p
+    for name in ("register", "end_call", "new_kernels", "launch"):
+        getattr(runtime, f"opwright_{name}").restype = ctypes.c_char_p
     link = runtime.opwright_link().contents
     link.has_gpus = STATE.gpus > 0
     link.counted = _counted
@@ -159,7 +149,8 @@ def call(
         for tensor in repeated:
             runtime.opwright_give_to_both(ctypes.c_void_p(internals.address_in_cpp(tensor)))
         for tensor in hidden:
-            runtime.opwright_saw_tensor(ctypes.c_void_p(internals.address_in_cpp(tensor)), on_cpu)
+            address = ctypes.c_void_p(internals.address_in_cpp(tensor))
+            runtime.opwright_saw_tensor(address, on_cpu, None)
         result = function(*args, **kwargs)
     except RuntimeError:
         if _PENDING.error is None:
@@ -168,6 +159,8 @@ def call(
         _PENDING.depth -= 1
         by_the_host = None if _PENDING.depth else runtime.opwright_end_call()
         events.send(_effort(link))
+        while _PENDING.counts:
+            events.send(counts.launch_of(*_PENDING.counts.pop(0)))
         error, _PENDING.error = _PENDING.error, None
         found, _PENDING.warnings = _PENDING.warnings, {}
         if by_the_host:  # on a GPU it crashes, whatever else went wrong after it

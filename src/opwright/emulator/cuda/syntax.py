@@ -155,7 +155,8 @@ def shared(code: Code, i: int) -> None:
                 f"static ::opwright::Shared<{declared}> {room} = {{}}; "
                 f"static constexpr auto& {name} = {room}.in.value; "
                 f"const bool {room}_ = ::opwright::declare_shared("
-                f'&{name}, sizeof {name}, "{name}");'
+                f"&{name}, sizeof {name}, "
+                f'sizeof(::std::remove_all_extents_t<{declared}>), "{name}");'
             )
         code.append(end, " " + text)
 

@@ -32,10 +32,21 @@ class Source:
     path: Path
     flags: tuple[str, ...] = ()  # for the preprocessor
     on_cpu: bool = True  # make it take CPU tensors for the GPU's
+    instances: tuple[str, ...] | None = None  # for load_kernels: these and its plain kernels
+
+    @property
+    def macros(self) -> list[str]:
+        """Those that torch's build gives CUDA. A bare kernel is built as plain nvcc would."""
+        return NO_HALF_OPERATORS * (self.instances is None)
+
+    @property
+    def nvcc_flags(self) -> list[str]:
+        return [*compiler.includes(ours=False), *self.macros, *self.flags]
 
 
 @dataclass(frozen=True)
 class Object:
+    source: Source
     path: Path
     files: frozenset[str]  # the user's, named from the root where they lie below it
     is_cuda: bool
@@ -53,7 +64,7 @@ class Unit:
         self._is_cuda = source.path.suffix in (".cu", ".cuh")
         self._first = "cuda_runtime.h" if self._is_cuda else "opwright/tensors.h"
         self._ours = [*COMMON, *compiler.includes(), "-D__OPWRIGHT_EMULATOR__"]
-        self._ours += (AS_CUDA + NO_HALF_OPERATORS) * self._is_cuda
+        self._ours += (AS_CUDA + source.macros) * self._is_cuda
         self._judge = nvcc.find() if self._is_cuda and not source.on_cpu else None
         self.prelude: prelude.Prelude | None = None
         self._original = self._text = ""  # preprocessed, and then rewritten
@@ -69,7 +80,9 @@ class Unit:
         self._note = compiler.product("note.json", facts)
         self.known: Object | None = None
         if (known := unchanged.recall(self._note)) and cache.use(Path(known[0])):
-            self.known = Object(Path(known[0]), frozenset(known[1]), self._is_cuda, known[2])
+            self.known = Object(
+                source, Path(known[0]), frozenset(known[1]), self._is_cuda, known[2]
+            )
 
     def preprocess(self) -> None:
         """This takes a second or two, and finds missing headers and what is not emulated."""
@@ -93,12 +106,13 @@ class Unit:
         return result
 
     def _ask_nvcc(self, text: str) -> str:
-        arguments = [*compiler.includes(ours=False), *NO_HALF_OPERATORS, *self.source.flags]
-        return nvcc.check(self._judge, arguments, self.source.path, text) if self._judge else ""
+        source = self.source
+        return nvcc.check(self._judge, source.nvcc_flags, source.path, text) if self._judge else ""
 
     def _preprocess(self, prelude_flags: list[str]) -> None:
         self._has_prelude, self._began = bool(prelude_flags), time.time_ns()
         flags = [*self._ours, *prelude_flags, "-include", self._first, *self.source.flags]
+        flags += ["-include", "opwright/bare.h"] * (self.source.instances is not None)
         flags += ["-E", "-x", "c++", str(self.source.path)]
         self._read = read = _files_in(text := compiler.run(*flags))
         own = [Path(file) for file, is_users in read.items() if is_users and os.path.isfile(file)]
@@ -110,7 +124,8 @@ class Unit:
         escaped = f"{self._root}/".replace("\\", "\\\\").replace('"', '\\"')
         self._original = text.replace(f'"{escaped}', '"')
         on_cpu, is_relocatable = self.source.on_cpu, RELOCATABLE in self.source.flags
-        text, self._files = rewrite(self._original, self._is_cuda, on_cpu, is_relocatable)
+        settings = self._is_cuda, on_cpu, is_relocatable, self.source.instances
+        text, self._files = rewrite(self._original, *settings)
         self._text = f"{text}\n[[gnu::weak]] extern const bool opwright_on_cpu = {on_cpu:d};\n"
 
     def _compile_with_prelude(self) -> Object | None:
@@ -156,7 +171,9 @@ class Unit:
                 _REJECTED[path] = str(error)
             raise
         module = re.search(r"PyInit_(\w+)\s*\((void)?\)\s*\{", text)
-        return Object(path, frozenset(self._files), self._is_cuda, module and module[1])
+        return Object(
+            self.source, path, frozenset(self._files), self._is_cuda, module and module[1]
+        )
 
 
 def _files_in(text: str) -> dict[str, bool]:

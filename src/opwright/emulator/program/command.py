@@ -10,6 +10,7 @@ import sys
 import tempfile
 from typing import Any
 
+from opwright.emulator import counting, tables
 from opwright.emulator.faults import BuildError
 from opwright.emulator.package import description
 from opwright.emulator.program import running, setting_up
@@ -38,6 +39,11 @@ def add_parser(subcommands: Any) -> None:
         "--keep-going",
         action="store_true",
         help="report each fault once and let the program go on. The exit status still fails",
+    )
+    parser.add_argument(
+        "--count",
+        action="store_true",
+        help="end with a table of each kernel's memory transactions, line by line",
     )
     parser.add_argument(
         "--reverse", action="store_true", help="run blocks and threads from the last to the first"
@@ -77,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
             setting_up.add_kernels(**sources)
     except BuildError as error:
         return _refuse(str(error))
-    record = Record(tempfile.mkdtemp(prefix="opwright-run-"), arguments.keep_going)
+    record = Record(tempfile.mkdtemp(prefix="opwright-run-"), arguments.keep_going, arguments.count)
     record.keep(stderr=os.dup(2))  # pytest captures the original
     status: Any = None
     atexit.register(lambda process: _say_what_ran(record, process, status), os.getpid())
@@ -104,10 +110,12 @@ def _refuse(reason: str) -> int:
 def _say_what_ran(record: Record, process: int, status: Any) -> None:
     if os.getpid() != process:  # a fork
         return
-    launches, faults = record.launches(), record.faults()
+    launches, faults, counts = record.launches(), record.faults(), record.counted()
     shutil.rmtree(record.folder)
     with contextlib.suppress(OSError, ValueError):  # the program may have closed it
         sys.stdout.flush()
+    for same in counts:
+        print(f"\n{tables.table(counting.together(same), len(same))}\n", file=sys.stderr)
     if faults:
         count = f"{len(faults)} fault{'s' * (len(faults) > 1)}"
         print(

@@ -8,6 +8,7 @@ import torch
 
 from opwright.emulator import alive, waiving
 from opwright.emulator.faults import KernelFault
+from opwright.emulator.touches import Memory, Touch
 from opwright.emulator.triton.sites import Lanes, Site
 from opwright.emulator.triton.ttir import Operation, place
 
@@ -27,6 +28,10 @@ class Span(NamedTuple):
         last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
         length = last + 1 if t.numel() else 0
         return cls(name, t.data_ptr(), t.data_ptr() + length * t.itemsize, t.itemsize)
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(f"`{self.name}`", self.start, self.end - self.start, self.itemsize)
 
 
 class Bounds:
@@ -55,8 +60,12 @@ class Bounds:
             [(addresses < start) | (addresses > end - width) for start, end in ranges], 0
         )
         if outside.any():
-            detail = _describe(int(addresses[outside][0]), spans, outside.sum())
-            waiving.report(KernelFault("out_of_bounds", self.kernel, f"{where} {detail}"))
+            at = int(addresses[outside][0])
+            nearest = sorted(spans, key=lambda span: max(span.start - at, at - span.end))[:1]
+            action = f"program {program} {site.kind}"
+            touches = tuple(Touch(span.memory, at, width, 0, 0, action=action) for span in nearest)
+            detail = f"{where} {_describe(at, nearest, outside.sum())}"
+            waiving.report(KernelFault("out_of_bounds", self.kernel, detail, touches))
         if (low | high) % width:
             detail = f"moves {width} bytes at an address that is no multiple of {width}."
             raise KernelFault("misaligned", self.kernel, f"{where} {detail}")
@@ -82,11 +91,11 @@ class Bounds:
         return rows
 
 
-def _describe(address: int, spans: tuple[Span, ...], count: int) -> str:
+def _describe(address: int, nearest: list[Span], count: int) -> str:
     others = f" ({count} of its addresses are outside)" if count > 1 else ""
-    if not spans:
+    if not nearest:
         return f"is at address {address:#x}, made from an integer, where no tensor is{others}."
-    span = min(spans, key=lambda span: max(span.start - address, address - span.end))
+    (span,) = nearest
     offset = (address - span.start) // span.itemsize
     length = (span.end - span.start) // span.itemsize
     text = f"is at offset {offset} of `{span.name}`, which spans {length} elements{others}."

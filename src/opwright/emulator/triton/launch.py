@@ -56,7 +56,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             events.send(Reached(tuple(run.bounds.reached.values()), is_cut))
     events.send(Interpreted(kernel.fn, code.rounds_to_tf32, given.shared_memory))
     if run.traffic:
-        events.send(Launch(name, sizes, (32 * warps, 1, 1), *run.traffic.totals()))
+        events.send(Launch.of(name, sizes, (32 * warps, 1, 1), run.traffic.lines(), None))
 
 
 def execute(interpret: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:

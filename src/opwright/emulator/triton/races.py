@@ -17,6 +17,7 @@ import numpy as np
 
 from opwright.emulator import waiving
 from opwright.emulator.faults import KernelFault
+from opwright.emulator.touches import Touch
 from opwright.emulator.triton.bounds import Span
 from opwright.emulator.triton.flow import WARP
 from opwright.emulator.triton.history import History, Memory
@@ -221,10 +222,14 @@ class Races:
             title = f"two parts of program {later.program.place} use {what}"
             remedy = _IN_ONE_STORE if earlier is later else _INSIDE
             names = (name for name in ("one part", "another part"))
-        report = [f"{title}, and nothing orders them."]
+        report, touches = [f"{title}, and nothing orders them."], []
         for name, access in zip(names, (earlier, later), strict=True):
             report.append(f"{name} {access.site.kind} it")
+            action = f"{name} {access.site.kind}"
+            touches += [
+                Touch(s.memory, address, s.itemsize, 0, 0, action=action) for s in spans[:1]
+            ]
             for i, (file, line) in enumerate(access.site.lines):
                 text = linecache.getline(file, line).strip()
                 report.append(f"    {'called from ' * (i > 0)}{file}:{line}: {text}")
-        return KernelFault("race", self._kernel, "\n".join([*report, remedy]))
+        return KernelFault("race", self._kernel, "\n".join([*report, remedy]), tuple(touches))

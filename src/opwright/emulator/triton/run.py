@@ -106,7 +106,8 @@ class Run:
             inside[lanes.places[~outside]] = True
             return self._check(site, pointers, inside.reshape(site.shape), values)
         if self.traffic:
-            self.traffic.add(site.kind, lanes)
+            number = int(np.ravel_multi_index(self.program, self.grid, order="F"))
+            self.traffic.add(site, lanes, spans, number)
         if values is not None:
             bits = full(values, site.shape).ravel().view(f"u{lanes.width}")
             changes = bits[lanes.places] != _memory(bits.dtype)[cells]

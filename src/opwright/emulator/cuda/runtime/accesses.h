@@ -78,10 +78,14 @@ Fault race(uintptr_t address, const Access& a, const Access& b) {
           ? "Even the lanes of one warp do not run in step. Put __syncthreads() or __syncwarp() "
             "between the two, or use an atomic operation."
           : "Put __syncthreads() between the two, or use an atomic operation.";
-  return {"race", text("two threads use ", place_of(address), ", and nothing orders them.\n",
-                       who(a.block, a.thread), " ", verb(a.kind), " it", where(traces[a.trace]),
-                       "\n", who(b.block, b.thread), " ", verb(b.kind), " it",
-                       where(traces[b.trace]), "\n", remedy)};
+  const auto draw = [=](const Access& one) {
+    const size_t bytes = size_t{1} << pages[address / kPageBytes].shift;
+    return drawn(*find_region(address, 1), address, bytes, one.block, one.thread, verb(one.kind));
+  };
+  return {"race", text(draw(a), draw(b), "two threads use ", place_of(address),
+                       ", and nothing orders them.\n", who(a.block, a.thread), " ", verb(a.kind),
+                       " it", where(traces[a.trace]), "\n", who(b.block, b.thread), " ",
+                       verb(b.kind), " it", where(traces[b.trace]), "\n", remedy)};
 }
 
 [[gnu::cold]] void found_race(uintptr_t address, const Access& a, const Access& b) {
@@ -259,8 +263,8 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
   }
   if (!region) {
     found({"out_of_bounds", traces[access.trace], {}}, [&] {
-      return text(who(), " ", verb(access.kind), " ", bytes, " bytes ", describe_stray(address),
-                  where(traces[access.trace]));
+      return text(who(), " ", verb(access.kind), " ", bytes, " bytes ",
+                  describe_stray(address, bytes, verb(access.kind)), where(traces[access.trace]));
     });
     return nullptr;
   }
@@ -336,7 +340,7 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
       at += step;
     } while (at != end && at % kPageBytes);
   }
-  if (counting) count_access(address, bytes, kind, access.trace);
+  if (counting) count_access(address, bytes, access, trace);
 }
 
 // Call this when all blocks have run.

@@ -1,68 +1,166 @@
-// Counts a launch's traffic to global memory, for counting.py.
+// Counts a launch's traffic to global and shared memory, for counts.py.
 //
-// A GPU runs one load or store for a whole warp, as one request, and moves each 32-byte sector that
-// some lane needs. Here the lanes run one after another, each until it must wait. So a request is
-// put together afterwards, from the accesses that they made in the same place for the nth time.
+// A GPU runs one load or store for a whole warp, as one request. Here the lanes run one after
+// another, each until it must wait. So a request is put together afterwards, from the accesses that
+// they made in the same place for the nth time.
 #pragma once
 
 namespace opwright {
 namespace {
 
-constexpr uintptr_t kSectorBytes = 32, kWidestAccess = 16;
+constexpr uintptr_t kSectorBytes = 32, kWidestAccess = 16, kBanks = 32, kBankBytes = 4;
 
-// runtime.py has the same two structs.
-struct Traffic {
-  uint64_t accesses, bytes, transactions;
+struct Touch {
+  uint64_t request;  // the place, and how often the thread had been there
+  uintptr_t address;
+  uint32_t block;
+  uint16_t thread;
+  uint8_t width, pass;  // through the banks, that serves it
+  auto operator<=>(const Touch&) const = default;
 };
 
-struct Counts {
-  dim3 grid, block;
-  Traffic loads, stores;
+struct Cost {
+  uint64_t transactions, least;
 };
 
-struct Tally {
-  Traffic total;
-  // The rest is about the turn of the warp that is running.
-  std::vector<std::pair<uint64_t, uintptr_t>> touched;  // requests and their sectors
-  std::unordered_map<uint16_t, uint32_t> visits;        // of each place, by the thread `visitor`
-  unsigned visitor;
+// These take the touches of one request, in the order of their addresses.
+Cost global_cost(std::span<Touch> touches) {
+  uint64_t sectors = 0, bytes = 0, end = 0;
+  for (const Touch& touch : touches) {
+    sectors += !end || touch.address / kSectorBytes != (end - 1) / kSectorBytes;
+    const uintptr_t next = std::max(end, touch.address + touch.width);
+    bytes += next - std::max(end, touch.address), end = next;
+  }
+  return {sectors, (bytes + kSectorBytes - 1) / kSectorBytes};
+}
 
-  void add(uintptr_t address, size_t bytes, uint16_t place) {
-    if (std::exchange(visitor, current) != current) visits.clear();
-    // A struct moves in aligned pieces of one width: a float3 in three, and eight floats in two.
-    const size_t width = size_t{1} << std::countr_zero(address | bytes | kWidestAccess);
-    for (uintptr_t at = address; at != address + bytes; at += width) {
-      touched.emplace_back(uint64_t{place} << 32 | visits[place]++, at / kSectorBytes);
+// Accesses of 8 or 16 bytes are served to a half or a quarter of the warp at a time. A load is
+// served to twice as many if each lane has the address of the lane 1 away, or each that of the lane
+// 2 away.
+unsigned lanes_served_together(std::span<const Touch> touches, bool is_load) {
+  uintptr_t addresses[kWarpSize] = {}, width = kBankBytes;
+  for (const Touch& touch : touches) {
+    addresses[touch.thread % kWarpSize] = touch.address;
+    width = std::max<uintptr_t>(width, touch.width);
+  }
+  const auto are_paired = [&](unsigned distance) {
+    return std::ranges::all_of(touches, [&](const Touch& touch) {
+      const uintptr_t other = addresses[touch.thread % kWarpSize ^ distance];
+      return !other || other == touch.address;
+    });
+  };
+  return kBanks * kBankBytes / width * (is_load && (are_paired(1) || are_paired(2)) ? 2 : 1);
+}
+
+// In one pass a bank gives one word, to all lanes that want it.
+Cost shared_cost(std::span<Touch> touches, bool is_load) {
+  Cost cost{};
+  const unsigned group = lanes_served_together(touches, is_load);
+  for (unsigned first = 0; first < kWarpSize; first += group) {
+    uintptr_t last_word[kBanks] = {};
+    unsigned words[kBanks] = {}, passes = 0;
+    for (Touch& touch : touches) {
+      if (touch.thread % kWarpSize - first >= group) continue;
+      const uintptr_t begin = touch.address / kBankBytes;
+      for (uintptr_t word = begin; word * kBankBytes < touch.address + touch.width; ++word) {
+        words[word % kBanks] += std::exchange(last_word[word % kBanks], word) != word;
+        passes = std::max(passes, words[word % kBanks]);
+      }
+      touch.pass = cost.transactions + words[begin % kBanks] - 1;
     }
-    total.accesses += bytes / width, total.bytes += bytes;
+    cost.transactions += passes, cost.least += passes > 0;
   }
+  return cost;
+}
 
-  void end_turn() {
-    std::sort(touched.begin(), touched.end());
-    total.transactions += std::unique(touched.begin(), touched.end()) - touched.begin();
-    touched.clear(), visits.clear();
+// For one place in the code, one space and one kind of access.
+struct Tally {
+  Trace trace;
+  uint64_t accesses, bytes, requests;
+  Cost total, highest;
+  std::vector<Touch> worst, first;  // the request that wastes most, and the first threads' first
+
+  void add(std::span<Touch> request, Cost cost) {
+    requests += 1, accesses += request.size();
+    total.transactions += cost.transactions, total.least += cost.least;
+    if (worst.empty() || cost.transactions - cost.least > highest.transactions - highest.least) {
+      worst.assign(request.begin(), request.end()), highest = cost;
+    }
+    for (const Touch& touch : request) {
+      bytes += touch.width;
+      if (first.size() == kWarpSize || uint32_t(touch.request)) continue;
+      const auto is_its = [&](auto& t) {
+        return t.thread == touch.thread && t.block == touch.block;
+      };
+      if (std::ranges::none_of(first, is_its)) first.push_back(touch);
+    }
   }
 };
 
+constexpr uint32_t kShared = 1 << 16, kStore = 1 << 17;  // with a trace's number, these are a place
 bool counting;
-Tally loads, stores;
+std::map<uint32_t, Tally> tallies;
+std::vector<Touch> touched;                     // in the turn of the warp that is running
+std::unordered_map<uint32_t, uint32_t> visits;  // of each place in this turn, by `visitor`
+unsigned visitor;
 
-[[gnu::noinline]] void count_access(uintptr_t address, size_t bytes, Kind kind, uint16_t trace) {
+void count_at(uint32_t place, uintptr_t address, size_t bytes, const Trace& trace) {
+  if (std::exchange(visitor, current) != current) visits.clear();
+  uint32_t& visit = visits[place];
+  if (!visit) tallies[place].trace = trace;
+  // A struct moves in aligned pieces of one width: a float3 in three, and eight floats in two.
+  const uint8_t width = 1 << std::countr_zero(address | bytes | kWidestAccess);
+  for (uintptr_t at = address; at != address + bytes; at += width) {
+    touched.push_back(
+        {uint64_t{place} << 32 | visit++, at, block_number, uint16_t(current), width});
+  }
+}
+
+[[gnu::noinline]] void count_access(uintptr_t address, size_t bytes, const Access& access,
+                                    const Trace& trace) {
   const Busy busy;
   const Region* region = bytes ? find_region(address, bytes) : nullptr;
-  if (!region || region->space != Space::Global) return;
-  if (region->is_variable()) return;  // it may as well be a constant
-  if (kind != Kind::Write) loads.add(address, bytes, trace);
-  if (kind == Kind::Write || kind == Kind::Atomic) stores.add(address, bytes, trace);
+  if (!region || region->is_variable()) return;  // it may as well be a constant
+  const uint32_t place = access.trace | kShared * (region->space == Space::Shared);
+  if (access.kind != Kind::Write) count_at(place, address, bytes, trace);
+  if (access.kind >= Kind::Atomic) count_at(place | kStore, address, bytes, trace);
 }
 
 // Each lane of a warp has run as far as it can.
 void count_turn() {
-  loads.end_turn(), stores.end_turn();
+  std::sort(touched.begin(), touched.end());
+  for (auto begin = touched.begin(), end = begin; begin != touched.end(); begin = end) {
+    end = std::find_if(begin, touched.end(), [&](auto& t) { return t.request != begin->request; });
+    const std::span request(begin, end);
+    const uint32_t place = begin->request >> 32;
+    tallies[place].add(
+        request, place & kShared ? shared_cost(request, !(place & kStore)) : global_cost(request));
+  }
+  touched.clear(), visits.clear();
 }
 
-Counts take_counts() {
-  return {gridDim, blockDim, std::exchange(loads, {}).total, std::exchange(stores, {}).total};
+std::string drawn(std::span<const Touch> touches) {
+  std::string all;
+  for (const Touch& touch : touches) {
+    if (const Region* region = find_region(touch.address, 1)) {
+      all += drawn(*region, touch.address, touch.width, touch.block, touch.thread, "", touch.pass);
+    }
+  }
+  return all;
+}
+
+// A record for the launch, and one for each place. Call this before the launch is run again.
+std::string take_counts() {
+  std::string records = text(where(Trace{kernel_address}), "\x1f", triple(gridDim),
+                             triple(blockDim), running->config.shared_bytes);
+  for (const auto& [place, t] : std::exchange(tallies, {})) {
+    records += text("\x1e", where(t.trace), "\x1f", place & kShared ? "shared " : "global ",
+                    place & kStore ? "store " : "load ", t.total.transactions, " ", t.total.least,
+                    " ", t.requests, " ", t.accesses, " ", t.bytes, "\x1f", drawn(t.worst), "\x1f",
+                    drawn(t.first));
+  }
+  touched.clear(), visits.clear();
+  return records;
 }
 
 }  // namespace

@@ -15,9 +15,11 @@ namespace {
 [[gnu::cold]] void found_overrun(const ArrayOnStack& array, uintptr_t address, size_t bytes,
                                  Kind kind, const Trace& trace) {
   const auto describe = [&] {
-    return text(who(), " ", verb(kind), " ", bytes, " bytes at byte ",
-                intptr_t(address - array.begin), " of the array `", array.name, "`, which has ",
-                array.end - array.begin, " bytes", where(trace));
+    const Region region{array.begin, array.end, {}, text("the array `", array.name, "`")};
+    return text(drawn(region, address, bytes, block_number, current, verb(kind)), who(), " ",
+                verb(kind), " ", bytes, " bytes at byte ", intptr_t(address - array.begin),
+                " of the array `", array.name, "`, which has ", array.end - array.begin, " bytes",
+                where(trace));
   };
   if (address + bytes > array.end + kLocalMargin) stop(), fail({"out_of_bounds", describe()});
   found({"out_of_bounds", trace, {}}, describe);
@@ -164,6 +166,7 @@ void enter_kernel(const char* name, unsigned max_threads, ...) {
   if (!running || uintptr_t(__builtin_frame_address(0)) - self().stack >= kStackBytes) {
     throw std::runtime_error(text("the kernel ", name, " was called without <<<grid, block>>>"));
   }
+  kernel_address = uintptr_t(__builtin_return_address(0));
   kernel_name = name, self().watched = true, watched_stack = self().stack;
   self().kernel_frame = *static_cast<uintptr_t*>(__builtin_frame_address(0));
   if (thread_count > max_threads) {
@@ -173,11 +176,12 @@ void enter_kernel(const char* name, unsigned max_threads, ...) {
   }
 }
 
-bool declare_shared(const volatile void* address, size_t bytes, const char* name) {
+bool declare_shared(const volatile void* address, size_t bytes, size_t itemsize, const char* name) {
   const Busy busy;
   const auto begin = uintptr_t(address);
   Variable& variable = variables[begin];
   if (!variable.end) variable = {{begin, begin + bytes, Space::Shared, text("__shared__ ", name)}};
+  variable.itemsize = itemsize;
   if (!in_kernel() || (variable.launch == launch_number && variable.block == block_number)) {
     return true;
   }
@@ -281,9 +285,12 @@ void __ubsan_handle_out_of_bounds(const BadIndex* data, intptr_t index) {
   // By an old convention, `float rest[1]` stands for an array of any length.
   if (bad_indices.contains(trace) || array.find("[1]'") == array.find('[')) return;
   if (data->type[1] == 2 * 5 + 1) index = int32_t(index);
-  bad_indices[trace] = {"out_of_bounds",
-                        text(who(), " uses the index ", index, " in an array of type ", array,
-                             where(trace), "\nIt lands in another row or another member.")};
+  const size_t length = std::atol(array.data() + array.find('[') + 1);
+  const Region row{0, length, {}, text("an array of type ", array)};
+  bad_indices[trace] = {
+      "out_of_bounds", text(drawn(row, index, 1, block_number, current, "uses it"), who(),
+                            " uses the index ", index, " in an array of type ", array, where(trace),
+                            "\nIt lands in another row or another member.")};
 }
 
 // C++ leaves these two undefined, and a CPU's answer is not a GPU's.

@@ -18,6 +18,7 @@ struct Region {
   std::string name;
   int owner = kBoth;
   bool has_gaps = false;  // between its elements, as x[::2] has
+  size_t itemsize = 0;    // if it is known
   bool is_variable() const { return name.ends_with("__device__ variable"); }
   bool holds(uintptr_t address, size_t bytes) const {
     return address >= begin && address < end && bytes <= end - address;
@@ -65,7 +66,7 @@ void remember(Allocation seen) {
   allocations.push_back(std::move(seen));
 }
 
-void remember(const c10::TensorImpl& tensor, bool on_cpu) {
+void remember(const c10::TensorImpl& tensor, bool on_cpu, const char* name) {
   const bool is_here = tensor.is_cpu() || (tensor.is_cuda() && python.has_gpus);
   if (!tensor.has_storage() || !is_here || tensor.numel() == 0) return;
   Allocation seen;
@@ -86,6 +87,8 @@ void remember(const c10::TensorImpl& tensor, bool on_cpu) {
   seen.begin = uintptr_t(tensor.data()), seen.end = seen.begin + bytes;
   seen.name =
       text("a tensor of shape ", tensor.sizes(), " and dtype ", tensor.dtype().toScalarType());
+  if (name) seen.name = text("`", name, "`, ", seen.name);
+  seen.itemsize = tensor.itemsize();
   seen.storage = tensor.storage().getWeakStorageImpl();
   seen.owner = owner_of(tensor, on_cpu);
   if (Use* use = use_of(tensor)) use->owner = seen.owner, use->name = seen.name;
@@ -151,8 +154,18 @@ const Region* find_region(uintptr_t address, size_t bytes) {
                  ours ? Space::Unchecked : Space::Global, "a __device__ variable"});
 }
 
-// Says where an address lies, for one that find_region() has refused.
-std::string describe_stray(uintptr_t address) {
+// An access in a report, for its picture. reports.py takes it out of the text.
+std::string drawn(const Region& region, uintptr_t address, size_t bytes, uint32_t block,
+                  unsigned thread, const char* verb, unsigned pass = 0) {
+  const uint64_t number = reversed ? first_block - (block - 1) : first_block + (block - 1);
+  return text("<[", region.name, "|", *verb ? who(block, thread) + " " + verb : "", "|",
+              region.begin, " ", region.end - region.begin, " ",
+              region.itemsize ? region.itemsize : bytes, " ", intptr_t(address), " ", bytes, " ",
+              number, " ", thread, " ", pass, "]>");
+}
+
+// Says where the running thread's access lies, if find_region() has refused it.
+std::string describe_stray(uintptr_t address, size_t bytes, const char* verb) {
   if (address < 4096) return "through a null pointer";
   for (const Allocation& known : allocations) {
     if (known.holds(address, 1) && !known.exists()) {
@@ -166,7 +179,8 @@ std::string describe_stray(uintptr_t address) {
   };
   const auto place = [=](const Region& region) {
     return text("at byte ", intptr_t(address - region.begin), " of ", region.name, ", which has ",
-                region.end - region.begin, " bytes");
+                region.end - region.begin, " bytes",
+                drawn(region, address, bytes, block_number, current, verb));
   };
   if (const Region* variable = variable_near(address)) return place(*variable);
 

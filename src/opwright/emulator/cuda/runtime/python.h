@@ -4,8 +4,6 @@
 namespace opwright {
 namespace {
 
-struct Counts;
-
 // runtime.py has the same struct.
 struct Link {
   bool reverse, far_end, count, has_gpus, goes_on;
@@ -14,7 +12,7 @@ struct Link {
   // GIL. The second is for a fault that has ended its launch, and the third always has a message.
   using Report = const char*(const char* kind, const char* kernel, const char* detail);
   Report *report, *report_ending, *report_fatal;
-  void (*counted)(const char* kernel, const Counts* counts);  // it takes the GIL too
+  void (*counted)(const char* kernel, const char* counts);  // it takes the GIL too
   int (*has_gil)();
   void* (*release_gil)();
   void (*take_gil)(void*);

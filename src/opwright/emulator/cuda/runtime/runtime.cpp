@@ -39,8 +39,8 @@
 #include "streams.h"
 #include "memory.h"
 #include "ordering.h"
-#include "counts.h"
 #include "undefined.h"
+#include "counts.h"
 #include "going_on.h"
 #include "shuffled_reads.h"
 #include "accesses.h"
@@ -50,6 +50,7 @@
 #include "moving.h"
 #include "repeating.h"
 #include "libraries.h"
+#include "bare.h"
 // clang-format on
 
 namespace opwright {
@@ -92,7 +93,7 @@ std::string refusal(const Config& config) {
   return too_much_shared_memory(0);
 }
 
-void run_grid(const Launch& launch) {
+void run_grid(const Launch& launch, std::string& counts) {
   if (const std::string reason = refusal(launch.config); !reason.empty()) {
     fault = {"launch", reason + where(launch.site)};
     return;
@@ -110,6 +111,7 @@ void run_grid(const Launch& launch) {
   last_access = python.most_accesses ? checked_accesses + python.most_accesses : UINT64_MAX;
   const Signals signals;
   run_blocks();
+  if (std::exchange(counting, false)) counts = take_counts();
   judge_what_waited();
   repeat_if_in_doubt();
   if (interruption) {
@@ -137,7 +139,8 @@ void launch(const Launch& launch) {
                                              python.take_gil);
   std::unique_lock lock(mutex);
   running = &launch, kernel_name = launch.name, counting = python.count && !launch.is_library;
-  run_grid(launch);
+  std::string counts;
+  run_grid(launch, counts);
   const std::string reached = python.far_end ? reach() : "";
   const bool is_cut = fault && fault->kind == "cut";
   if (is_cut) fault.reset();
@@ -150,8 +153,6 @@ void launch(const Launch& launch) {
   const auto passed = std::exchange(passed_faults, {});
   const auto warnings = std::exchange(differences, {});
   const auto paths = std::exchange(paths_to_a_barrier, {});
-  const Counts counts = take_counts();
-  const bool counted = counting && !found;
   const int signal = interruption;
   interruption = 0;
   lock.unlock();  // another thread may hold the GIL and wait for this lock
@@ -173,7 +174,7 @@ void launch(const Launch& launch) {
     if (!found) report(python.report, "paths", detail);
   }
   if (!reached.empty()) python.report(is_cut ? "cut" : "reached", name, reached.c_str());
-  if (counted && !message) python.counted(name, &counts);
+  if (!counts.empty() && !found && !message) python.counted(name, counts.c_str());
   if (found) report(python.report_ending, found->kind, found->detail);
   const std::runtime_error error(message ? message : "");
   if (signal) raise(signal);  // now for Python's handler
@@ -218,9 +219,10 @@ bool release(void* address) {
   return true;
 }
 
-void saw_tensor(const void* tensor, bool on_cpu) {
+void saw_tensor(const void* tensor, bool on_cpu, const char* name) {
   const std::lock_guard lock(mutex);
-  remember(**static_cast<const c10::TensorImpl* const*>(tensor), on_cpu);  // what a Tensor holds
+  remember(**static_cast<const c10::TensorImpl* const*>(tensor), on_cpu,
+           name);  // what a Tensor holds
 }
 
 void fetch_element(const volatile void* element, size_t bytes) {
@@ -274,8 +276,8 @@ const char* opwright_end_call() {
   return fault.empty() ? nullptr : fault.c_str();
 }
 
-void opwright_saw_tensor(const c10::TensorImpl* tensor, bool on_cpu) {
-  saw_tensor(&tensor, on_cpu);
+void opwright_saw_tensor(const c10::TensorImpl* tensor, bool on_cpu, const char* name) {
+  saw_tensor(&tensor, on_cpu, name);
 }
 
 void opwright_give_to_both(const c10::TensorImpl* tensor) {

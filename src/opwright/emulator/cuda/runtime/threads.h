@@ -69,6 +69,7 @@ Thread threads[kMaxThreads];
 jmp_buf scheduler;
 const Launch* running;
 const char* kernel_name;
+uintptr_t kernel_address;  // of some code in it
 unsigned thread_count, current;
 uint32_t block_number;  // counts from 1 in the order of running, so 0 can mean none
 uint64_t first_block;

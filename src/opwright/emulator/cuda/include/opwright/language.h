@@ -98,6 +98,7 @@ struct Saturated {
 struct Configured {
   Config config;
   Site site;
+  const char* name = "of cudaLaunchKernel";  // for a kernel that is launched by its address
 };
 
 inline Configured configure(Site site, dim3 grid, dim3 block, size_t shared_bytes = 0,
@@ -156,7 +157,7 @@ struct Address {
       const auto kernel = reinterpret_cast<void (*)(Parameters...)>(const_cast<void*>(function));
       const auto call = [=](auto&... given) { kernel(given...); };
       [&]<size_t... i>(std::index_sequence<i...>) {
-        Launcher<decltype(call)>{call, "of cudaLaunchKernel", configured,
+        Launcher<decltype(call)>{call, configured.name, configured,
                                  function}(*static_cast<Parameters*>(arguments[i])...);
       }(std::index_sequence_for<Parameters...>());
     };

@@ -84,7 +84,7 @@ void atomic_access(const volatile void* address, size_t bytes, Update update, Sc
 // ---- For the code that rewrite.py inserts ----
 
 void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
-bool declare_shared(const volatile void* address, size_t bytes, const char* name);
+bool declare_shared(const volatile void* address, size_t bytes, size_t itemsize, const char* name);
 bool declare_device_array(const volatile void* address, const volatile void* declared, size_t bytes,
                           const char* name);
 // Returns `room`, which includes the margins. Clang checks no access that it can trace to a
@@ -93,8 +93,8 @@ bool declare_device_array(const volatile void* address, const volatile void* dec
 void leave_local_array();
 bool points_into_itself(const void* array, size_t bytes);
 extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used
-void saw_tensor(const void* tensor,
-                bool on_cpu);  // an at::Tensor, whose memory kernels may now use
+// An at::Tensor, whose memory kernels may now use.
+void saw_tensor(const void* tensor, bool on_cpu, const char* name = nullptr);
 void enter_host_function(const char* name, Site site = {});
 void host_code_tests_architecture(Site site);
 bool runs_on_device();
@@ -121,6 +121,14 @@ struct Launch {
   bool is_library = false;  // it stands for the kernels of CUB or Thrust, and has no `site`
 };
 void launch(const Launch& launch);
+
+struct BareKernel {
+  const char *name, *parameters, *types;
+  const void* function;
+  void (*start)(const BareKernel& kernel, void** arguments, Config config);
+  Site site;
+};
+bool list_kernel(const BareKernel& kernel);
 
 // ---- For the stand-ins of CUB, Thrust and cuRAND ----
 

@@ -1,0 +1,23 @@
+from typing import Any
+
+import torch
+
+from opwright.exercises.judging import Wrong, passes
+
+
+def check(file: Any) -> str:
+    calls = []
+
+    @file.row_max.register_kernel("cpu")
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x)
+        if x.dim() != 2:
+            raise Wrong(
+                f"The rule calls row_max with the shape {list(x.shape)}, but it takes a matrix."
+            )
+        return x.amax(1)
+
+    torch.vmap(file.row_max)(torch.randn(4, 5, 3))
+    if len(calls) != 1:
+        raise Wrong(f"A batch of 4 takes {len(calls)} calls of the operator, but should take one.")
+    return passes(["vmap"], file.row_max, (torch.randn(5, 3),), lambda x: x.amax(1))
