@@ -13,7 +13,6 @@ from sphinxext.site.labels import raw
 from sphinxext.steps import Commands, File
 
 DIRECTIVE = re.compile(r"^# \.\. exercise:: (\w+)$", re.M)
-_WHERE = ":doc:`/docs/exercises` has all the exercises, and says what the command needs."
 
 
 def setup(app: Sphinx) -> None:
@@ -32,8 +31,9 @@ class ExerciseDirective(SphinxDirective):
     def run(self) -> list[nodes.Node]:
         if self.arguments[0] not in exercises():
             raise self.error(f"there is no exercise {self.arguments[0]}")
-        shown = _shown(self, exercises()[self.arguments[0]], has_title=True)
-        return shown + self.parse_text_to_nodes(_WHERE)
+        exercise = exercises()[self.arguments[0]]
+        lead = f"**{exercise.title}**, one of the :doc:`exercises </docs/exercises>`. "
+        return _shown(self, exercise, lead)
 
 
 class ExercisesDirective(SphinxDirective):
@@ -50,18 +50,16 @@ class ExercisesDirective(SphinxDirective):
                 raise self.error(f"no tutorial has `.. exercise:: {name}`")
             section = nodes.section("", nodes.title("", exercise.title), names=[name])
             self.state.document.note_implicit_target(section)
-            section += self.parse_text_to_nodes(f"Read first: {{doc}}`{pages[name]}`.")
-            section += _shown(self, exercise, has_title=False)
+            section += _shown(self, exercise, f"Read first: {{doc}}`{pages[name]}`.\n\n")
             sections.append(section)
         return sections
 
 
-def _shown(directive: SphinxDirective, exercise: Exercise, has_title: bool) -> list[nodes.Node]:
+def _shown(directive: SphinxDirective, exercise: Exercise, lead: str) -> list[nodes.Node]:
     """The texts of an exercise have only code in backticks, which rST and MyST read alike."""
     name, stub = exercise.stub.name, exercise.stub.read_text()
-    title = f"**{exercise.title}.** " * has_title
     return [
-        *directive.parse_text_to_nodes(title + exercise.task),
+        *directive.parse_text_to_nodes(lead + exercise.task),
         *terminal.show(File(name, stub, None)),
         *terminal.show(Commands(commands(exercise.name), fails=False, is_shortened=False)),
         *_folded("Hint", directive.parse_text_to_nodes(exercise.hint)),

@@ -19,7 +19,7 @@ from triton.language.extra.cuda import libdevice as for_cuda  # noqa: E402
 from triton.runtime.interpreter import InterpretedFunction  # noqa: E402
 
 from opwright import events  # noqa: E402
-from opwright.emulator import Traffic, count, far_end  # noqa: E402
+from opwright.emulator import KernelFault, Traffic, count, far_end  # noqa: E402
 from opwright.emulator.news import Effort  # noqa: E402
 from opwright.emulator.state import STATE  # noqa: E402
 from opwright.emulator.triton import adapter, interpret  # noqa: E402
@@ -263,6 +263,27 @@ def test_a_launch_is_counted():
     assert (launch.kernel, launch.grid, launch.warps) == ("row_statistics", (3, 1, 1), 6)
     assert launch.loads == Traffic(accesses=3 * 5, bytes=3 * (64 + 4), transactions=3 * 3)
     assert launch.stores == Traffic(accesses=3 * 2, bytes=3 * (4 + 8), transactions=3 * 2)
+
+
+@interpret()
+def test_the_lines_of_a_launch_and_its_pictures():
+    @triton.jit
+    def spread(x, out, n):
+        i = tl.arange(0, 64)
+        values = tl.load(x + 8 * i, i < n)
+        tl.store(out + i, values, i < n)
+
+    with count() as launches:
+        spread[(1,)](torch.ones(512), torch.ones(64), 48)
+    load, store = launches[0].lines
+    assert (load.kind, load.transactions, load.least, load.active) == ("load", 48, 6, 0.75)
+    assert (store.line, store.transactions, store.least) == (load.line + 1, 6, 6)
+    assert "values = tl.load(" in str(launches[0]) and "far apart" in str(launches[0])
+    assert "32 sectors of 32 bytes, and 4 would do" in launches[0].picture().caption
+    for grid, n, words in [((1,), 60, "element 50 of"), ((2,), 48, "two accesses to element")]:
+        with pytest.raises(KernelFault) as caught:
+            spread[grid](x := torch.arange(512.0), x[:50], n)
+        assert words in caught.value.picture().caption
 
 
 @pytest.mark.slow

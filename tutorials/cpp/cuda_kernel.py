@@ -315,8 +315,8 @@ for name in ("forward", "backward"):
 # - The warps are those that were launched, and registers limit how many are in flight. The backward
 #   takes up to 64 registers a thread, which leaves an H100 room for 4,224 warps, so it launches
 #   about that many. At a length of 4,099 only half of them are in flight, because two blocks of 17
-#   warps do not fit in one multiprocessor. Only nvcc knows the registers, and where it is installed,
-#   ``launch.occupancy("H100")`` asks it.
+#   warps do not fit in one multiprocessor. Only nvcc knows the registers, and where it is
+#   installed, ``launch.occupancy("H100")`` asks it.
 #
 # Streams and CUDA graphs
 # -----------------------

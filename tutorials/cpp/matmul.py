@@ -207,7 +207,7 @@ __global__ void matmul(const float* a, const float* b, float* c, int K, int N) {
   const int top = blockIdx.y * 32, left = blockIdx.x * 32;
   float sums[4][4] = {};
   for (int start = 0; start < K; start += 32) {
-    for (int i = t / 32, j = t % 32; i < 32; i += 2) {  // each of the two warps takes whole rows
+    for (int i = t / 32, j = t % 32; i < 32; i += 2) {  // a warp takes whole rows
       a_tile[j][i] = a[(top + i) * K + start + j];
       b_tile[i][j] = b[(start + i) * N + left + j];
     }
@@ -232,7 +232,8 @@ assert total(padded, "shared") > 3.5 * total(squares, "shared")
 # %%
 # Lanes that want the same word do not conflict, because the bank gives it to them all at once. But
 # the picture shows what is left to gain: this request uses only every fourth bank, and three more
-# requests fetch the words in between.
+# requests fetch the words in between. The stores into ``c`` have the same gaps, and so are no
+# longer coalesced.
 
 squares.picture("bs[j] =")
 
