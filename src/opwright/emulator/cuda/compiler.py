@@ -23,8 +23,8 @@ _CUDAS_HEADER = re.compile(
 _NO_NAME = re.compile(
     r"error: (?:'(?:class |struct )?(?:\w+::)?(\w+)(?:<.*>)?' (?:is not a member of|in namespace)"
     r"|no (?:member|template|type) named '(\w+)' in(?: namespace)?)"
-    r" '(cub|thrust|cuda|cooperative_groups)\b([:\w]*)"
-    r"|error: '((?:cub|thrust)::\w+)' has not been declared"
+    r" '(cub|thrust|cuda|nvcuda|cooperative_groups)\b([:\w]*)"
+    r"|error: '((?:cub|thrust|(?:nvcuda::)?wmma)::\w+)' has not been declared"
     r"|error: .*'((?:cuda[A-Z]|curand)\w*)' (?:was not declared|does not name)"
     r"|error: (?:use of undeclared identifier|unknown type name) '((?:cuda[A-Z]|curand)\w*)'"
 )

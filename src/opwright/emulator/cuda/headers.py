@@ -11,7 +11,7 @@ TORCHS = [TORCH / "include", TORCH / "include/torch/csrc/api/include"]
 
 _ATEN = "#include <opwright/aten.h>\n"
 _RUNTIME = "#include <cuda_runtime.h>\n"
-_UNUSED = _RUNTIME + "namespace nvcuda {}\nusing cublasHandle_t = struct cublasContext*;\n"
+_UNUSED = _RUNTIME + "using cublasHandle_t = struct cublasContext*;\n"
 _CUB = """config version util_arch util_macro util_ptx util_type thread/thread_operators
     block/block_exchange block/block_load block/block_raking_layout block/block_reduce
     block/block_scan block/block_store warp/warp_reduce warp/warp_scan device/device_radix_sort
@@ -45,6 +45,7 @@ _ALIASES = {
     _ATEN + "#include <ATen/ceil_div.h>\n#include <ATen/cuda/Atomic.cuh>\n": "ATen/cuda/"
     "CUDAApplyUtils.cuh",
     "#include <ATen/cuda/Atomic.cuh>\n": "torch/headeronly/cuda/Atomic.h",
+    "#include <cuda_pipeline_primitives.h>\nnamespace nvcuda {}\n": "cuda_pipeline.h",
     "#include <cuda/functional>\n": "cuda/cmath",
     "#include <cub/cub.cuh>\n": _files("cub/{}.cuh", _CUB),
     "#include <thrust/iterators.h>\n": _files("thrust/{}.h", _THRUST_ITERATORS),
@@ -52,8 +53,7 @@ _ALIASES = {
     "#include <ATen/cuda/CUDAGeneratorImpl.h>\n#include <ATen/cuda/detail/UnpackRaw.cuh>\n": "ATen/"
     "cuda/CUDAGraphsUtils.cuh",
     # People include these and do not use them. rewrite.py refuses a use.
-    _UNUSED: "mma.h cublas.h cublas_v2.h cublasLt.h curand.h "
-    "cudnn.h cufft.h cusparse.h cuda_pipeline.h",
+    _UNUSED: "cublas.h cublas_v2.h cublasLt.h curand.h cudnn.h cufft.h cusparse.h",
 }
 _STANDARD = "array bit cassert cfloat climits cmath cstddef cstdint limits optional "
 _STANDARD += "tuple type_traits utility"

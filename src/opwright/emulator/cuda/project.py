@@ -73,7 +73,7 @@ def _swap_module(name: str, module: object) -> object:
 def _build(
     csrc: Path, flags: tuple[str, ...], on_cpu: bool, is_module: bool
 ) -> tuple[library.Library | None, list[BaseException]]:
-    """Build what can be built, so that one file with inline PTX does not stop the others."""
+    """Build what can be built, so that one file that uses cuBLAS does not stop the others."""
     files = sorted(path for path in csrc.rglob("*") if path.is_file())
     cuda = [path for path in files if path.suffix == ".cu"]
     host = [path for path in files if path.suffix in (".cpp", ".cc", ".cxx")]

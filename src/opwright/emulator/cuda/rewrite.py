@@ -12,6 +12,8 @@ import re
 from dataclasses import dataclass
 
 from opwright.emulator.cuda import functions, listing, syntax
+from opwright.emulator.cuda.ptx import statement
+from opwright.emulator.cuda.ptx.parsing import Refused
 from opwright.emulator.cuda.tokens import Code, is_name
 from opwright.emulator.faults import BuildError
 
@@ -20,7 +22,6 @@ _BREAK = re.compile("\n")
 REFUSAL = "opwright refuses "  # in an error of the assembler, before a message in hexadecimal
 # Each pattern matches names in the source, and the start of a header's path.
 FEATURES = {
-    "tensor cores (wmma)": r"wmma",
     "CUTLASS": r"cutlass|cute",
     "cuBLAS": r"cublas(?!Handle_t)[A-Z]\w+|getCurrentCUDABlas\w+",
     "cuDNN": r"cudnn[A-Z]\w+",
@@ -28,12 +29,11 @@ FEATURES = {
     "cuFFT": r"cufft[A-Z]\w+",
     "cuSPARSE": r"cusparse[A-Z]\w+",
     "cuSOLVER": r"cusolver[A-Z]\w+",
-    "asynchronous copies": r"__pipeline_\w+|memcpy_async",
+    "memcpy_async and its barriers": r"memcpy_async|__pipeline_arrive_on|__mbarrier_\w+",
     "textures": r"cudaTextureObject_t|cudaSurfaceObject_t|tex[123]D\w*",
-    "cooperative launches": r"cudaLaunchCooperativeKernel\w*",
 }
 _ANY_FEATURE = re.compile("|".join(FEATURES.values()))
-_NAMESPACES = ("wmma", "cutlass", "cute")  # which could also be a variable's name
+_NAMESPACES = ("cutlass", "cute")  # which could also be a variable's name
 
 
 def feature_of(name: str) -> str | None:
@@ -95,7 +95,12 @@ def rewrite(
 ) -> tuple[str, set[str]]:
     """Return the C++, and the user's files that it came from."""
     code = UsersCode(text)
-    steps = [_keep_private, *[_move_to_cpu] * on_cpu, _refuse, *[_refuse_ptx, _translate] * is_cuda]
+    steps = [
+        _keep_private,
+        *[_move_to_cpu] * on_cpu,
+        _refuse,
+        *[_translate_ptx, _translate] * is_cuda,
+    ]
     for step in steps:
         for i in range(len(code)):
             try:
@@ -109,7 +114,9 @@ def rewrite(
                 _tell_calls_apart(code, body)
             if instances is not None:
                 ending = listing.list_kernels(code, code.place, instances)
-    if any(token.text == "cudaLaunchKernel" for token in code.tokens):
+    if any(
+        token.text in ("cudaLaunchKernel", "cudaLaunchCooperativeKernel") for token in code.tokens
+    ):
         for i in range(len(code)):
             syntax.cast_to_address(code, i)
     text = code.edited().replace(functions.HOST, "").replace(functions.DEVICE, "")
@@ -139,18 +146,18 @@ def _refuse(code: UsersCode, i: int) -> None:
         raise unsupported(code.place(i), feature)
 
 
-def _refuse_ptx(code: UsersCode, i: int) -> None:
+def _translate_ptx(code: UsersCode, i: int) -> None:
     if code[i] not in ("asm", "__asm", "__asm__"):
         return
-    opening = i + 1 + (code[i + 1] != "(")
-    if code[opening + 1] != '""':
+    opening = next((k for k in range(i, i + 4) if code[k] == "("), None)
+    if opening is None:
+        raise SyntaxError("expected `(` after `asm`")
+    try:
+        statement.translate(code, i, opening)
+    except Refused as what:
         # Headers often hold PTX that no kernel calls. The assembler sees only what is called.
-        close = code.partner(opening)
-        is_mma = re.search(r"\bw?g?mma\.", code.spelled(opening, close))
-        refusal = unsupported(
-            code.place(i), "tensor cores (inline PTX)" if is_mma else "inline PTX"
-        )
-        code.remove(opening + 1, close)
+        refusal = unsupported(code.place(i), f"{what}, in inline PTX")
+        code.remove(opening + 1, code.partner(opening))
         code.replace(opening, f'(".error \\"{REFUSAL}{str(refusal).encode().hex()}\\""')
 
 

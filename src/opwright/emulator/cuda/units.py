@@ -18,7 +18,7 @@ from opwright.emulator.cuda.rewrite import rewrite, stretches
 from opwright.emulator.faults import BuildError
 
 # Taken at import, since it is the code in memory that rewrites a source.
-_EMULATOR = unchanged.stamps(sorted([*HERE.glob("*.py"), *HERE.glob("include/**/*")]))
+_EMULATOR = unchanged.stamps(sorted([*HERE.glob("**/*.py"), *HERE.glob("include/**/*")]))
 # A source with an error is not compiled again, but a full disk or a killed compiler may pass.
 _ABOUT_THE_SOURCE = re.compile(r":\d+:\d+: error: |: the emulator does not support ")
 _ONLY_CHANGES_MEANING = re.compile(

@@ -34,8 +34,8 @@ struct thread_block : thread_group {
 
 struct grid_group {
   using Count = unsigned long long;
-  static bool is_valid() { return false; }  // no launch is cooperative
-  static void sync(OPWRIGHT_SITE) { opwright::trap("grid.sync() is not emulated", site); }
+  static bool is_valid() { return opwright::is_cooperative(); }
+  static void sync(OPWRIGHT_SITE) { opwright::grid_barrier(site); }
   static Count num_blocks() { return Count(gridDim.x) * gridDim.y * gridDim.z; }
   static Count block_rank() {
     return (Count(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;

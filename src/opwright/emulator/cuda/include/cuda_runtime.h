@@ -14,6 +14,8 @@
 #include "opwright/intrinsics.h"
 #include "opwright/atomics.h"
 #include "opwright/warp.h"
+#include "opwright/ptx/matrices.h"
+#include "opwright/ptx/warps.h"
 #else
 #define __global__
 #endif
@@ -51,7 +53,7 @@ struct cudaDeviceProp {
   int major = 8, minor = 0, multiProcessorCount = 4, warpSize = 32, regsPerBlock = 65536;
   int maxThreadsPerBlock = 1024, maxThreadsPerMultiProcessor = 2048, maxBlocksPerMultiProcessor = 32;
   int maxThreadsDim[3] = {1024, 1024, 64}, maxGridSize[3] = {INT_MAX, 65535, 65535};
-  int l2CacheSize = 40 << 20;
+  int l2CacheSize = 40 << 20, cooperativeLaunch = 1;
   size_t sharedMemPerBlock = opwright::kSharedBytes, sharedMemPerMultiprocessor = 164 << 10;
   size_t sharedMemPerBlockOptin = opwright::kOptInSharedBytes;
   size_t totalGlobalMem = size_t{16} << 30, totalConstMem = 64 << 10;
@@ -62,7 +64,7 @@ struct cudaDeviceProp {
   X(MultiProcessorCount, multiProcessorCount) X(MaxThreadsPerBlock, maxThreadsPerBlock) \
   X(MaxThreadsPerMultiProcessor, maxThreadsPerMultiProcessor) X(L2CacheSize, l2CacheSize) \
   X(MaxGridDimX, maxGridSize[0]) X(MaxGridDimY, maxGridSize[1]) X(MaxGridDimZ, maxGridSize[2]) \
-  X(MaxSharedMemoryPerBlock, sharedMemPerBlock) \
+  X(MaxSharedMemoryPerBlock, sharedMemPerBlock) X(CooperativeLaunch, cooperativeLaunch) \
   X(MaxSharedMemoryPerBlockOptin, sharedMemPerBlockOptin) \
   X(MaxSharedMemoryPerMultiprocessor, sharedMemPerMultiprocessor)
 #define OPWRIGHT_ENUMERATOR(name, field) cudaDevAttr##name,
@@ -139,13 +141,16 @@ OPWRIGHT_COPY(cudaMemcpyFromSymbol, offset + n > sizeof symbol ? cudaErrorInvali
 template <typename T> cudaError_t cudaGetSymbolAddress(void** p, const T& symbol) { return *p = (void*)&symbol, cudaSuccess; }
 
 // ---- Kernels ----
-template <typename Kernel>
-cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes = 0, cudaStream_t stream = nullptr, opwright::Site site = {}) {
-  const void* address = opwright::Address(kernel);
-  const auto start = opwright::Address::starters()[address];
-  if (!start) throw std::runtime_error("To be emulated, cudaLaunchKernel must be in the file that casts its kernel to void*.");
-  return start(address, arguments, opwright::configure(site, grid, block, shared_bytes, stream)), cudaSuccess;
-}
+#define OPWRIGHT_LAUNCH(name, is_cooperative) \
+  template <typename Kernel> \
+  cudaError_t name(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes = 0, cudaStream_t stream = nullptr, opwright::Site site = {}) { \
+    const void* address = opwright::Address(kernel); \
+    const auto start = opwright::Address::starters()[address]; \
+    if (!start) throw std::runtime_error("To be emulated, " #name " must be in the file that casts its kernel to void*."); \
+    return start(address, arguments, {{grid, block, shared_bytes, stream, is_cooperative}, site}), cudaSuccess; \
+  }
+OPWRIGHT_LAUNCH(cudaLaunchKernel, false)
+OPWRIGHT_LAUNCH(cudaLaunchCooperativeKernel, true)
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;

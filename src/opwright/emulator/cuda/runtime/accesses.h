@@ -62,6 +62,7 @@ inline uint16_t number_of(const Trace& trace) {
 }
 
 const char* verb(Kind kind) {
+  if (kind >= Kind::InFlight) return "asynchronously writes";
   return kind >= Kind::Write ? "writes" : kind == Kind::Atomic ? "atomically updates" : "reads";
 }
 
@@ -71,25 +72,56 @@ std::string place_of(uintptr_t address) {
   return text("byte ", address - region.begin, " of ", region.name);
 }
 
+const char* remedy_for(const Access& a, const Access& b) {
+  if (a.block != b.block) {
+    return "Blocks run in any order. Use an atomic operation, or a second launch.";
+  }
+  if (a.kind == Kind::InFlight) {
+    return "That cp.async has not been waited for. Its thread must commit it, and then wait for "
+           "its "
+           "group. Other threads also need a __syncthreads() after that wait.";
+  }
+  if (a.kind == Kind::Landed) {
+    return "A thread waits only for its own cp.async. Put __syncthreads() after the wait.";
+  }
+  if (b.kind == Kind::InFlight) {
+    return "A cp.async can land as soon as it is issued. Put __syncthreads() between the last use "
+           "of "
+           "a stage and its refill, and again between the wait and the next use.";
+  }
+  if (same_warp(a.thread, b.thread)) {
+    return "Even the lanes of one warp do not run in step. Put __syncthreads() or __syncwarp() "
+           "between the two, or use an atomic operation.";
+  }
+  return "Put __syncthreads() between the two, or use an atomic operation.";
+}
+
 Fault race(uintptr_t address, const Access& a, const Access& b) {
-  const char* remedy =
-      a.block != b.block ? "Blocks run in any order. Use an atomic operation, or a second launch."
-      : same_warp(a.thread, b.thread)
-          ? "Even the lanes of one warp do not run in step. Put __syncthreads() or __syncwarp() "
-            "between the two, or use an atomic operation."
-          : "Put __syncthreads() between the two, or use an atomic operation.";
+  const bool is_one = a.block == b.block && a.thread == b.thread;
   const auto draw = [=](const Access& one) {
     const size_t bytes = size_t{1} << pages[address / kPageBytes].shift;
     return drawn(*find_region(address, 1), address, bytes, one.block, one.thread, verb(one.kind));
   };
-  return {"race", text(draw(a), draw(b), "two threads use ", place_of(address),
-                       ", and nothing orders them.\n", who(a.block, a.thread), " ", verb(a.kind),
-                       " it", where(traces[a.trace]), "\n", who(b.block, b.thread), " ",
-                       verb(b.kind), " it", where(traces[b.trace]), "\n", remedy)};
+  return {"race",
+          text(draw(a), draw(b), is_one ? "a thread and its copy use " : "two threads use ",
+               place_of(address), ", and nothing orders them.\n", who(a.block, a.thread), " ",
+               verb(a.kind), " it", where(traces[a.trace]), "\n", who(b.block, b.thread), " ",
+               verb(b.kind), " it", where(traces[b.trace]), "\n", remedy_for(a, b))};
 }
 
 [[gnu::cold]] void found_race(uintptr_t address, const Access& a, const Access& b) {
   found({"race", traces[a.trace], traces[b.trace]}, [&] { return race(address, a, b).detail; });
+}
+
+// One of the two only reads these bytes. See tiles.h.
+[[gnu::cold]] void found_racing_read(uintptr_t address, size_t bytes, const Access& a,
+                                     const Access& b) {
+  const bool is_plain = (b.kind >= Kind::Write ? a : b).kind == Kind::Read;
+  if (!loads_tiles || !is_plain || pages[address / kPageBytes].region.space != Space::Shared) {
+    return found_race(address, a, b);
+  }
+  const FaultPlace place{"race", traces[a.trace], traces[b.trace]};
+  doubt(address, bytes, b.kind >= Kind::Write, place, [&] { return race(address, a, b); });
 }
 
 // We are called before a store, so its value can be seen only later.
@@ -126,7 +158,7 @@ inline void check_stored_values() {
       read, trace, address, race(address, read, write), shuffled, checked_accesses - first_access};
 }
 
-[[gnu::cold]] void note_unwritten(uintptr_t address, const Access& access) {
+[[gnu::cold]] void note_unwritten(uintptr_t address, size_t bytes, const Access& access) {
   const Busy busy;
   // Shared memory starts as zeros, so anything else was written by code that has no checks.
   if (unwritten_read || *reinterpret_cast<char*>(address)) return;
@@ -135,7 +167,10 @@ inline void check_stored_values() {
                 ", which no thread of the block has written", where(traces[access.trace]),
                 "\nOn a GPU, shared memory starts with whatever was left in it.");
   };
-  if (!python.goes_on) {
+  if (loads_tiles && access.kind == Kind::Read) {
+    const FaultPlace place{"uninitialized", traces[access.trace], {}};
+    doubt(address, bytes, false, place, [&] { return Fault{"uninitialized", describe()}; });
+  } else if (!python.goes_on) {
     unwritten_read = {"uninitialized", describe()};
   } else if (!unwritten_reads.contains(access.trace)) {
     unwritten_reads[access.trace] = {"uninitialized", describe()};
@@ -159,8 +194,9 @@ inline bool is_own(const Access& a, Kind kind) {
   return a.kind == kind && a.block == block_number && a.thread == current;
 }
 
-inline void check_read(Cell& cell, uintptr_t address, const Access& access, bool may_follow_peek) {
-  if (unordered(cell.write)) found_race(address, cell.write, access);
+inline void check_read(Cell& cell, uintptr_t address, size_t bytes, const Access& access,
+                       bool may_follow_peek) {
+  if (unordered(cell.write)) found_racing_read(address, bytes, cell.write, access);
   const Kind rival = access.kind == Kind::Read ? Kind::Atomic : Kind::Read;
   for (const Access& other : cell.readers) {
     if (other.kind != rival || access.kind == Kind::Load) continue;
@@ -176,6 +212,8 @@ inline void check_read(Cell& cell, uintptr_t address, const Access& access, bool
 }
 
 inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access access) {
+  if (cell.write.kind == Kind::InFlight)
+    note_rewrite(address, bytes, std::exchange(cell.write, {}), access);
   const bool beside_write = unordered(cell.write);
   Access earlier = beside_write ? cell.write : Access{};
   // The thread whose atomic operation came last may reset the counter.
@@ -187,13 +225,16 @@ inline void check_write(Cell& cell, uintptr_t address, size_t bytes, Access acce
       note_doubtful_read(address, other, access);
       continue;
     }
-    if (!beside_write && cell.write.kind != Kind::Agreed) found_race(address, other, access);
+    if (!beside_write && cell.write.kind != Kind::Agreed) {
+      found_racing_read(address, bytes, other, access);
+      if (loads_tiles) continue;
+    }
     if (!earlier) earlier = other;
   }
   if (earlier) {
     note_rewrite(address, bytes, earlier, access);
     if (beside_write) add_reader(cell, cell.write);  // a later, different value races with it too
-    access.kind = Kind::Agreed;
+    if (access.kind == Kind::Write) access.kind = Kind::Agreed;
   } else {
     cell.readers[0] = cell.readers[1] = {};
   }
@@ -248,7 +289,9 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
 [[gnu::noinline]] Page* find_page(uintptr_t address, size_t bytes, const Access& access) {
   const Busy busy;
   const uintptr_t number = address / kPageBytes;
-  Page& page = pages[number];
+  const auto [entry, is_new] = pages.try_emplace(number);
+  Page& page = entry->second;
+  if (is_new) idle = 0;
   recent_pages[number % std::size(recent_pages)] = {number, &page};
   if (page.region.holds(address, bytes)) return &page;
 
@@ -294,7 +337,9 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
 
 void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
            Update update = Update::Adds, Scope scope = Scope::Device) {
-  if (kind == Kind::Write || kind == Kind::Atomic) check_stored_values();
+  if (kind >= Kind::Atomic) check_stored_values();
+  ++self().checks;
+  if (repetition && !doubtful_bytes.empty()) cover_doubtful_bytes(address, bytes, kind);
   const Access access{block_number, now, number_of(trace), uint16_t(current), kind};
   for (uintptr_t at = address, end = address + bytes; at != end;) {
     const auto [number, recent] = recent_pages[at / kPageBytes % std::size(recent_pages)];
@@ -324,18 +369,18 @@ void check(uintptr_t address, size_t bytes, Kind kind, const Trace& trace,
     const size_t step = size_t{1} << page.shift;
     do {
       Cell& cell = page.cells[at % kPageBytes >> page.shift];
-      if (kind == Kind::Write) {
+      if (kind >= Kind::Write) {
         check_write(cell, at, step, access);
       } else {
         if (!cell.write && kind == Kind::Atomic && update == Update::Replaces) {
           cell.write.kind = Kind::Initial;
         }
         // Only the first byte counts, since a copy of a struct also reads its padding.
-        if (!cell.write && at == address && page.region.space == Space::Shared) {
-          note_unwritten(at, access);
+        if (!cell.write && (at == address || loads_tiles) && page.region.space == Space::Shared) {
+          note_unwritten(at, step, access);
         }
         if (scope == Scope::Block) check_scope(cell, at, access);
-        check_read(cell, at, access, update == Update::Compares);
+        check_read(cell, at, step, access, update == Update::Compares);
       }
       at += step;
     } while (at != end && at % kPageBytes);

@@ -29,7 +29,7 @@ const char* opwright_launch(int number, const dim3* sizes, size_t bytes, void** 
   thread_local std::string error;
   const BareKernel kernel = bare_kernels[number];
   try {
-    kernel.start(kernel, arguments, {sizes[0], sizes[1], bytes, current_stream()});
+    kernel.start(kernel, arguments, {sizes[0], sizes[1], bytes, current_stream(), true});
     return nullptr;
   } catch (const std::exception& e) {
     return (error = e.what()).c_str();

@@ -122,7 +122,7 @@ void count_at(uint32_t place, uintptr_t address, size_t bytes, const Trace& trac
   const Region* region = bytes ? find_region(address, bytes) : nullptr;
   if (!region || region->is_variable()) return;  // it may as well be a constant
   const uint32_t place = access.trace | kShared * (region->space == Space::Shared);
-  if (access.kind != Kind::Write) count_at(place, address, bytes, trace);
+  if (access.kind < Kind::Write) count_at(place, address, bytes, trace);
   if (access.kind >= Kind::Atomic) count_at(place | kStore, address, bytes, trace);
 }
 

@@ -38,14 +38,35 @@ namespace {
   if (!in_kernel()) return;
   if (!is_checked(address)) return check_own(uintptr_t(address), bytes, kind);
   if (++checked_accesses > last_access) fail({"cut", ""});
+  // A loop that reads one address again and again may be waiting too, although that is a race.
+  same_reads =
+      std::exchange(last_read, uintptr_t(address)) == uintptr_t(address) ? same_reads + 1 : 0;
+  if (same_reads == kMostSameReads && kind == Kind::Read) {
+    idle += kMostSameReads, self().spins = kSpinsInATurn, self().path = caller();
+    wait(State::Yielded);
+  }
   check(uintptr_t(address), bytes, kind, caller());
+}
+
+// The thread has done many atomic operations, and may be waiting for another.
+[[gnu::noinline]] void note_poll(uintptr_t address, size_t bytes, const Trace& trace) {
+  self().path = trace;
+  if (self().spins % kSpinsInATurn == 0) wait(State::Yielded);
+  const Busy busy;
+  uint64_t value = 0;
+  const auto page = pages.find(address / kPageBytes);
+  if (page == pages.end() || !page->second.region.holds(address, bytes)) return;
+  std::memcpy(&value, reinterpret_cast<void*>(address), std::min(bytes, sizeof value));
+  const auto [known, is_new] = polled.try_emplace(address, value);
+  idle = is_new || std::exchange(known->second, value) != value ? 0 : idle + 1;
 }
 
 [[gnu::always_inline]] inline void atomic(const volatile void* address, size_t bytes, Kind kind,
                                           Update update = Update::Replaces,
                                           Scope scope = Scope::Device) {
   if (!is_checked(address)) return;
-  if (++self().spins % 256 == 0) wait(State::Yielded);  // it may be waiting for another thread
+  last_read = 0;
+  if (++self().spins >= kSpinsInATurn) note_poll(uintptr_t(address), bytes, caller());
   note_atomic(uintptr_t(address), bytes, kind == Kind::Atomic);
   check(uintptr_t(address), bytes, kind, caller(), update, scope);
 }
@@ -96,7 +117,7 @@ unsigned thread_rank() {
 }
 
 Votes block_barrier(bool vote, Site site) {
-  self().value = vote, self().site = site, self().path = caller();
+  self().value = vote, self().site = site, self().path = caller(), self().named = {};
   wait(State::AtBarrier);
   return votes;
 }

@@ -52,7 +52,8 @@ std::vector<Allocation> allocations;
 std::map<uintptr_t, Variable> variables;
 std::map<uintptr_t, Region> usable;  // in this launch, by address; they do not overlap
 uint64_t call_number, launch_number = 1;
-size_t static_shared_bytes;  // that this launch has declared so far
+size_t static_shared_bytes;             // that this launch has declared so far
+std::vector<uintptr_t> shared_windows;  // see ptx.h
 char* const dynamic_shared = dynamic_memory + kSharedMargin;
 
 void remember(Allocation seen) {
@@ -148,7 +149,7 @@ const Region* find_region(uintptr_t address, size_t bytes) {
   // The kernel's library holds its constants and its __device__ variables, and ours the lanes'
   // exchanges. Both are mapped in whole pages.
   const void* memory = reinterpret_cast<void*>(address);
-  const bool ours = same_library(memory, threads);
+  const bool ours = same_library(memory, first_threads);
   if (!ours && !same_library(memory, reinterpret_cast<const void*>(running->run))) return nullptr;
   return &allow({address & ~uintptr_t{4095}, ((address + bytes - 1) | 4095) + 1,
                  ours ? Space::Unchecked : Space::Global, "a __device__ variable"});

@@ -8,8 +8,9 @@ namespace opwright {
 namespace {
 
 // A Load is a volatile read. An Agreed write stored the value that another thread had stored.
-// Initial says only that an atomic operation has given the memory a value.
-enum class Kind : uint16_t { None, Initial, Read, Load, Atomic, Write, Agreed };
+// Initial says only that an atomic operation has given the memory a value. A cp.async is InFlight
+// until its thread has waited for it, and has then Landed.
+enum class Kind : uint16_t { None, Initial, Read, Load, Atomic, Write, Agreed, InFlight, Landed };
 
 struct Access {
   uint32_t block, time;
@@ -19,16 +20,25 @@ struct Access {
   explicit operator bool() const { return kind != Kind::None; }
 };
 
+using Clock = std::array<uint32_t, kMaxThreads / kWarpSize>;  // a time for each warp of a block
+
+void advance(Clock& clock, const Clock& other) {
+  for (size_t i = 0; i < clock.size(); ++i) clock[i] = std::max(clock[i], other[i]);
+}
+
 // An atomic operation after a fence. It publishes what came before the fence to each thread that
 // later does an atomic operation at the same address.
 struct Release {
-  uint32_t thread, time, barrier, warp_met;
+  uint32_t thread, time;
+  Clock seen;
   Known known;
   uint64_t addresses;
 };
 
 uint32_t now;  // goes up at each synchronisation
-uint32_t last_barrier, warp_met[kMaxThreads / kWarpSize];
+uint32_t last_barrier, last_grid_barrier;
+Clock warp_met;
+std::array<Clock, kMaxThreads / kWarpSize> warp_knows;  // what named barriers have put before each
 std::unordered_map<uint32_t, std::vector<Release>> releases;  // by block
 std::unordered_map<uintptr_t, Received> handed_on;            // at each 4-byte word
 
@@ -42,9 +52,20 @@ inline bool has_met(const Access& a) {
          a.time < std::max(warp_met[current / kWarpSize], self().met[a.thread % kWarpSize]);
 }
 
+// For each warp, the time before which its accesses are behind the running thread.
+Clock clock_of_this_warp() {
+  const unsigned warp = current / kWarpSize;
+  Clock clock = warp_knows[warp];
+  clock[warp] = std::max(clock[warp], warp_met[warp]);
+  for (uint32_t& time : clock) time = std::max(time, last_barrier);
+  return clock;
+}
+
 inline bool synchronised(const Access& a) {
-  if (a.block != block_number) return false;
+  if (a.kind == Kind::InFlight) return false;
+  if (a.block != block_number) return a.time < last_grid_barrier;
   if (a.thread == current || a.time < last_barrier) return true;
+  if (a.time < warp_knows[current / kWarpSize][a.thread / kWarpSize]) return true;
   // A shuffle or a vote orders no memory, unless a fence or __syncwarp() has flushed it.
   return a.time < threads[a.thread].flushed && has_met(a);
 }
@@ -56,11 +77,10 @@ inline bool may_be_shuffled(const Access& a) {
 
 bool published(const Access& a) {
   const auto found = releases.find(a.block);
-  if (found == releases.end()) return false;
+  if (found == releases.end() || a.kind == Kind::InFlight) return false;
   return std::any_of(found->second.rbegin(), found->second.rend(), [&](const Release& r) {
     const uint32_t fence = a.block == block_number ? r.known.block_fence : r.known.device_fence;
-    const bool seen = a.thread == r.thread || a.time < r.barrier ||
-                      (same_warp(a.thread, r.thread) && a.time < r.warp_met);
+    const bool seen = a.thread == r.thread || a.time < r.seen[a.thread / kWarpSize];
     const bool is_the_release = a.time == r.time && a.kind == Kind::Atomic;
     const Received& received = self().known.received;
     return r.time <= received.time && r.addresses & received.addresses && seen &&
@@ -79,7 +99,7 @@ void note_fence(Scope scope) {
 
 void note_atomic(uintptr_t address, size_t bytes, bool writes) {
   Thread& thread = self();
-  const uint32_t warp = warp_met[current / kWarpSize], fence = thread.known.block_fence;
+  const uint32_t fence = thread.known.block_fence;
   ++now;
   if (handed_on.empty() && !fence) return;
   const Busy busy;
@@ -88,9 +108,10 @@ void note_atomic(uintptr_t address, size_t bytes, bool writes) {
     if (found != handed_on.end()) thread.known.received.add(found->second);
     if (writes && fence) {
       std::vector<Release>& own = releases[block_number];
-      if (std::max({fence, last_barrier, warp}) >= thread.released) {
+      const Clock seen = clock_of_this_warp();
+      if (std::max(fence, std::ranges::max(seen)) >= thread.released) {
         thread.released = now, thread.release = own.size();
-        own.push_back({current, now, last_barrier, warp, thread.known});
+        own.push_back({current, now, seen, thread.known});
       }
       const uint64_t bit = uint64_t{1} << word % 64;
       own[thread.release].addresses |= bit;
@@ -103,11 +124,7 @@ void note_atomic(uintptr_t address, size_t bytes, bool writes) {
 void share_knowledge(unsigned first, unsigned count, unsigned lanes = ~0u) {
   Known all{};
   for (unsigned i = 0; i < count; ++i) {
-    if (!(lanes >> i % kWarpSize & 1)) continue;
-    const Known& known = threads[first + i].known;
-    all.block_fence = std::max(all.block_fence, known.block_fence);
-    all.device_fence = std::max(all.device_fence, known.device_fence);
-    all.received.add(known.received);
+    if (lanes >> i % kWarpSize & 1) all.add(threads[first + i].known);
   }
   for (unsigned i = 0; i < count; ++i) {
     if (lanes >> i % kWarpSize & 1) threads[first + i].known = all;
@@ -143,8 +160,7 @@ void note_meeting(unsigned first, unsigned count, unsigned lanes, bool flushes) 
 }
 
 void forget_order() {
-  now = last_barrier = 0;
-  std::ranges::fill(warp_met, 0);
+  now = last_barrier = last_grid_barrier = 0, warp_met = {}, warp_knows = {};
   for (unsigned i = 0; i < thread_count; ++i) std::ranges::fill(threads[i].met, 0);
   releases.clear(), handed_on.clear();
 }

@@ -24,17 +24,27 @@ void vary_undefined_values(uint64_t accesses) {
   for (const Garbage& garbage : kGarbage) {
     std::string change = difference_with(garbage, accesses);
     if (change.empty() || interruption) continue;
-    if (!difference_with(kFirst, accesses).empty()) return;  // as when it stores the time
+    if (!difference_with(kFirst, accesses).empty()) {  // as when it stores the time
+      for (const auto& [place, number] : doubtful_places) {
+        if (!fault) found_later(undefined[number].fault);
+      }
+      return;
+    }
     const auto blame = [](Fault found, const std::string& change) {
       return found_later({found.kind, found.detail + ". With another value there, " + change});
     };
     bool has_culprit = false;
-    for (suspect = 0; *suspect < undefined.size(); ++*suspect) {
+    std::vector<size_t> numbers(undefined.size());  // a race may explain an unwritten read
+    std::iota(numbers.begin(), numbers.end(), 0);
+    std::ranges::stable_partition(numbers,
+                                  [](size_t i) { return undefined[i].fault.kind == "race"; });
+    for (const size_t number : numbers) {
+      suspect = number;
       const std::string own = difference_with(garbage, accesses);
       has_culprit |= !own.empty();
       if (!own.empty() && !blame(undefined[*suspect].fault, own)) return;
     }
-    if (!has_culprit) blame(undefined[0].fault, change);
+    if (!has_culprit) blame(undefined[numbers[0]].fault, change);
     suspect.reset();
     if (stopped()) return;
   }
@@ -74,7 +84,6 @@ void repeat_if_in_doubt() {
   if (!passed_faults.empty()) to_check_uses = checked_accesses - first_access;
   if (undefined.empty() && doubtful_reads.empty() && !to_check_uses) return;
   const uint64_t before = checked_accesses;
-  const bool was_counting = std::exchange(counting, false);
   for (auto& [begin, snapshot] : snapshots) {
     snapshot.after.assign(reinterpret_cast<char*>(begin), snapshot.before.size());
   }
@@ -86,7 +95,7 @@ void repeat_if_in_doubt() {
   if (!stopped() && passed_faults.empty()) trusted.merge(lines);
   restore(fault ? &Snapshot::before : &Snapshot::after);
   copies.clear();
-  counting = was_counting, checked_accesses = before;
+  checked_accesses = before;
 }
 
 }  // namespace

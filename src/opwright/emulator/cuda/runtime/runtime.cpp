@@ -22,9 +22,11 @@
 #include <bitset>
 #include <cstdio>
 #include <cstring>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <span>
@@ -43,10 +45,14 @@
 #include "counts.h"
 #include "going_on.h"
 #include "shuffled_reads.h"
+#include "tiles.h"
 #include "accesses.h"
+#include "named_barriers.h"
 #include "scheduler.h"
+#include "blocks.h"
 #include "signals.h"
 #include "hooks.h"
+#include "ptx.h"
 #include "moving.h"
 #include "repeating.h"
 #include "libraries.h"
@@ -100,10 +106,7 @@ void run_grid(const Launch& launch, std::string& counts) {
   }
   gridDim = launch.config.grid, blockDim = launch.config.block;
   thread_count = blockDim.x * blockDim.y * blockDim.z;
-  for (unsigned i = 0; i < thread_count; ++i) {
-    if (!threads[i].stack) make_fiber(i);
-    threads[i].index = unravel(i, blockDim);
-  }
+  make_fibers();
   choose_usable_memory(launch);
 
   first_access = checked_accesses;
@@ -146,6 +149,7 @@ void launch(const Launch& launch) {
   if (is_cut) fault.reset();
   forget_accesses();
   undefined.clear(), snapshots.clear(), doubtful_reads.clear(), passed_places.clear();
+  doubtful_bytes.clear(), doubtful_places.clear(), loads_tiles = false;
   if (call) call->has_waited = false;
   running = nullptr, ++launch_number, ++python.launches, python.accesses = checked_accesses;
   const char* name = kernel_name;

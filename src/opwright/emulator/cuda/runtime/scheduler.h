@@ -5,6 +5,13 @@ namespace opwright {
 namespace {
 
 Votes votes;
+bool is_at_grid_barrier;
+
+// See note_poll().
+constexpr unsigned kSpinsInATurn = 256, kMostSameReads = 1 << 20;
+std::unordered_map<uintptr_t, uint64_t> polled;  // the last value at each address
+uintptr_t last_read;
+unsigned same_reads;
 
 // ---- Fibers. swapcontext() makes a system call, so it only starts them. ----
 
@@ -37,8 +44,16 @@ void make_fiber(unsigned i) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
+void make_fibers() {
+  for (unsigned i = 0; i < thread_count; ++i) {
+    if (!threads[i].stack) make_fiber(i);
+    threads[i].index = unravel(i, blockDim);
+  }
+}
+
 [[gnu::noinline]] void resume(unsigned i) {
   Thread& thread = threads[current = i];
+  last_read = 0;
   threadIdx = thread.index;
   if (!_setjmp(scheduler)) {
     watched_stack = thread.watched ? thread.stack : 0;
@@ -75,7 +90,15 @@ unsigned lanes_where(unsigned first, unsigned count, Test test) {
 std::string waiting(unsigned i) {
   const Thread& t = threads[i];
   const std::string start = who(block_number, i) + " waits at ";
-  if (t.state == State::AtBarrier) return start + "__syncthreads" + where(t.path);
+  if (t.state == State::AtBarrier) {
+    return start + (t.named.number == kGridBarrier ? "grid.sync()" : "__syncthreads") +
+           where(t.path);
+  }
+  if (t.state == State::AtNamedBarrier || t.state == State::InNamedBarrier) {
+    return text(start, "the barrier ", t.named.number, " for ", t.named.count, " threads",
+                where(t.path));
+  }
+  if (t.source == kWholeWarp) return start + t.name + where(t.path);
   return text(start, t.name, " with mask 0x", std::hex, t.mask, where(t.site));
 }
 
@@ -104,6 +127,30 @@ void exchange(unsigned first, unsigned lanes) {
   }
 }
 
+// Threads that have reached one barrier by two paths, with the report. The compiler may only have
+// copied the code, so runtime.py compares their source lines.
+std::map<std::pair<Trace, Trace>, std::string> paths_to_a_barrier;
+
+// For an instruction of the tensor cores, which these lanes have reached.
+bool is_whole_warp(unsigned first, unsigned count, unsigned lanes) {
+  const unsigned leader = first + std::countr_zero(lanes), absent = std::countr_one(lanes);
+  constexpr const char* kRule = "\nAll 32 lanes of a warp must run this instruction together.";
+  if (absent < kWarpSize) {
+    fault = {"barrier",
+             text("lane ", absent, absent < count ? " has returned" : " is not in the block",
+                  ", and never arrives.\n", waiting(leader), kRule)};
+    return false;
+  }
+  for (unsigned i = first; i < first + kWarpSize && !repetition; ++i) {
+    if (threads[i].path == threads[leader].path) continue;
+    std::string& report = paths_to_a_barrier[{threads[leader].path, threads[i].path}];
+    if (!report.empty()) continue;
+    report = text("the lanes of a warp are in different branches.\n", waiting(leader), "\n",
+                  waiting(i), kRule);
+  }
+  return true;
+}
+
 // Completes each call that all of its lanes have reached, and says whether there was one.
 bool meet(unsigned first, unsigned count) {
   const auto in = [&](State state) {
@@ -121,20 +168,17 @@ bool meet(unsigned first, unsigned count) {
       rest &= ~lanes;
       if (state == State::AtWarp) {
         if (leader.mask & present & ~returned & ~lanes) continue;
+        if (leader.source == kWholeWarp && !is_whole_warp(first, count, lanes)) return false;
         note_meeting(first, count, leader.mask & present, !std::strcmp(leader.name, "__syncwarp"));
       }
       exchange(first, lanes);
       any = true;
     }
   }
-  return any;
+  return any || arrive_at_named_barrier(first / kWarpSize);
 }
 
 // ---- Blocks ----
-
-// Threads that have reached one barrier by two paths, with the report. The compiler may only have
-// copied the code, so runtime.py compares their source lines.
-std::map<std::pair<Trace, Trace>, std::string> paths_to_a_barrier;
 
 std::string waiting_apart(const Thread& a, const Thread& b) {
   return text("the threads of a block wait at different barriers.\n", waiting(&a - threads), "\n",
@@ -152,8 +196,18 @@ bool pass_barrier() {
         lane->mask & lanes_where(first, std::min(kWarpSize, thread_count - first), [&](auto& t) {
           return t.state != State::Done && !same_call(*lane, t);
         });
-    fault = {"barrier", text("a lane in the mask never arrives.\n", waiting(i), "\n",
-                             waiting(first + std::countr_zero(absent)))};
+    fault = {"barrier", text(lane->source == kWholeWarp
+                                 ? "a lane never arrives at an instruction that needs all 32.\n"
+                                 : "a lane in the mask never arrives.\n",
+                             waiting(i), "\n", waiting(first + std::countr_zero(absent)))};
+    return false;
+  }
+  for (const State state : {State::AtNamedBarrier, State::InNamedBarrier}) {
+    const auto stuck = std::ranges::find(block, state, &Thread::state);
+    if (stuck == block.end()) continue;
+    const unsigned arrived = named_barriers[stuck->named.number].arrived;
+    fault = {"barrier", text(waiting(stuck - block.begin()), "\nOnly ", arrived,
+                             " threads, in whole warps, ever arrive there.")};
     return false;
   }
   const auto leader = std::ranges::find(block, State::AtBarrier, &Thread::state);
@@ -161,18 +215,20 @@ bool pass_barrier() {
   votes = {};
   for (Thread& thread : block) {
     if (thread.state == State::Done) continue;
-    if (thread.site != leader->site) {
+    const bool is_by_number = thread.site == kAnywhere || leader->site == kAnywhere;
+    if (is_by_number ? thread.named != leader->named : thread.site != leader->site) {
       const FaultPlace place{"barrier", leader->path, thread.path};
       if (!passed_places.contains(place)) {
         if (!found_later({"barrier", waiting_apart(*leader, thread)})) return false;
         passed_places[place] = {};
       }
-    } else if (thread.path != leader->path && !repetition) {
+    } else if (!is_by_number && thread.path != leader->path && !repetition) {
       std::string& report = paths_to_a_barrier[{leader->path, thread.path}];
       if (report.empty()) report = waiting_apart(*leader, thread);
     }
     votes.threads += 1, votes.yes += thread.value;
   }
+  is_at_grid_barrier = leader->named.number == kGridBarrier;
   for (Thread& thread : block) {
     if (thread.state != State::Done) thread.state = State::Ready;
   }
@@ -180,14 +236,21 @@ bool pass_barrier() {
   return true;
 }
 
-// Each warp runs as far ahead as it may, before the next one starts.
-void run_block() {
-  blockIdx = block_index(block_number);
+void start_block(uint32_t number) {
+  block_number = number, blockIdx = block_index(number), idle = 0;
   std::memset(dynamic_shared, 0, running->config.shared_bytes);
+  named_barriers.clear();
   for (Thread& thread : std::span(threads, thread_count)) {
-    thread.state = State::Ready, thread.watched = false, thread.arrays.clear();
-    thread.known = {}, thread.released = thread.flushed = thread.spins = 0;
+    thread.state = State::Ready, thread.watched = thread.room = false;
+    thread.arrays.clear(), thread.copies.clear();
+    thread.known = {}, thread.released = thread.flushed = thread.spins = thread.checks = 0;
   }
+}
+
+enum class Outcome { Ended, Polls, AtGridBarrier };
+
+// Each warp runs as far ahead as it may, before the next one starts.
+Outcome run_block() {
   const auto nth = [](unsigned i, unsigned of) { return reversed ? of - 1 - i : i; };
   const unsigned warps = (thread_count + kWarpSize - 1) / kWarpSize;
   while (true) {
@@ -199,38 +262,22 @@ void run_block() {
           if (threads[first + nth(i, count)].state == State::Ready) resume(first + nth(i, count));
         }
         if (counting) count_turn();
-        if (stopped()) return;
-      } while (meet(first, count));
+      } while (!stopped() && meet(first, count));
+      if (stopped()) return Outcome::Ended;
     }
     bool yielded = false;
     for (Thread& thread : std::span(threads, thread_count)) {
       if (thread.state == State::Yielded) thread.state = State::Ready, yielded = true;
     }
-    if (yielded) continue;
-    if (unwritten_read) fault = unwritten_read;
-    if (fault || !pass_barrier()) return;
+    if (std::exchange(has_woken, false)) {
+      idle = 0;
+    } else if (!yielded || idle >= kSpinsInATurn) {
+      if (unwritten_read) fault = unwritten_read;
+      if (!fault && yielded) return Outcome::Polls;
+      if (fault || !pass_barrier()) return Outcome::Ended;
+      if (is_at_grid_barrier) return Outcome::AtGridBarrier;
+    }
   }
-}
-
-void run_blocks() {
-  forget_order();
-  static_shared_bytes = shuffled = 0;
-  const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
-  first_block = reversed || python.far_end ? blocks - 1 : 0;
-  for (block_number = 1;; ++block_number) {
-    run_block();
-    if (stopped() || python.far_end || block_number == blocks) break;
-  }
-}
-
-// Returns the fault of this run, if it has one. It is cut short some way after that many accesses.
-std::optional<Fault> run_again(uint64_t accesses, const Garbage& garbage = kFirst) {
-  forget_accesses();
-  repetition = &garbage;
-  ++launch_number, last_access = checked_accesses + accesses + 1000;
-  run_blocks();
-  repetition = nullptr;
-  return std::exchange(fault, std::nullopt);
 }
 
 }  // namespace

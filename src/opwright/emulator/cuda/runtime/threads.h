@@ -1,8 +1,7 @@
 // The launch that is running: its threads, how they take turns, and how a fault ends it.
 //
-// Blocks run one after another. Each thread of a block is a fiber, which is a stack of its own on
-// the caller's CPU thread. It runs until it must wait for others, and then returns to the
-// scheduler.
+// One block runs at a time. Each thread of a block is a fiber, which is a stack of its own on the
+// caller's CPU thread. It runs until it must wait for others, and then returns to the scheduler.
 #pragma once
 
 [[gnu::visibility("default")]] uint3 threadIdx, blockIdx;
@@ -13,7 +12,16 @@ namespace {
 
 constexpr size_t kStackBytes = 1 << 20;
 
-enum class State { Ready, Yielded, AtWarp, AtActiveMask, AtBarrier, Done };
+enum class State {
+  Ready,
+  Yielded,
+  AtWarp,
+  AtActiveMask,
+  AtBarrier,
+  AtNamedBarrier,
+  InNamedBarrier,
+  Done
+};
 
 // What atomic operations have handed on: the releases up to a time, at some addresses. See
 // ordering.h.
@@ -28,6 +36,11 @@ struct Received {
 struct Known {
   uint32_t block_fence, device_fence;
   Received received;
+  void add(const Known& more) {
+    block_fence = std::max(block_fence, more.block_fence);
+    device_fence = std::max(device_fence, more.device_fence);
+    received.add(more.received);
+  }
 };
 
 // The addresses of an instruction and of the calls that led to it, back to the kernel.
@@ -38,6 +51,21 @@ struct ArrayOnStack {
   const char* name;
 };
 
+// One of cp.async's that its thread has not yet waited for.
+struct Copy {
+  uintptr_t address;
+  size_t bytes, group;
+};
+
+struct BarrierName {
+  unsigned number, count;
+  bool waits = true;
+  bool operator==(const BarrierName&) const = default;
+};
+constexpr unsigned kGridBarrier = 16;
+constexpr Site kAnywhere("", 0, 0);  // PTX lets threads meet at different barriers of one number
+constexpr int kWholeWarp = -2;       // as a `source`: the instruction needs all 32 lanes
+
 struct Thread {
   jmp_buf start, resume;
   uintptr_t stack, kernel_frame;
@@ -46,6 +74,10 @@ struct Thread {
   bool watched;  // it has entered the kernel, and so has copied its arguments
   unsigned spins;
   std::vector<ArrayOnStack> arrays;  // those that are in scope
+  std::vector<Copy> copies;
+  size_t groups;    // of copies, that it has committed
+  uint32_t checks;  // of its accesses, so far
+  bool room;        // which of its warp's two it used last
 
   // What it waits at, and what it gets there.
   Site site;
@@ -55,6 +87,7 @@ struct Thread {
   int source;
   uint64_t value;
   Exchange exchange;
+  BarrierName named;
 
   // See ordering.h.
   Known known;
@@ -65,7 +98,8 @@ struct Fault {
   std::string kind, detail;
 };
 
-Thread threads[kMaxThreads];
+Thread first_threads[kMaxThreads];
+Thread* threads = first_threads;  // those of the running block
 jmp_buf scheduler;
 const Launch* running;
 const char* kernel_name;
@@ -79,6 +113,7 @@ std::optional<Fault> fault;
 uint64_t checked_accesses;  // so far, as a measure of work that no clock affects
 uint64_t first_access;      // the count at which the running launch began
 uint64_t last_access;       // and that at which it is cut short
+uint64_t idle;              // polls, since a polled value last changed or new memory was touched
 
 Thread& self() {
   return threads[current];
@@ -209,7 +244,7 @@ std::string where(const void* inside, std::span<const uintptr_t> trace) {
 std::string where_in_host_code() {
   void* frames[24];
   const int count = backtrace(frames, std::size(frames));
-  const auto is_ours = [](void* code) { return same_library(code, threads); };
+  const auto is_ours = [](void* code) { return same_library(code, first_threads); };
   void** first = std::find_if_not(frames, frames + count, is_ours);
   return where(*first,
                {reinterpret_cast<uintptr_t*>(first), reinterpret_cast<uintptr_t*>(frames + count)});

@@ -185,8 +185,6 @@ OPWRIGHT_STORE(__stwb)  OPWRIGHT_STORE(__stcg)  OPWRIGHT_STORE(__stcs)  OPWRIGHT
 OPWRIGHT_INLINE void __nanosleep(unsigned) { opwright::let_others_run(); }
 // clang-format on
 
-size_t __cvta_generic_to_shared(const void*);  // only of use to PTX, so it has no body
-
 // It ticks once a nanosecond. `clock()` is the C library's.
 OPWRIGHT_UNCHECKED inline long long clock64() {
   timespec now;

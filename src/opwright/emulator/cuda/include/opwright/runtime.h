@@ -81,6 +81,35 @@ void atomic_access(const volatile void* address, size_t bytes, Update update, Sc
 // Ends the launch with a RuntimeError, as a failed `assert` or `__trap()` does.
 [[noreturn]] void trap(const char* what, Site site);
 
+bool is_cooperative();
+void grid_barrier(Site site);
+
+// ---- For PTX and wmma ----
+
+bool is_shared(const void* pointer);
+uint32_t to_shared(const void* pointer);
+char* from_shared(uint64_t address);  // these two end the launch if it is no such address
+char* from_global(uint64_t address);
+void expect_alignment(const void* pointer, size_t alignment, const char* what);
+void expect_leading_dimension(size_t bytes);
+void read_tile(void* to, const void* from, size_t bytes);   // only `from` is checked
+void write_tile(void* to, const void* from, size_t bytes);  // only `to` is checked
+void copy_async(void* to, const void* from, size_t bytes, size_t source_bytes);
+void commit_copies();
+void wait_for_copies(size_t groups_left);
+void named_barrier(unsigned number, unsigned count, bool waits);
+
+// Waits for all 32 lanes, which must be at the same instruction. To share more than the `value`,
+// each lane first asks for the warp's room and writes there. The room holds that until its next use
+// but one.
+#ifdef __clang__
+[[clang::nomerge]]
+#endif
+const Exchange& warp_instruction(const char* name, uint64_t value, bool orders_memory);
+constexpr size_t kWarpRoomBytes = 12 << 10;
+void* warp_room();
+void expect_same_in_warp(const Exchange& exchange, const char* what);
+
 // ---- For the code that rewrite.py inserts ----
 
 void enter_kernel(const char* name, unsigned max_threads = kMaxThreads, ...);
@@ -108,6 +137,7 @@ struct Config {
   dim3 grid, block;
   size_t shared_bytes;
   cudaStream_t stream;
+  bool is_cooperative = false;
 };
 
 struct Launch {

@@ -1,0 +1,1 @@
+"""Translates inline PTX into calls of the functions in include/opwright/ptx."""
