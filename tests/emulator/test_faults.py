@@ -188,7 +188,7 @@ def test_the_process_survives_a_division_by_zero(run):
     assert_recovered(run)
 
 
-@pytest.mark.parametrize("kernel", ["never_ends", "waits_for_ever"])
+@pytest.mark.parametrize("kernel", ["never_ends", "counts_for_ever"])
 def test_ctrl_c_ends_a_kernel_that_never_ends(run, kernel):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))

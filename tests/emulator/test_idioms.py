@@ -1,41 +1,23 @@
 """Sound kernels give the right answer and no alarm: emulated, and on a GPU where there is one."""
 
-import contextlib
 import ctypes
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
+import by_name
 import pytest
 import torch
-from torch.utils import cpp_extension
-
-from opwright import emulator
 
 pytestmark = pytest.mark.slow
 
 SOURCE = Path(__file__).parent / "kernels" / "sound.cu"
 
 
-GPU = pytest.param("cuda", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(scope="module", params=["forward", "reverse", GPU])
+@pytest.fixture(scope="module", params=by_name.PLACES)
 def run(request):
-    device, loader = ("cuda", cpp_extension) if request.param == "cuda" else ("cpu", emulator)
-    name = f"sound_{device}"
-    flags = ["-DUSE_CUDA", f"-DNAMESPACE={name}"]
-    loader.load(name, [str(SOURCE)], extra_cuda_cflags=flags, is_python_module=False)
-
-    def launch(kernel, x, shared=256):
-        out = torch.zeros(256, device=device)
-        on_cpu = emulator.emulate(reverse=request.param == "reverse")
-        with on_cpu if device == "cpu" else contextlib.nullcontext():
-            getattr(torch.ops, name).run(kernel, x.to(device, copy=True), out, 4, 1, 64, shared)
-        return out.cpu()
-
-    return launch
+    launch = by_name.load(SOURCE, request.param)
+    return lambda kernel, x, shared=256: launch(kernel, x, 256, 4, 64, shared)
 
 
 @pytest.fixture
@@ -74,8 +56,4 @@ def test_printf(run, x, capfd):
 @pytest.mark.parametrize("name", ["sound.cu", "faulty.cu"])
 @pytest.mark.exhaustive
 def test_nvcc_takes_these_kernels_for_cuda(name, tmp_path):
-    command = ["nvcc", "-cuda", "-std=c++20", "-arch=compute_80", "-DUSE_CUDA", "-w"]
-    command += ["--expt-relaxed-constexpr"]  # as torch's own build passes it
-    command += [f"-I{Path(torch.__file__).parent / 'include'}", "-o", tmp_path / "out"]
-    result = subprocess.run([*command, SOURCE.with_name(name)], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    by_name.compile_with_nvcc(SOURCE.with_name(name), tmp_path)

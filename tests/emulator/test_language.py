@@ -271,7 +271,7 @@ def test_a_fault_is_named_at_the_callers_line(emulated, kernel, kind, file, text
     assert caught.value.kind == kind
 
 
-def test_a_barrier_of_the_grid_is_refused(emulated):
-    with pytest.raises(RuntimeError, match=r"grid\.sync\(\) is not emulated") as caught:
+def test_a_barrier_of_the_grid_needs_a_cooperative_launch(emulated):
+    with pytest.raises(emulator.KernelFault, match="the launch is not cooperative") as caught:
         emulated.launch("grid_sync", torch.zeros(1))
     assert line_of("groups.cu", "this_grid().sync()") in str(caught.value)

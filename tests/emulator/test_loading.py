@@ -35,7 +35,7 @@ STABLE_TORCH_LIBRARY_IMPL(NAME, CUDA, m) {
 }
 """
 PTX = """__device__ inline float tanh_of(float x) {
-  asm volatile("tanh.approx.f32 %0, %0;" : "+f"(x));
+  asm volatile("testp.finite.f32 %0, %0;" : "+f"(x));
   return x;
 }
 """
@@ -91,8 +91,11 @@ def test_windows_files_in_a_folder_with_a_space(tmp_path):
     [
         ("__global__ void k(float* x) {\n  x[0] = y;\n}", r"cuda.cu:2:\d+: error: .*\by\b"),
         ("__global__ void k(float*) {}\nvoid f() { k<<<1, 1>>>(1.5); }", r"cuda.cu:2:\d+: error"),
-        (PTX + "__global__ void k(float* x) { *x = tanh_of(*x); }", "cuda.cu:2: .*inline PTX"),
-        ('__global__ void k() { asm("mma.sync.aligned;" ::); }', "cuda.cu:1: .*tensor cores"),
+        (
+            PTX + "__global__ void k(float* x) { *x = tanh_of(*x); }",
+            "cuda.cu:2: .*`testp.finite.f32`, in inline PTX",
+        ),
+        ('__global__ void k() { asm("wgmma.fence.sync.aligned;"); }', "cuda.cu:1: .*`wgmma.fence"),
         ("\n#include <cutlass/gemm/device/gemm.h>", "cuda.cu:2: .* not support CUTLASS"),
         ("#include <thrust/shuffle.h>", "cuda.cu:1: .* not support <thrust/shuffle.h>"),
         (
@@ -106,8 +109,8 @@ def test_windows_files_in_a_folder_with_a_space(tmp_path):
         ("#include <thrust/sort.h>\nvoid f() { thrust::merge(); }", "cuda.cu:2: .* thrust::merge"),
         ("\nvoid f() { cudaGraphCreate(0); }", "cuda.cu:2: .* not support cudaGraphCreate"),
         (
-            "#include <mma.h>\nusing namespace nvcuda;\nwmma::fragment<int> a;",
-            "cuda.cu:3: .*tensor",
+            "#include <mma.h>\nusing namespace nvcuda;\nvoid f() { wmma::bmma_sync(); }",
+            "cuda.cu:3: .* not support nvcuda::wmma::bmma_sync",
         ),
         (
             "void elsewhere(int);\nint n = (elsewhere(1), 1);",

@@ -151,7 +151,7 @@ def test_random_programs_compile_and_their_shared_variables_keep_their_types():
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ("nvcuda::wmma::fill_fragment(c, 0.0f);", "tensor cores"),
+        ("cooperative_groups::memcpy_async(block, to, from, 4);", "memcpy_async"),
         ("using Gemm = cutlass::gemm::device::Gemm<float>;", "CUTLASS"),
         ("cublasSgemm(handle);", "cuBLAS"),
         ("curandCreateGenerator(&g, kind);", "cuRAND's host API"),

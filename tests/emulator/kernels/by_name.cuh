@@ -34,6 +34,15 @@ void run(std::string name, torch::stable::Tensor x, torch::stable::Tensor out, i
     STD_CUDA_CHECK(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 64 << 10));
   }
+  if (name.find("cooperative") != name.npos) {
+    void *first = x.data_ptr(), *second = out.data_ptr();
+    int n = x.numel();
+    void* arguments[] = {&first, &second, &n};
+    STD_CUDA_CHECK(cudaLaunchCooperativeKernel((void*)kernel, dim3(blocks_x, blocks_y),
+                                               dim3(threads), arguments, shared_bytes,
+                                               current_stream()));
+    return;
+  }
   kernel<<<dim3(blocks_x, blocks_y), threads, shared_bytes, current_stream()>>>(
       static_cast<float*>(x.data_ptr()), static_cast<float*>(out.data_ptr()), x.numel());
   STD_CUDA_KERNEL_LAUNCH_CHECK();

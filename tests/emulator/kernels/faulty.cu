@@ -527,8 +527,8 @@ KERNEL(never_ends) {
   while (n) {}
 }
 
-KERNEL(waits_for_ever) {
-  while (*static_cast<volatile float*>(out) == 0) {}
+KERNEL(counts_for_ever) {
+  while (atomicXor(reinterpret_cast<int*>(out), 1) < 2) {}
 }
 
 KERNEL(with_static_shared) {

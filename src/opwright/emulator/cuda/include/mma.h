@@ -61,7 +61,7 @@ OPWRIGHT_UNCHECKED inline void transfer(Tile tile, char* elements, char* memory,
   const int columns = tile.role == Role::A ? tile.shape.k : tile.shape.n;
   const int width = size * (tile.is_col_major ? rows : columns), bytes = size * rows * columns;
   const int unit = tile.role == Role::C && size > 2 ? 8 : 4;
-  const int across = width / unit < 4 ? width / unit : 4, pieces = width / unit / across;
+  const int across = min(width / unit, max(4, 32 * width / bytes)), pieces = width / unit / across;
   char* const room = static_cast<char*>(warp_room());
   const auto move_elements = [&]() OPWRIGHT_UNCHECKED {
     for (int i = 0; i < tile.count; ++i) {
