@@ -57,6 +57,7 @@ course = {
         "kv_cache",
         "fast_cpu_kernel",
         "matmul",
+        "tensor_cores",
         "cuda_kernel",
         "everything_in_cpp",
         "factory_and_out",

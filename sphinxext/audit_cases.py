@@ -184,6 +184,16 @@ def matmul(page: Any) -> Cases:
 
 
 @for_page
+def tensor_cores(page: Any) -> Cases:
+    def sample(rows: int = 5, pairs: int = 7, outputs: int = 3) -> tuple[Tensor, ...]:
+        packed = torch.randint(256, (outputs, pairs), dtype=torch.uint8)
+        tensors = randn(rows, 2 * pairs).half(), packed, torch.rand(outputs) + 0.5
+        return tuple(tensor.to(page.device) for tensor in tensors)
+
+    yield Case("int4_linear", page.int4_linear, sample, page.reference)
+
+
+@for_page
 def operators_with_state(page: Any) -> Cases:
     dense = randn(5, 5, dtype=torch.float64).triu() + 4 * torch.eye(5)
 

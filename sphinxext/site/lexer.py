@@ -35,7 +35,7 @@ class PythonWithNativeCode(PythonLexer):
 
 def _string(tokens: list[tuple[int, Any, str]]) -> Iterator[tuple[int, Any, str]]:
     text = "".join(value for _, _, value in tokens)
-    if not re.search(r"^#include|^__global__ ", text, re.M):
+    if not re.search(r"^(#include|__global__ |__device__ )", text, re.M):
         yield from tokens
         return
     for index, kind, value in CudaLexer().get_tokens_unprocessed(text):

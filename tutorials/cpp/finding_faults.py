@@ -348,7 +348,7 @@ assert report.ok and {report[check].outcome for check in checks} == {"passed"}
 #
 # Limits
 # ------
-# - The emulator does not run inline PTX, tensor cores or cuBLAS. :doc:`/docs/emulator`
+# - The emulator does not run CUTLASS, cuBLAS or textures. :doc:`/docs/emulator`
 #   lists what it runs, and the other faults that it finds.
 # - It checks addresses, and not your arithmetic. Compare the results with a reference too.
 #

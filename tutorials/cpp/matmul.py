@@ -469,4 +469,5 @@ assert WIDE[WIDE.index("    for (int i = t / 2") :] in SOURCE
 #
 # What to read next
 # -----------------
-# :doc:`/course/cpp/cuda_kernel` has threads that add up a row together.
+# - :doc:`/course/cpp/tensor_cores` takes this matmul further.
+# - :doc:`/course/cpp/cuda_kernel` has threads that add up a row together.
