@@ -15,9 +15,9 @@ from sphinxext.site.labels import FAILS, FINISHED, WRONG, labelled, raw, wrong_l
 _OUTPUT_COLUMNS = 95  # what fits on a laptop
 _IN_PYTHON = (
     "The Python blocks build on each other, so copy them in order{setup}, into a file or a "
-    "notebook. Python's ``>>>`` prompt will not do, because a blank line ends a function there. "
-    "Skip the blocks with a red label, which show mistakes."
+    "notebook. Python's ``>>>`` prompt will not do, because a blank line ends a function there."
 )
+_MISTAKES = "Skip the blocks with a red label, which show mistakes."
 _IN_A_TERMINAL = (
     "Open a terminal in an empty folder. Save each file under the name above it, and type the "
     "commands in order. The output beneath them is what they printed when this site was built."
@@ -47,6 +47,7 @@ class OpeningDirective(SphinxDirective):
         setup = ", set-up included" * any(cell.kind == "setup" for cell in page)
         sentences = [
             _IN_PYTHON * any(cell.shown for cell in page),
+            _MISTAKES * any(cell.is_wrong or cell.fails for cell in page),
             _IN_A_TERMINAL * any(cell.steps for cell in page),
             _FINISHED * any(cell.kind == "finished" for cell in page),
             _DOWNLOADS,

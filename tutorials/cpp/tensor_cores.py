@@ -86,8 +86,8 @@ print(f"global transactions for the loads: {with_wmma.loads.transactions:,}")
 # statement holds an instruction's text. ``%0``, ``%1`` and so on stand for the operands that follow
 # it: ``"r"`` is a 32-bit register and ``"f"`` a float, ``=`` marks a result, and ``+`` an update.
 #
-# ``mma.sync`` multiplies a matrix of 16 by 16 with one of 16 by 8. ``ldmatrix`` fills fragments from
-# :term:`shared memory`, as four pieces of 8 by 8. Each lane gives the address of one row of a piece.
+# ``mma.sync`` multiplies a matrix of 16 by 16 with one of 16 by 8. ``ldmatrix`` fills fragments
+# from :term:`shared memory`, as four pieces of 8 by 8. Each lane gives the address of one row.
 
 PTX = """
 #include <cuda_fp16.h>
@@ -459,8 +459,8 @@ torch.testing.assert_close(result, expected, atol=1e-3, rtol=2e-3)
 # %%
 # Limits
 # ------
-# - **No GPU has run these kernels yet**, unless the output above says so. :doc:`/docs/emulator` says
-#   where the emulator's layouts come from, and which instructions it runs.
+# - No GPU has run these kernels, unless the output above says so. :doc:`/docs/emulator` says where
+#   the emulator's layouts come from, and which instructions it runs.
 # - The operator is for inference, and asking for a gradient raises an error. It pads its arguments
 #   on every call, where a real layer would pad its weights once.
 # - Published kernels have larger tiles, three or four stages, and a scale for every 128 weights.

@@ -23,7 +23,8 @@ def translate(code: Code, first: int, opening: int) -> None:
     operands = list(_operands(code, end))
     outputs = sum(bool(mode) for _, mode in operands)
     scope = Scope(outputs, len(operands) - outputs)
-    body = " ".join(body_of(text, scope))
+    lines = list(body_of(text, scope))
+    body = " ".join(lines)
 
     parameters = (
         f"{OURS}Register{'&' * (i < outputs)} {name}" for i, name in enumerate(scope.parameters)
@@ -33,7 +34,13 @@ def translate(code: Code, first: int, opening: int) -> None:
         code.remove(k, k + 1)
     code.replace(first, f"[]({', '.join(parameters)}) __attribute__((always_inline)) {{ {body} }}(")
     for i, (at, mode) in enumerate(operands):
-        code.replace(at, f"{', ' * (i > 0)}{OURS}{_WRAPPERS[mode]}")
+        is_doubtful = mode == "=" and not _is_set_first(scope.parameters[i], lines)
+        code.replace(at, f"{', ' * (i > 0)}{OURS}{'doubtful_' * is_doubtful}{_WRAPPERS[mode]}")
+
+
+def _is_set_first(variable: str, lines: list[str]) -> bool:
+    first = next((line for line in lines if re.search(rf"\b{variable}\b", line)), "if ")
+    return not first.startswith("if ") and not re.search(rf"\b{variable}\b(?! =)", first)
 
 
 def body_of(text: str, scope: Scope) -> Iterator[str]:

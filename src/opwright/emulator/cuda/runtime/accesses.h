@@ -110,7 +110,15 @@ Fault race(uintptr_t address, const Access& a, const Access& b) {
 }
 
 [[gnu::cold]] void found_race(uintptr_t address, const Access& a, const Access& b) {
-  found({"race", traces[a.trace], traces[b.trace]}, [&] { return race(address, a, b).detail; });
+  found({"race", traces[a.trace], traces[b.trace]}, [&] {
+    // If a copy was never waited for, a read of it shows that better than the next write does.
+    for (const auto& [place, number] : doubtful_places) {
+      const bool is_of_this_copy =
+          a.kind == Kind::InFlight && std::get<1>(place) == traces[a.trace];
+      if (is_of_this_copy) return undefined[number].fault.detail + ".";
+    }
+    return race(address, a, b).detail;
+  });
 }
 
 // One of the two only reads these bytes. See tiles.h.

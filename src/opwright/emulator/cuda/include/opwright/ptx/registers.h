@@ -91,7 +91,12 @@ struct Output {
 };
 
 template <class T>
-OPWRIGHT_INLINE Output<T> output(T& variable, Site site = {}) {  // "=r"
+OPWRIGHT_INLINE Output<T> output(T& variable) {  // "=r"
+  return {variable, 0};
+}
+
+template <class T>
+OPWRIGHT_INLINE Output<T> doubtful_output(T& variable, Site site = {}) {  // which may stay unset
   return {variable, unset_register("an output of the asm statement", site)};
 }
 
