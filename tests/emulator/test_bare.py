@@ -44,8 +44,9 @@ SIZES(sizes) {
 
 template <typename T, int N>
 __global__ void fill(T* out) { *out = N; }
-__global__ void twin(float* out) {}
-__global__ void twin(double* out) {}
+__global__ void exp(float* out) { *out = 32; }
+namespace ours { __global__ void exp(double* out); }
+__global__ void ours::exp(double* out) { *out = 64; }
 #if 0
 __global__ void absent() {}
 #endif
@@ -85,9 +86,15 @@ def test_templates(kernels):
     kernels["fill<float, 2>"][1, 1](real := torch.empty(()))
     kernels["fill<int, 3>"][1, 1](whole := torch.empty((), dtype=torch.int32))
     assert (real, whole) == (2, 3)
-    for name, words in [("fill", "instances="), ("twin", "several"), ("absent", "It has: add,")]:
+    for name, words in [("fill", "instances="), ("absent", "It has: add,")]:
         with pytest.raises(AttributeError, match=words):
             getattr(kernels, name)
+
+
+def test_the_arguments_choose_among_kernels_of_one_name(kernels):
+    for dtype in (torch.float32, torch.float64):
+        kernels.exp[1, 1](out := torch.empty((), dtype=dtype))
+        assert out == 8 * dtype.itemsize
 
 
 X = torch.ones(4)
@@ -106,6 +113,7 @@ X = torch.ones(4)
         (([1.0], X, 4, 0), TypeError, "`x` is a pointer, so it takes a tensor, but got list"),
         ((X, X, 4.0, 0), TypeError, "`n` is int32, so it takes an integer, but got float"),
         ((X, X, 2**31, 0), OverflowError, "`n` is int32, which cannot hold 2147483648"),
+        ((X, X, 4, 1e40), OverflowError, "`c` is float32, which cannot hold"),
         ((X, X, 4, X), TypeError, "`c` is float32, so it takes a number, but got Tensor"),
     ],
 )

@@ -33,6 +33,8 @@ EXPECTED = {
     "two_branches": ((3 * 16, 192, 3 * 4), (2 * 16, 128, 2 * 4)),
     "one_function_twice": ((2 * 32, 256, 2 * 4), ROW),
     "uneven_loop": ((72, 288, 4 + 4 + 1), ROW),
+    "branch_in_a_loop": ((528, 2112, 8 * (1 + 2 + 3 + 4)), ROW),
+    "unaligned_struct": ((4 * 32, 512, 4 * 16),) * 2,
     "loop_with_barrier": ((3 * 32, 384, 3 * 4),) * 2,
     "one_counter": ((2 * 32, 256, 4 + 1), (32, 128, 1)),
     "other_memory": (NONE, ROW),

@@ -81,8 +81,11 @@ GLOBAL = {
     "in order": (LANE, 4, 4, None),
     "permuted": (LANE * 5 % 32, 4, 4, None),
     "shifted": (LANE + 1, 5, 4, "32-byte boundary"),
-    "every second": (2 * LANE, 8, 4, "far apart"),
+    "every second": (2 * LANE, 8, 4, "8 bytes apart"),
     "scattered": (32 * LANE, 32, 4, "far apart"),
+    "two shifted rows": (LANE + LANE // 16 * 48 + 1, 6, 4, "32-byte boundary"),
+    "short rows": (LANE % 2 + LANE // 2 * 64, 16, 4, "runs of only 8 bytes"),
+    "two addresses": (LANE // 16 * 64, 2, 1, "share only 2 addresses"),
     "broadcast": (0 * LANE, 1, 1, None),
     "nine lanes": (torch.where(LANE < 9, LANE, -1), 2, 2, "take no part"),
 }

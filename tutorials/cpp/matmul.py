@@ -74,7 +74,9 @@ print(naive)
 # A GPU runs threads in groups of 32, called :term:`warps <warp>`, and each thread of a warp is a
 # *lane*. Here a warp is the 32 threads that have the same ``threadIdx.y``. One load of a whole warp
 # is a *request*. Tensors are in :term:`global memory`, which moves only whole *sectors* of 32
-# bytes. Each sector that a request touches is a *transaction*.
+# bytes. Each sector that a request touches is a *transaction*, and ``active`` is the share of the
+# lanes that took part. If you have nvcc, the table ends with the kernel's :term:`occupancy`, which
+# this page does not need.
 #
 # The table has the worst line first, and its load takes eight times the least possible. The picture
 # of one request shows why: neighbouring lanes have different rows, so each uses four bytes of a
@@ -121,9 +123,8 @@ coalesced.picture("b[k")
 # --------------
 # No request wastes anything now, but the 32 warps of a block all load the same elements of ``b``.
 # Let the block load a tile of each matrix once, with one element for each thread, into its
-# :term:`shared memory`. That is small, and much faster than global memory. Both tiles are stored
-# with ``k`` first, so that what one step of the sum needs lies side by side. Step 6 makes use of
-# that.
+# :term:`shared memory`. That is small, and much faster than global memory. The tile of ``a`` is
+# stored transposed. That gains nothing yet, but step 6 needs a column of it to lie in one piece.
 #
 # ``__syncthreads()`` is a *barrier*: no thread of the block goes on until all have reached it. The
 # first one waits until the tiles are full. The second waits until all have finished with them.
@@ -241,9 +242,10 @@ squares.picture("bs[j] =")
 # 6. Wide loads
 # -------------
 # A ``float4`` moves four floats with one instruction. Its address must be a multiple of 16 bytes,
-# so the tiles are aligned, and the rows of ``a_tile`` are padded by four words. To fill that tile,
-# two lanes take one sector of each row of ``a``. That keeps the loads coalesced, and the stores
-# free of conflicts.
+# so the tiles are aligned, and the rows of ``a_tile`` are padded by four words. Filling that tile
+# takes care. A warp loads 16 rows of ``a``, with two lanes for the 32 bytes of each, so it uses
+# whole sectors. Its stores then go to 16 neighbouring words in each of two rows of ``a_tile``, and
+# those two runs are 16 banks apart.
 
 WIDE = """
 __global__ void matmul(const float* a, const float* b, float* c, int K, int N) {
@@ -287,8 +289,8 @@ assert requests(squares) > 3 * requests(wide)
 assert all(line.transactions == line.least for line in wide.lines)
 
 # %%
-# One request now does the work of four. The banks serve it to eight lanes at a time, so it still
-# takes four passes, but the GPU has fewer instructions to issue.
+# This one request does the work of four in step 5, which took one pass each. It takes four passes,
+# so the banks are as busy as before, but the GPU has a quarter of the instructions to issue.
 
 wide.picture("float4 q")
 

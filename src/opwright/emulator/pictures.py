@@ -107,14 +107,15 @@ def of_fault(title: str, touches: Sequence[Touch]) -> Picture:
     """Two accesses that race, or one that is out of bounds."""
     canvas, touch = Canvas(title), touches[-1]
     memory, at = touch.memory, touch.element
-    length, count = memory.size // memory.itemsize, max(1, touch.width // memory.itemsize)
+    word, step = "element" if memory.itemsize else "byte", memory.itemsize or 1
+    length, count = memory.size // step, max(1, touch.width // step)
     nearest = min(max(at, 0), length - 1)
     inside = range(max(nearest - 4, 0), min(nearest + 5, length))
     wanted = range(at, at + (1 if len(touches) > 1 else min(count, 16)))
     cells = [(memory, i) for i in sorted({*inside, *wanted})]
-    strip = _strip(canvas, cells, 120, "element", length, widest=140)
+    strip = _strip(canvas, cells, 120, word, length, widest=140)
     for i in wanted:
-        canvas.box(strip.lefts[memory, i], 120, strip.width, 26, BAD)
+        canvas.box(strip.lefts[memory, i], 120, strip.width, 26, BAD, not 0 <= i < length)
     target = strip.lefts[memory, at] + strip.width * len(wanted) / 2
     half = (RIGHT - LEFT) / 2
     lefts = (
@@ -126,10 +127,10 @@ def of_fault(title: str, touches: Sequence[Touch]) -> Picture:
         canvas.line(left + half / 2, 78, target, 120, BAD)
     if len(touches) > 1:
         return canvas.finish(
-            162, f"Nothing orders two accesses to element {at} of {_names(touches)}."
+            162, f"Nothing orders two accesses to {word} {at} of {_names(touches)}."
         )
-    whole = f"{_names(touches)}, which has {_some(length, 'element')}"
-    return canvas.finish(162, f"An access at element {at} of {whole}. A dashed cell lies outside.")
+    whole = f"{_names(touches)}, which has {_some(length, word)}"
+    return canvas.finish(162, f"An access at {word} {at} of {whole}. A dashed cell lies outside.")
 
 
 def _threads(
@@ -172,7 +173,7 @@ def _strip(
     canvas.label(top + 13, word)
     digits = max(len(str(number)) for _, number in cells)
     every = math.ceil((7 * digits + 2) / width)  # a long number needs the room of several cells
-    is_inside = every == 1 and word == "element"
+    is_inside = every == 1 and word != "sector"
     for i, ((_, number), left) in enumerate(lefts.items()):
         canvas.box(left, top, width, 26, is_dashed=length is not None and not 0 <= number < length)
         if i % every == 0:

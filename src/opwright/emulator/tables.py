@@ -1,36 +1,17 @@
 """Writes a launch's counts as a table, with the usual cure for what wastes most."""
 
 import os
+import re
 import textwrap
 from typing import TYPE_CHECKING
 
+from opwright.emulator import cures
 from opwright.emulator.faults import BuildError
 
 if TYPE_CHECKING:
     from opwright.emulator.counting import Launch, Line
 
 _WIDTH = 95
-_WASTEFUL, _IDLE = 1.1, 0.5  # times the least, and the share of active lanes
-_SCATTERED = (
-    "the lanes of a warp use addresses that lie far apart, so most of each 32-byte sector is "
-    "wasted. Let threadIdx.x run along the last dimension, or reorder the data in shared memory."
-)
-_SCATTERED_IN_TRITON = (
-    "the block's addresses lie far apart, so most of each 32-byte sector is wasted. Let a block "
-    "run along the tensor's contiguous dimension."
-)
-_SHIFTED = (
-    "the addresses are neighbours, but they do not start on a 32-byte boundary. Pad the rows to a "
-    "multiple of 32 bytes, or avoid a view that has an offset."
-)
-_CONFLICT = (
-    "lanes of a warp want different words from one bank, and must take turns. This is a bank "
-    "conflict. Pad each row of the shared array by one element, or swizzle its columns."
-)
-_FEW_LANES = (
-    "most lanes of a warp take no part. If the line runs often, give the work to neighbouring "
-    "threads, and make the block a multiple of 32."
-)
 
 
 def table(launch: "Launch", times: int = 1) -> str:
@@ -72,23 +53,11 @@ def _shortened(row: str) -> str:
 
 def _cures(launch: "Launch") -> list[str]:
     """Each cure once, for the worst line that needs it."""
-    cures: dict[str, str] = {}
+    found: dict[str, str] = {}
     for line in launch.lines:
-        if cure := _cure(line, is_cuda=launch.code is not None):
-            cures.setdefault(cure, f"At {_place(line, launch)}, {cure}")
-    return list(cures.values())
-
-
-def _cure(line: "Line", is_cuda: bool) -> str:
-    if line.transactions <= _WASTEFUL * line.least:
-        return _FEW_LANES * (is_cuda and line.active < _IDLE)
-    if line.space == "shared":
-        return _CONFLICT
-    places = {(touch.address, touch.address + touch.width) for touch in line.worst}
-    starts, ends = map(set, zip(*places, strict=True))
-    if len(starts - ends) == 1:
-        return _SHIFTED
-    return _SCATTERED if is_cuda else _SCATTERED_IN_TRITON
+        if cure := cures.cure(line, is_cuda=launch.code is not None):
+            found.setdefault(re.sub(r"\d+", "", cure), f"At {_place(line, launch)}, {cure}")
+    return list(found.values())
 
 
 def _resources(launch: "Launch") -> list[str]:

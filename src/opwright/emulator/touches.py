@@ -9,7 +9,7 @@ class Memory(NamedTuple):
     name: str
     start: int  # its address
     size: int  # in bytes
-    itemsize: int
+    itemsize: int  # or 0 if that is unknown
 
 
 class Touch(NamedTuple):
@@ -23,4 +23,4 @@ class Touch(NamedTuple):
 
     @property
     def element(self) -> int:
-        return (self.address - self.memory.start) // self.memory.itemsize
+        return (self.address - self.memory.start) // (self.memory.itemsize or 1)

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +25,11 @@ def passes(
     report = audit(op, [sample], reference, only=checks, require=checks, **options)
     failures = sorted(report.failures, key=lambda finding: bool(finding.cause))
     if doubts := failures or [finding for finding in report.findings if finding.notes]:
-        raise Wrong(str(doubts[0]))
+        # The reader has no options of the audit's to set, and no reference to change.
+        sentences = re.split(r"(?<=\.) ", doubts[0].hint)
+        hint = " ".join(each for each in sentences if not re.search(r"\w=|reference", each))
+        message = doubts[0].message.removeprefix("required, but unsupported: ")
+        raise Wrong(str(replace(doubts[0], message=message, hint=hint)))
     return f"It passes these checks of the audit: {', '.join(checks)}."
 
 
@@ -51,6 +57,16 @@ def expect(name: str, actual: Tensor, expected: Tensor) -> None:
         raise Wrong(
             f"{name}{list(at) or ''} {found}, but should be {expected[at]:.6g}."
             + f" Wrong elements: {len(wrong):,} of {actual.numel():,}." * (actual.numel() > 1)
+        )
+
+
+def shares_the_work(launch: emulator.Launch, most: int, space: str = "global") -> None:
+    """A thread that does the work of many runs many requests, each with one lane."""
+    requests = sum(line.requests for line in launch.lines if line.space == space)
+    if requests > most:
+        raise Wrong(
+            f"The result is right, but the threads do not share the work: their warps make "
+            f"{requests:,} requests to {space} memory, and the limit is {most:,}.\n\n{launch}"
         )
 
 

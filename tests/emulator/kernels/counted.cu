@@ -65,6 +65,16 @@ KERNEL(uneven_loop) {
   out[TID] = sum;
 }
 
+KERNEL(branch_in_a_loop) {
+  float sum = 0;
+  for (int row = 0; row < n / 32; ++row)
+    if (row >= TID) sum += x[32 * row + TID];
+  out[TID] = sum;
+}
+
+struct Four { float at[4]; };
+KERNEL(unaligned_struct) { reinterpret_cast<Four*>(out)[TID] = reinterpret_cast<Four*>(x)[TID]; }
+
 KERNEL(loop_with_barrier) {
   for (int i = 0; i < n / 1024 * 3; ++i) {
     out[TID] = x[TID];

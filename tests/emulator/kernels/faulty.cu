@@ -3,6 +3,8 @@
 #include <cstring>
 
 #define NAMESPACE faulty
+#include <array>
+
 #include "by_name.cuh"
 
 // clang-format off
@@ -446,6 +448,16 @@ KERNEL(atomic_into_the_next_row) {
   counts[TID / 32][TID % 32] = 0;
   __syncthreads();
   atomicAdd(&counts[n / 128][int(TID % 32) - 1], 1);  // !
+}
+
+KERNEL(wide_store_into_the_next_row) {
+  __shared__ float4 tile[2][4];
+  if (TID == 0) *reinterpret_cast<float4*>(&(tile[n / 256][n / 32])) = {};  // !
+}
+
+KERNEL(past_a_std_array) {
+  std::array<float, 4> own{};
+  own[n / 32] = x[GID];  // !
 }
 
 struct Couple {

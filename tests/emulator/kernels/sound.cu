@@ -273,6 +273,10 @@ KERNEL(sum_through_flat_rows_and_unused_addresses) {
   float* below = tile[TID / 32 + 2];
   const float *before = &room[int(TID) - 2], *beside = &(tile[0 + TID / 32][TID + 1]);
   reinterpret_cast<Header*>(room)->rest[TID] = tile[0][TID];
+  const auto* wide = reinterpret_cast<const float2*>(&tile[TID + 2][0]);
+  float a[2]{}, *b[2][2], (*c)[2] = &a, d[sizeof(Tagged[2])];
+  const auto take = [](float* e[2][2], int f[3]) { return std::extent_v<Header[3]>; };
+  if (n < 0) *out = wide->x + (tile)[0][TID] + tile[0u][TID] + (*tile)[TID] + take(b, nullptr);
   Tagged tagged{};
   const std::array<std::array<int, 2>, 1> ones = {{1, 1}};
   if (n < 0) *out = *below + *before + *beside + *(&tagged.values[1]);

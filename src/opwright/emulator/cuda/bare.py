@@ -34,8 +34,7 @@ class Kernel:
     """
 
     name: str
-    number: int
-    parameters: tuple[Parameter, ...]
+    overloads: dict[int, tuple[Parameter, ...]]  # by the runtime's number for each
 
     def __getitem__(self, configuration: Any) -> Callable[..., None]:
         if not (isinstance(configuration, tuple) and len(configuration) in (2, 3)):
@@ -54,11 +53,10 @@ class Kernels:
 
     def __init__(self, records: list[list[str]]) -> None:
         self._unlisted = {name[1:] for _, name, *_ in records if name[0] == "?"}
-        self._kernels = {
-            name: Kernel(name, int(number), Parameter.all_of(name, names, types))
-            for number, name, names, types in records
-            if name[0] != "?"
-        }
+        self._kernels: dict[str, Kernel] = {}
+        for number, name, names, types in (record for record in records if record[1][0] != "?"):
+            kernel = self._kernels.setdefault(name, Kernel(name, {}))
+            kernel.overloads[int(number)] = Parameter.all_of(name, names, types)
 
     def __getitem__(self, name: str) -> Kernel:
         if name not in self._kernels:
@@ -76,7 +74,7 @@ class Kernels:
     def _why_not(self, name: str) -> str:
         if (plain := name.partition("<")[0]) in self._unlisted:
             return (
-                f"{plain} is a template, or several kernels have that name. Say which you mean, as "
+                f"{plain} is a template. Say which instances you need, as "
                 f"in load_kernels(source, instances=['{plain}<float>'])['{plain}<float>']"
             )
         return f"the source has no kernel {name}. It has: {', '.join(self._kernels) or 'none'}"
@@ -127,14 +125,35 @@ def _sizes(what: str, given: Any) -> list[int]:
     return [_size(what, size) for size in (*sizes, 1, 1)[:3]]
 
 
+def _packed(
+    name: str, parameters: tuple[Parameter, ...], arguments: tuple[Any, ...]
+) -> list[bytes]:
+    if len(arguments) != len(parameters):
+        names = ", ".join(each.name for each in parameters)
+        count = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
+        raise TypeError(f"{name}({names}) takes {count}, but got {len(arguments)}")
+    return list(map(Parameter.packed, parameters, arguments))
+
+
+def _chosen(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[int, list[bytes]]:
+    """The overload that takes these arguments, and their bytes."""
+    fitting, refusals = [], []
+    for number, parameters in kernel.overloads.items():
+        try:
+            fitting.append((number, _packed(kernel.name, parameters, arguments)))
+        except TypeError as refusal:
+            refusals.append(str(refusal))
+    if len(fitting) > 1:
+        raise TypeError(f"several kernels named {kernel.name} take these arguments. Rename one")
+    if not fitting:
+        raise TypeError("\n".join(refusals))
+    return fitting[0]
+
+
 @internals.never_traced
 def _launch(kernel: Kernel, sizes: Any, shared_bytes: Any, arguments: tuple[Any, ...]) -> None:
-    if len(arguments) != len(kernel.parameters):
-        names = ", ".join(each.name for each in kernel.parameters)
-        count = f"{len(kernel.parameters)} argument{'s' * (len(kernel.parameters) != 1)}"
-        raise TypeError(f"{kernel.name}({names}) takes {count}, but got {len(arguments)}")
-    pairs = list(zip(kernel.parameters, arguments, strict=True))
-    values = [each.packed(argument) for each, argument in pairs]
+    number, values = _chosen(kernel, arguments)
+    pairs = zip(kernel.overloads[number], arguments, strict=True)
     pointers = (ctypes.c_char_p * len(values))(*values)
     tensors = [(each, argument) for each, argument in pairs if isinstance(argument, torch.Tensor)]
     native, on_cpu = runtime.library()[0], not STATE.gpus
@@ -143,7 +162,7 @@ def _launch(kernel: Kernel, sizes: Any, shared_bytes: Any, arguments: tuple[Any,
         for each, tensor in tensors:
             address = ctypes.c_void_p(internals.address_in_cpp(tensor))
             native.opwright_saw_tensor(address, on_cpu, each.name.encode())
-        if error := native.opwright_launch(kernel.number, sizes, shared_bytes, pointers):
+        if error := native.opwright_launch(number, sizes, shared_bytes, pointers):
             raise RuntimeError(error.decode(errors="replace"))
 
     runtime.call(start, arguments, {}, on_cpu)

@@ -28,9 +28,8 @@ CHECKED_BY_GCC += ["-fno-lifetime-dse"]  # or a constructor would discard an uns
 CHECKED_BY_GCC += ["-fno-tree-sra"]  # or it splits the load of a float4, which then counts as four
 CHECKED_BY_CLANG = ["-mllvm", "-tsan-distinguish-volatile", "-fno-sanitize-thread-func-entry-exit"]
 CHECKED_BY_CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
-# These find an index past its dimension, and a pointer past an array that has no margins.
-ARRAYS_BY_GCC = ["-fsanitize=bounds-strict,object-size"]
-ARRAYS_BY_CLANG = ["-fsanitize=array-bounds,local-bounds", "-fstrict-flex-arrays=1"]
+# These find a pointer past an array that has no margins. Clang's ends in a trap.
+ARRAYS_BY_GCC, ARRAYS_BY_CLANG = "-fsanitize=object-size", "-fsanitize=local-bounds"
 # In a C++ file, all that can go wrong is that the host uses the GPU's memory.
 WATCHED = ["-O0", "-gdwarf-4", "-g1", "-fsanitize=thread"]
 # On torch's headers GCC would spend a quarter of its time collecting garbage, and free little.
@@ -40,4 +39,4 @@ COLLECT_RARELY = ["--param=ggc-min-heapsize=1048576"]  # in kB
 def for_compiling(is_cuda: bool, is_clang: bool) -> list[str]:
     own = CHECKED_BY_CLANG if is_clang else [*CHECKED_BY_GCC, *COLLECT_RARELY]
     arrays = ARRAYS_BY_CLANG if is_clang else ARRAYS_BY_GCC
-    return [*CHECKED, *own, *arrays] if is_cuda else [*WATCHED, *own]
+    return [*CHECKED, *own, arrays] if is_cuda else [*WATCHED, *own]

@@ -110,7 +110,8 @@ def add_checks(code: Code, is_relocatable: bool) -> list[int]:
             _silence_repetitions(code, i)
             _mark_variables(code, i)
             casts.saturate(code, i)
-            subscripts.exempt(code, i)
+            subscripts.check_indices(code, i)
+            _mark_turns(code, i)
     for variable in (each for each in found if code[each.end] == ";" and DEVICE in each.head):
         if not (variable.is_function or variable.owner or is_relocatable):
             _keep_to_its_file(code, variable, found)
@@ -150,6 +151,15 @@ def device_lambdas(code: Code, body: int) -> Iterator[int]:
         if code[i] == DEVICE:
             yield (i := next(k for k in code.outermost(i) if code[k] == "{"))
             i = code.partner(i)
+
+
+def _mark_turns(code: Code, i: int) -> None:
+    """Have a loop's body say when it starts and ends, so that counts.h can tell its turns apart."""
+    is_headed = code[i] in ("for", "while") and code[i + 1] == "("
+    if (is_headed or code[i] == "do") and code[
+        (last := code.partner(i + 1) if is_headed else i) + 1
+    ] != ";":
+        code.append(last, f" if (const ::opwright::Turn __turn({i}); false) {{}} else ")
 
 
 def _silence_repetitions(code: Code, i: int) -> None:

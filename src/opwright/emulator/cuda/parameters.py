@@ -1,5 +1,6 @@
 """Checks the arguments of a bare kernel against its parameters, and turns them into bytes."""
 
+import math
 import numbers
 import re
 import struct
@@ -85,6 +86,8 @@ class Parameter:
             )
         if self.dtype.is_floating_point:
             held = torch.tensor([float(value)], dtype=torch.float64, device="cpu").to(self.dtype)
+            if math.isfinite(value) and not held.double().isfinite():
+                raise self._refuse(f"is {self.type}, which cannot hold {value}", OverflowError)
             return bytes(held.view(torch.uint8).tolist())
         bits = 1 if self.dtype == torch.bool else 8 * self.dtype.itemsize
         lowest = -(2 ** (bits - 1)) if self.dtype.is_signed else 0

@@ -1,41 +1,85 @@
-"""The compiler checks each index against its own dimension. This exempts the sound exceptions.
+"""Has each index of device code checked against its own dimension, if that is an array's.
 
-One is `tile[0][i]`, which treats all rows as one. The other is an address or a reference that is
-only prepared, and may never be used. Their accesses are checked against the whole variable.
+There are two sound exceptions. One is `tile[0][i]`, which treats all rows as one. The other is an
+address that is only prepared, and may never be used. Their accesses are checked against the whole
+variable.
 """
 
-from opwright.emulator.cuda.tokens import Code, is_name
+import json
+
+from opwright.emulator.cuda.statements import holds_statements
+from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
+
+_BEFORE_A_VALUE = {"return", "else", "do"}
+_BEFORE_A_CONDITION = {"if", "for", "while", "switch", "constexpr"}
+_NO_VALUE = {"operator", "auto", "const", "delete", "new", "void", "float", "double", "int", "char"}
+_NO_VALUE |= {"short", "long", "unsigned", "bool", "case", *_BEFORE_A_VALUE}
 
 
-def exempt(code: Code, first: int) -> None:
+def check_indices(code: Code, first: int) -> None:
     """For an expression such as `a.b[i][j]`, if one starts at `first`."""
-    if not is_name(code[first]) or code[first - 1] in (".", "->", "::"):
+    if not is_name(code[first]) or code[first] in _NO_VALUE or code[first - 1] in (".", "->", "::"):
         return
     subscripts, end = [], first + 1
-    while code[end] == "[" or (code[end] in (".", "->", "::") and is_name(code[end + 1])):
+    while (code[end] == "[" and code[end + 1] not in ("[", "]", "{")) or (
+        code[end] in (".", "->", "::") and is_name(code[end + 1]) and code[end + 1] != "operator"
+    ):
         subscripts += [end] * (code[end] == "[")
         end = code.partner(end) + 1 if code[end] == "[" else end + 2
-    if not subscripts or code[first] in ("operator", "auto", "const", "return"):
+    if not subscripts or not _is_a_value(code, first, end) or _is_only_prepared(code, first, end):
         return
-    if not _is_only_prepared(code, first, end):
-        subscripts = [k for k in subscripts if code.reads(k - 3, "[", "0", "]")]
     for k in subscripts:
-        code.replace(first, f"::opwright::unbounded({code.spelled(first, first + 1)}")
-        code.replace(k, f"){code.spelled(k, k + 1)}")
+        words = [code[i] for i in range(first, k)]
+        is_flat = code[k - 3] == "[" and code[k - 2].rstrip("uUlL") == "0" and code[k - 1] == "]"
+        if not is_flat and "{" not in words:
+            close, shown = code.partner(k), json.dumps("".join(words)[:60])
+            kind = f"decltype({' '.join(words)}), {close + 1 == end:d}, {code[k - 2] == '->':d}"
+            code.append(k, f"::opwright::within<{kind}>({shown}, (")
+            code.replace(close, f")){code.spelled(close, close + 1)}")
+
+
+def _is_a_value(code: Code, first: int, end: int) -> bool:
+    """False for what a declaration declares, and for a type such as `T[4]`."""
+    before = code[first - 1]
+    if is_name(before) or before == "<" and code[end] in (">", ","):
+        return before in _BEFORE_A_VALUE
+    if before == "(" and (code[first - 2] in NO_FUNCTION or code.reads(end, ")", "{")):
+        return code[first - 2] in _BEFORE_A_CONDITION
+    k, is_in_a_list = first - 1, False
+    while code[k] not in ("", ";", ":", "(", "[", "{") and (code[k] != "}" or code[k + 1] == ","):
+        if code[k] == "return" or (code[k] == "=" and not is_in_a_list):
+            return code[end] != ">" or before != ","
+        is_in_a_list |= code[k] == ","
+        k = code.partner(k) - 1 if code[k] in (")", "]", "}") else k - 1
+    if code[k] == "(":  # unless these are parameters, or the start of a `for` loop
+        is_head = code[code.partner(k) + 1] in ("{", "->", "mutable", "const", "noexcept")
+        is_parameter = is_head and code[k - 1] not in _BEFORE_A_CONDITION
+        return k + 1 == first or not (is_parameter or code[k - 1] == "for")
+    if code[k] == "}" and not holds_statements(code, code.partner(k)):
+        return False
+    start, second = code[k + 1], code[k + 2]
+    is_typed = is_name(start) and (is_name(second) or second in ("*", "&", "<", "::"))
+    return k + 1 == first or not (is_typed or start in ("::", "[", *NO_FUNCTION, *CLASSES))
 
 
 def _is_only_prepared(code: Code, first: int, end: int) -> bool:
-    if code[first - 1] == "=":  # as in `float* row = tile[i];`
-        is_declared = is_name(code[first - 4]) or code[first - 4] in (">", "*")
-        return is_declared and code[first - 3] in ("*", "&", "const") and code[end] in (";", ",")
-    at = first - 1 - (code[first - 1] == "(" and code[end] == ")")
-    if code[at] != "&" or code[at - 1] in ("&", "]") or _is_value(code[at - 1]):
+    """Whether the expression's address is taken, and is not used at once."""
+    at = first - 1
+    while code[at] == "(" and code[end] == ")" and not is_name(code[at - 1]):
+        at, end = at - 1, end + 1
+    is_binary = code[at - 1] in ("&", "]") or code[at - 1][-1:].isalnum()
+    if code[at] != "&" or (is_binary and code[at - 1] != "return"):
         return False
-    # An atomic operation uses the address at once, and so does a cast for a wide access.
-    is_argument = code[at - 1] == "(" and (code[at - 2] == ">" or "tomic" in code[at - 2])
-    is_whole_variable = code[first + 1] == "[" and code.partner(first + 1) + 1 == end
-    return is_whole_variable or not (is_argument or code[at - 1] == ")")
-
-
-def _is_value(word: str) -> bool:
-    return word != "return" and word[-1:].isalnum()
+    while code[at - 1] in ("(", ")"):  # walk back over casts
+        if "tomic" in code[at - 2]:
+            return False
+        if code[at - 1] == ")":
+            at = code.partner(at - 1)
+        elif code[at - 2] == ">" and code[end] == ")":
+            casts = (k for k in range(at, max(at - 20, 0), -1) if code[k].endswith("_cast"))
+            at, end = next(casts, 0), end + 1
+        elif is_name(code[at - 2]) or code[end] != ")":
+            return True
+        else:
+            at, end = at - 1, end + 1
+    return code[at - 1] != "*" and code[end] not in ("[", "->")

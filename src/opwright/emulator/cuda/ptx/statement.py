@@ -21,6 +21,8 @@ def translate(code: Code, first: int, opening: int) -> None:
         raise Refused("an asm statement whose text is not a string literal")
     text = "".join(_content(code[k]) for k in range(opening + 1, end))
     operands = list(_operands(code, end))
+    if not (text or operands):  # it only keeps the compiler from moving accesses
+        return
     outputs = sum(bool(mode) for _, mode in operands)
     scope = Scope(outputs, len(operands) - outputs)
     lines = list(body_of(text, scope))

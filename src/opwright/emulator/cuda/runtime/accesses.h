@@ -89,6 +89,10 @@ const char* remedy_for(const Access& a, const Access& b) {
            "of "
            "a stage and its refill, and again between the wait and the next use.";
   }
+  if (a.kind == Kind::Atomic || b.kind == Kind::Atomic) {
+    return "An atomic operation is safe only beside other atomic ones. Put __syncthreads() between "
+           "the two.";
+  }
   if (same_warp(a.thread, b.thread)) {
     return "Even the lanes of one warp do not run in step. Put __syncthreads() or __syncwarp() "
            "between the two, or use an atomic operation.";

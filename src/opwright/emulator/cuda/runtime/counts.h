@@ -2,16 +2,19 @@
 //
 // A GPU runs one load or store for a whole warp, as one request. Here the lanes run one after
 // another, each until it must wait. So a request is put together afterwards, from the accesses that
-// they made in the same place for the nth time.
+// they made in the same place, in the same turn of each loop round it.
 #pragma once
 
 namespace opwright {
+
+[[gnu::visibility("default")]] bool counting;
+
 namespace {
 
 constexpr uintptr_t kSectorBytes = 32, kWidestAccess = 16, kBanks = 32, kBankBytes = 4;
 
 struct Touch {
-  uint64_t request;  // the place, and how often the thread had been there
+  uint64_t request;  // the place, and then a number
   uintptr_t address;
   uint32_t block;
   uint16_t thread;
@@ -88,7 +91,7 @@ struct Tally {
     }
     for (const Touch& touch : request) {
       bytes += touch.width;
-      if (first.size() == kWarpSize || uint32_t(touch.request)) continue;
+      if (first.size() == kWarpSize) continue;
       const auto is_its = [&](auto& t) {
         return t.thread == touch.thread && t.block == touch.block;
       };
@@ -98,22 +101,44 @@ struct Tally {
 };
 
 constexpr uint32_t kShared = 1 << 16, kStore = 1 << 17;  // with a trace's number, these are a place
-bool counting;
 std::map<uint32_t, Tally> tallies;
-std::vector<Touch> touched;                     // in the turn of the warp that is running
-std::unordered_map<uint32_t, uint32_t> visits;  // of each place in this turn, by `visitor`
+// These are about the warp that is running, since its lanes last waited.
+std::vector<Touch> touched;
+std::unordered_map<uint64_t, uint32_t> requests;  // the number of each, in the order of their start
+std::unordered_map<uint64_t, uint32_t> visits;    // of each place and loop, by the thread `visitor`
 unsigned visitor;
 
-void count_at(uint32_t place, uintptr_t address, size_t bytes, const Trace& trace) {
+uint64_t mixed(uint64_t a, uint64_t b) {
+  a = (std::rotl(a, 23) + b) * 0x9e3779b97f4a7c15;
+  return a ^ a >> 32;
+}
+
+// The same number for each lane that comes here for the nth time in the same turn of the loops.
+uint64_t visit(uint64_t place) {
   if (std::exchange(visitor, current) != current) visits.clear();
-  uint32_t& visit = visits[place];
-  if (!visit) tallies[place].trace = trace;
-  // A struct moves in aligned pieces of one width: a float3 in three, and eight floats in two.
-  const uint8_t width = 1 << std::countr_zero(address | bytes | kWidestAccess);
-  for (uintptr_t at = address; at != address + bytes; at += width) {
-    touched.push_back(
-        {uint64_t{place} << 32 | visit++, at, block_number, uint16_t(current), width});
+  const uint64_t here = mixed(self().turn, place);
+  return mixed(here, ++visits[here]);
+}
+
+// For the structs that are about to be copied. An alignment of 0 is that of their members.
+std::array<std::pair<uintptr_t, size_t>, 2> alignments;
+
+void note_alignment(uintptr_t address, size_t alignment) {
+  alignments = {{{address, alignment}, alignments[0]}};
+}
+
+// A struct moves in pieces as wide as its alignment: a float3 in three, and eight floats in two.
+size_t width_of(uintptr_t address, size_t bytes, const Region& region) {
+  size_t widest = kWidestAccess;
+  for (auto& [start, alignment] : alignments) {
+    if (start != address) continue;
+    widest |= alignment                                      ? alignment
+              : region.itemsize == 1 || region.itemsize == 2 ? region.itemsize
+                                                             : 4;
+    start = 0;
+    break;
   }
+  return size_t{1} << std::countr_zero(address | bytes | widest);
 }
 
 [[gnu::noinline]] void count_access(uintptr_t address, size_t bytes, const Access& access,
@@ -121,9 +146,23 @@ void count_at(uint32_t place, uintptr_t address, size_t bytes, const Trace& trac
   const Busy busy;
   const Region* region = bytes ? find_region(address, bytes) : nullptr;
   if (!region || region->is_variable()) return;  // it may as well be a constant
+  const uint8_t width = width_of(address, bytes, *region);
+  const auto count_at = [&](uint64_t place) {
+    tallies[place].trace = trace;
+    for (uintptr_t at = address; at != address + bytes; at += width) {
+      const uint32_t number = requests.try_emplace(visit(place), requests.size()).first->second;
+      touched.push_back({place << 32 | number, at, block_number, uint16_t(current), width});
+    }
+  };
   const uint32_t place = access.trace | kShared * (region->space == Space::Shared);
-  if (access.kind < Kind::Write) count_at(place, address, bytes, trace);
-  if (access.kind >= Kind::Atomic) count_at(place | kStore, address, bytes, trace);
+  if (access.kind < Kind::Write) count_at(place);
+  if (access.kind >= Kind::Atomic) count_at(place | kStore);
+}
+
+void forget_touches() {
+  touched.clear();
+  if (!requests.empty()) requests = {};
+  if (!visits.empty()) visits = {};
 }
 
 // Each lane of a warp has run as far as it can.
@@ -136,7 +175,7 @@ void count_turn() {
     tallies[place].add(
         request, place & kShared ? shared_cost(request, !(place & kStore)) : global_cost(request));
   }
-  touched.clear(), visits.clear();
+  forget_touches();
 }
 
 std::string drawn(std::span<const Touch> touches) {
@@ -159,9 +198,20 @@ std::string take_counts() {
                     " ", t.requests, " ", t.accesses, " ", t.bytes, "\x1f", drawn(t.worst), "\x1f",
                     drawn(t.first));
   }
-  touched.clear(), visits.clear();
+  forget_touches();
   return records;
 }
 
 }  // namespace
+
+uint64_t enter_turn(unsigned loop) {
+  if (!in_kernel()) return 0;
+  const Busy busy;
+  return std::exchange(self().turn, visit(uint64_t{loop} << 32));
+}
+
+void leave_turn(uint64_t outer) {
+  if (in_kernel()) self().turn = outer;
+}
+
 }  // namespace opwright

@@ -78,6 +78,11 @@ namespace {
                            : plain(address, bytes, Kind::Write);
 }
 
+// g++ reports a struct of 2 to 16 bytes as a range only if it is not aligned to its size.
+void note_struct(const void* address, size_t bytes) {
+  if (counting && in_kernel() && bytes <= kWidestAccess) note_alignment(uintptr_t(address), 0);
+}
+
 void found_misaligned(uintptr_t address, size_t alignment, const char* type, const Trace& trace) {
   found({"misaligned", trace, {}}, [&] {
     const std::string place = find_region(address, 1) ? "at " + place_of(address) + ", " : "";
@@ -226,6 +231,18 @@ void leave_local_array() {
   if (in_kernel()) self().arrays.pop_back();
 }
 
+void bad_index(const char* name, int64_t index, size_t length) {
+  if (!in_kernel() || repetition) return;
+  const Busy busy;
+  const Trace trace = caller();
+  if (bad_indices.contains(trace)) return;
+  const Region row{0, length, {}, text("`", name, "`"), kBoth, false, 1};
+  bad_indices[trace] = {
+      "out_of_bounds",
+      text(drawn(row, index, 1, block_number, current, "uses it"), who(), " uses the index ", index,
+           " in `", name, "`, which has ", length, " elements", where(trace))};
+}
+
 bool points_into_itself(const void* array, size_t bytes) {
   const std::span words(static_cast<const uintptr_t*>(array), bytes / sizeof(uintptr_t));
   return std::ranges::any_of(words, [=](auto word) { return word - uintptr_t(array) <= bytes; });
@@ -242,8 +259,8 @@ extern "C" {
   void __tsan_##prefix##volatile_write##n(void* p) { volatile_store(p, n); }
 ACCESSES(, 1) ACCESSES(, 2) ACCESSES(, 4) ACCESSES(, 8) ACCESSES(, 16)
 ACCESSES(unaligned_, 2) ACCESSES(unaligned_, 4) ACCESSES(unaligned_, 8) ACCESSES(unaligned_, 16)
-void __tsan_read_range(void* p, size_t n) { plain(p, n, Kind::Read); }
-void __tsan_write_range(void* p, size_t n) { plain(p, n, Kind::Write); }
+void __tsan_read_range(void* p, size_t n) { note_struct(p, n), plain(p, n, Kind::Read); }
+void __tsan_write_range(void* p, size_t n) { note_struct(p, n), plain(p, n, Kind::Write); }
 
 // A compiler's own calls reach these through the linker's --wrap, or by the sanitizer's names.
 #define COPIES(prefix) \
@@ -292,28 +309,6 @@ void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, uintptr_t address
   fail({"out_of_bounds", text(who(), " goes past the end of an array", where(caller()))});
 }
 
-struct BadIndex {
-  Site place;
-  const char* array;     // four bytes, and then the name of its type
-  const uint16_t* type;  // of the index, as in CastOverflow
-};
-
-void __ubsan_handle_out_of_bounds(const BadIndex* data, intptr_t index) {
-  if (!in_kernel() || repetition) return;
-  const Busy busy;
-  const Trace trace = caller();
-  const std::string_view array = data->array + 4;
-  // By an old convention, `float rest[1]` stands for an array of any length.
-  if (bad_indices.contains(trace) || array.find("[1]'") == array.find('[')) return;
-  if (data->type[1] == 2 * 5 + 1) index = int32_t(index);
-  const size_t length = std::atol(array.data() + array.find('[') + 1);
-  const Region row{0, length, {}, text("an array of type ", array)};
-  bad_indices[trace] = {
-      "out_of_bounds", text(drawn(row, index, 1, block_number, current, "uses it"), who(),
-                            " uses the index ", index, " in an array of type ", array, where(trace),
-                            "\nIt lands in another row or another member.")};
-}
-
 // C++ leaves these two undefined, and a CPU's answer is not a GPU's.
 struct CastOverflow {
   Site place;
@@ -339,6 +334,7 @@ void __ubsan_handle_missing_return(const TypeMismatch* data) {
 
 // units.py has Clang call this.
 void opwright_check_alignment(uintptr_t address, size_t alignment) {
+  if (counting && in_kernel()) note_alignment(address, alignment);
   if (address % alignment && in_kernel())
     found_misaligned(address, alignment, "a struct", caller());
 }

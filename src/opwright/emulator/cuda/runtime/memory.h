@@ -159,10 +159,11 @@ const Region* find_region(uintptr_t address, size_t bytes) {
 std::string drawn(const Region& region, uintptr_t address, size_t bytes, uint32_t block,
                   unsigned thread, const char* verb, unsigned pass = 0) {
   const uint64_t number = reversed ? first_block - (block - 1) : first_block + (block - 1);
+  if (region.name == "a __device__ variable") return "";  // whose start we do not know
   return text("<[", region.name, "|", *verb ? who(block, thread) + " " + verb : "", "|",
               region.begin, " ", region.end - region.begin, " ",
-              region.itemsize ? region.itemsize : bytes, " ", intptr_t(address), " ", bytes, " ",
-              number, " ", thread, " ", pass, "]>");
+              region.itemsize || *verb ? region.itemsize : bytes, " ", intptr_t(address), " ",
+              bytes, " ", number, " ", thread, " ", pass, "]>");
 }
 
 // Says where the running thread's access lies, if find_region() has refused it.

@@ -121,7 +121,7 @@ void* warp_room() {
 
 const Exchange& warp_instruction(const char* name, uint64_t value, bool orders_memory) {
   Thread& thread = self();
-  thread.path = caller();
+  thread.path = caller(), checked_accesses += 16;  // it is about that much work
   if (orders_memory) thread.flushed = ++now;
   wait_for_lanes(State::AtWarp, name, ~0u, value, kWholeWarp, {});
   return thread.exchange;

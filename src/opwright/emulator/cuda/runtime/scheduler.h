@@ -243,7 +243,8 @@ void start_block(uint32_t number) {
   for (Thread& thread : std::span(threads, thread_count)) {
     thread.state = State::Ready, thread.watched = thread.room = false;
     thread.arrays.clear(), thread.copies.clear();
-    thread.known = {}, thread.released = thread.flushed = thread.spins = thread.checks = 0;
+    thread.known = {},
+    thread.released = thread.flushed = thread.spins = thread.checks = thread.turn = 0;
   }
 }
 

@@ -77,6 +77,7 @@ struct Thread {
   std::vector<Copy> copies;
   size_t groups;    // of copies, that it has committed
   uint32_t checks;  // of its accesses, so far
+  uint64_t turn;    // a hash of the loops that it is in, and of their turns. See counts.h
   bool room;        // which of its warp's two it used last
 
   // What it waits at, and what it gets there.

@@ -2,7 +2,7 @@ from typing import Any
 
 import torch
 
-from opwright.exercises.judging import Wrong, expect, trying, unwritten
+from opwright.exercises.judging import Wrong, expect, shares_the_work, trying, unwritten
 
 
 def check(kernels: Any) -> str:
@@ -12,11 +12,8 @@ def check(kernels: Any) -> str:
             kernels.block_sum[blocks, 256](x, sums, n)
             expect("sums", sums, torch.stack([part.sum() for part in x.split(256)]))
     (launch,) = launches
-    loads = [line for line in launch.lines if (line.space, line.kind) == ("global", "load")]
-    if sum(line.requests for line in loads) > 1024 // 32:
-        raise Wrong(
-            f"The sums are right, but a thread loads more than its own element.\n\n{launch}"
-        )
     if launch.stores.accesses > blocks:
         raise Wrong(f"The sums are right, but each is stored more than once.\n\n{launch}")
+    shares_the_work(launch, most=1024 // 32 + blocks)
+    shares_the_work(launch, most=128 * blocks, space="shared")
     return "In the emulator it gave the right sums at four sizes, with no fault."

@@ -16,6 +16,8 @@ def check(file: Any) -> str:
         "rows of 11 values, all of them kept": (x, torch.ones_like(keep)),
         "rows of which only a part is kept": (x, keep),
         "values near 200": (x + 200, keep),
+        "large values at the places that are not kept": (x + 1000 * ~keep, keep),
+        "values near -1e20": (x - 1e20, keep),
         "rows that keep nothing": (x, torch.zeros_like(keep)),
     }
     for case, arguments in cases.items():

@@ -120,6 +120,9 @@ bool declare_device_array(const volatile void* address, const volatile void* dec
 // variable.
 [[gnu::alloc_size(2)]] char* enter_local_array(char* room, size_t bytes, const char* name);
 void leave_local_array();
+void bad_index(const char* name, int64_t index, size_t length);
+uint64_t enter_turn(unsigned loop);  // returns what `leave_turn` needs
+void leave_turn(uint64_t outer);
 bool points_into_itself(const void* array, size_t bytes);
 extern char dynamic_memory[3 * kSharedMargin];  // of which the middle is used
 // An at::Tensor, whose memory kernels may now use.
@@ -204,5 +207,8 @@ void transfer(const Transfer& transfer, int byte = 0);
 #ifndef OPWRIGHT_RUNTIME
 extern const uint3 threadIdx, blockIdx;
 extern const dim3 blockDim, gridDim;
+namespace opwright {
+extern const bool counting;
+}
 #endif
 #pragma GCC visibility pop

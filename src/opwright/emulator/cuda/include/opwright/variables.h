@@ -1,6 +1,7 @@
-// What unset.py, arrays.py and subscripts.py add to the variables of device code.
+// What functions.py and its helpers add to the variables and the loops of device code.
 #pragma once
 
+#include <array>
 #include <new>
 #include <type_traits>
 
@@ -135,16 +136,33 @@ struct LocalArray<T> {
   [[gnu::always_inline]] constexpr LocalArray(T& declared, const char*) : value(&declared) {}
 };
 
-// What subscripts.py puts round something whose index is not to be checked.
 template <typename T>
-[[gnu::always_inline]] constexpr T* unbounded(T* array) {
-  return array;
+constexpr size_t kLength = std::extent_v<T>;
+template <typename T, size_t kCount>
+constexpr size_t kLength<std::array<T, kCount>> = kCount;
+
+// What subscripts.py puts round an index. A row that is not indexed further is only an address. By
+// an old convention, a member `rest[1]` behind a pointer stands for an array of any length.
+template <typename Indexed, bool kIsLast, bool kIsBehindPointer, typename Index>
+[[gnu::always_inline]] constexpr Index within(const char* name, Index index) {
+  using Array = std::remove_cvref_t<Indexed>;
+  constexpr bool kIsExempt =
+      (kIsLast && std::rank_v<Array> > 1) || (kIsBehindPointer && kLength<Array> == 1);
+  if constexpr (kLength<Array> && !kIsExempt && std::is_integral_v<Index>) {
+    if (size_t(index) >= kLength<Array>) bad_index(name, index, kLength<Array>);
+  }
+  return index;
 }
 
-template <typename T>
-  requires(!std::is_pointer_v<std::decay_t<T>>)
-[[gnu::always_inline]] constexpr T&& unbounded(T&& other) {
-  return static_cast<T&&>(other);
-}
+// It lives for one turn of a loop.
+struct Turn {
+  uint64_t outer = 0;
+  [[gnu::always_inline]] constexpr explicit Turn(unsigned loop) {
+    if (!std::is_constant_evaluated() && counting) outer = enter_turn(loop);
+  }
+  [[gnu::always_inline]] constexpr ~Turn() {
+    if (!std::is_constant_evaluated() && counting) leave_turn(outer);
+  }
+};
 
 }  // namespace opwright
