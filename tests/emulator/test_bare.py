@@ -76,7 +76,7 @@ def test_tensors_and_numbers_arrive(kernels):
 
 def test_the_subscripts(kernels):
     out = torch.empty(4, dtype=torch.int32)
-    kernels.sizes[(2, 3, 4), (1, 5), 40](out)
+    kernels.sizes[(2, 3, 4), (1, 5), 64 << 10](out)
     assert out.tolist() == [2, 3, 4, 5]
     with pytest.raises(KernelFault, match="dynamic shared memory .* has 36 bytes"):
         kernels.sizes[1, 1, 36](out)

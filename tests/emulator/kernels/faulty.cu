@@ -452,7 +452,7 @@ KERNEL(atomic_into_the_next_row) {
 
 KERNEL(wide_store_into_the_next_row) {
   __shared__ float4 tile[2][4];
-  if (TID == 0) *reinterpret_cast<float4*>(&(tile[n / 256][n / 32])) = {};  // !
+  if (TID == 0) (reinterpret_cast<float4*>(&(tile[n / 256][n / 32]))[0]) = {};  // !
 }
 
 KERNEL(past_a_std_array) {

@@ -68,9 +68,10 @@ def _is_only_prepared(code: Code, first: int, end: int) -> bool:
     while code[at] == "(" and code[end] == ")" and not is_name(code[at - 1]):
         at, end = at - 1, end + 1
     is_binary = code[at - 1] in ("&", "]") or code[at - 1][-1:].isalnum()
+    is_binary |= code[at - 1] == ")" and code[at - 2] != "*"
     if code[at] != "&" or (is_binary and code[at - 1] != "return"):
         return False
-    while code[at - 1] in ("(", ")"):  # walk back over casts
+    while code[at - 1] in ("(", ")") and code[end] not in ("[", "->"):  # walk back over casts
         if "tomic" in code[at - 2]:
             return False
         if code[at - 1] == ")":

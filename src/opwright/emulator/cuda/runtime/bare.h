@@ -28,6 +28,7 @@ const char* opwright_new_kernels() {
 const char* opwright_launch(int number, const dim3* sizes, size_t bytes, void** arguments) {
   thread_local std::string error;
   const BareKernel kernel = bare_kernels[number];
+  opt_in_to_shared_memory(kernel.function, bytes);
   try {
     kernel.start(kernel, arguments, {sizes[0], sizes[1], bytes, current_stream(), true});
     return nullptr;
