@@ -34,8 +34,8 @@ STABLE_TORCH_LIBRARY_IMPL(NAME, CUDA, m) {
   m.impl("fill", TORCH_BOX(&fill));
 }
 """
-PTX = """__device__ inline float tanh_of(float x) {
-  asm volatile("testp.finite.f32 %0, %0;" : "+f"(x));
+PTX = """__device__ inline float tanh_of(float x, float* more = nullptr) {
+  asm volatile("testp.finite.f32 %0, %1;" : "+f"(x) : "f"(more[0]));
   return x;
 }
 """

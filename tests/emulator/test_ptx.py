@@ -219,7 +219,7 @@ def test_damaged_text_is_refused_or_gives_balanced_code_on_one_line(seed):
         ("add.u32 d, a;", "with 2 operands"),
         ("add.u32 d, a, %4;", "the operand %4"),
         ("{ .reg .b32 inner; } mov.b32 d, inner;", "`inner`, which is no register"),
-        ("mov.u32 d, %smid;", "`%smid`"),
+        ("mov.u32 d, %pm0;", "`%pm0`"),
         ("mov.b32 d, a mov.b32 d, b;", "lacks a comma or a semicolon"),
     ],
 )

@@ -83,8 +83,10 @@ FAULTS = {
     "no_commit": ("race", "has not been waited for"),
     "waits_for_one_group_too_few": ("race", "has not been waited for"),
     "barrier_before_the_wait": ("race", "after that wait|after the wait"),
-    "refilled_while_it_is_read": ("race", "and its refill|has not been waited for|after the wait"),
+    "refilled_while_it_is_read": ("race", "its refill|the refill|after the wait"),
     "overwritten_in_flight": ("race", "has not been waited for"),
+    "source_overwritten": ("race", "overwritten before the wait"),
+    "two_groups_at_one_barrier": ("barrier", "a barrier of its own"),
     "ldmatrix_with_no_barrier": ("race", "__syncthreads"),
     "named_barrier_for_each_warp": ("race", "nothing orders them"),
     "write_after_arriving": ("race", "nothing orders them"),
@@ -129,6 +131,11 @@ def test_a_fault_is_named(faulty, kernel, reverse):
     )
     marked = {f"faulty_tiles.cu:{number}" for number, line in lines if line.endswith("// !")}
     assert marked and marked <= caught.value.lines, caught.value
+
+
+def test_a_long_loop_that_polls_and_ends_is_no_deadlock(faulty):
+    faulty.gives_up_by_itself[1, 256](torch.zeros(1), out := torch.zeros(256))
+    assert out.eq(1).all()
 
 
 def test_more_waiting_blocks_than_fit_at_once(faulty):

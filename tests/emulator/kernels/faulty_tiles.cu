@@ -1,5 +1,5 @@
-// Each kernel has one fault, in the lines that end with `// !`. Each runs as two blocks of 64
-// threads.
+// Each kernel but the last two has one fault, in the lines that end with `// !`. Each runs as two
+// blocks of 64 threads.
 #include <cooperative_groups.h>
 #include <cuda_pipeline.h>
 #include <mma.h>
@@ -66,6 +66,17 @@ KERNEL(overwritten_in_flight) {
   s[TID] = 0;  // !
   __pipeline_wait_prior(0);
   out[GID] = s[TID];
+}
+
+KERNEL(source_overwritten) {
+  __shared__ float s[64];
+  __pipeline_memcpy_async(s + TID, x + GID, 4), __pipeline_commit();  // !
+  x[GID] = 0;
+  __pipeline_wait_prior(0);
+}
+
+KERNEL(two_groups_at_one_barrier) {
+  asm volatile("bar.sync 1, 32;");  // !
 }
 
 KERNEL(ldmatrix_with_no_barrier) {
@@ -194,5 +205,10 @@ KERNEL(one_block_skips_the_grids_barrier) {
 KERNEL(waits_for_all_blocks) {
   if (TID == 0) atomicAdd(out, 1);
   while (TID == 0 && *static_cast<volatile float*>(out) < gridDim.x) {}  // !
+}
+
+KERNEL(gives_up_by_itself) {
+  for (int i = 0; i < 70000 && !*static_cast<volatile float*>(x); ++i) {}
+  out[GID] = 1;
 }
 // clang-format on

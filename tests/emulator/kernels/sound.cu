@@ -277,6 +277,8 @@ KERNEL(sum_through_flat_rows_and_unused_addresses) {
   float a[2]{}, *b[2][2], (*c)[2] = &a, d[sizeof(Tagged[2])];
   const auto take = [](float* e[2][2], int f[3]) { return std::extent_v<Header[3]>; };
   if (n < 0) *out = wide->x + (tile)[0][TID] + tile[0u][TID] + (*tile)[TID] + take(b, nullptr);
+  using Pairs = Tagged[2];
+  if (n < 0) *out = offsetof(Tagged, values[1]) + alignof(Header[2]) + std::is_same_v<Pairs, Tagged[3]>;
   Tagged tagged{};
   const std::array<std::array<int, 2>, 1> ones = {{1, 1}};
   if (n < 0) *out = *below + *before + *beside + *(&tagged.values[1]);

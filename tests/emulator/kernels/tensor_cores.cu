@@ -147,8 +147,20 @@ KERNEL(sum_after_a_barrier_made_of_atomics) {
   atomicAdd(out, out[511 - GID]);
 }
 
+KERNEL(sum_after_polling_beside_a_counter_and_a_named_barrier) {
+  __shared__ bool is_last;
+  if (TID == 0) atomicAdd(out + 1, 1);
+  do {
+    asm volatile("bar.sync 1, 64;" ::: "memory");
+    if (TID == 0) is_last = atomicAdd(out + 1, 0) == gridDim.x, atomicAdd(out + 2, 1);
+    asm volatile("bar.sync 1, 64;" ::: "memory");
+  } while (!is_last);
+  if (TID < 32) asm volatile("bar.sync 0, 64;"); else __syncthreads();
+  atomicAdd(out, x[GID]);
+}
+
+__shared__ float own[64];
 KERNEL(sum_in_a_cooperative_launch) {
-  __shared__ float own[64];
   const auto grid = cooperative_groups::this_grid();
   own[TID] = x[GID];
   for (int half = 128; half > 0; half /= 2) {

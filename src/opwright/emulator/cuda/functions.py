@@ -155,10 +155,15 @@ def device_lambdas(code: Code, body: int) -> Iterator[int]:
 
 def _mark_turns(code: Code, i: int) -> None:
     """Have a loop's body say when it starts and ends, so that counts.h can tell its turns apart."""
-    is_headed = code[i] in ("for", "while") and code[i + 1] == "("
-    if (is_headed or code[i] == "do") and code[
-        (last := code.partner(i + 1) if is_headed else i) + 1
-    ] != ";":
+    if not (code[i] == "do" or code[i] in ("for", "while") and code[i + 1] == "("):
+        return
+    last = i if code[i] == "do" else code.partner(i + 1)
+    body = list(code.outermost(last + 2)) if code[last + 1] == "{" else []
+    # C++ lets no jump pass a variable that has a constructor.
+    has_label = any(
+        code[k] == "case" or (code[k + 1] == ":" and code[k - 1] in ";{}") for k in body
+    )
+    if code[last + 1] != ";" and not has_label:
         code.append(last, f" if (const ::opwright::Turn __turn({i}); false) {{}} else ")
 
 

@@ -6,12 +6,14 @@ variable.
 """
 
 import json
+import re
 
 from opwright.emulator.cuda.statements import holds_statements
 from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
 
 _BEFORE_A_VALUE = {"return", "else", "do"}
 _BEFORE_A_CONDITION = {"if", "for", "while", "switch", "constexpr"}
+_TAKE_A_TYPE = {*NO_FUNCTION, "alignof", "__alignof__", "__builtin_offsetof", "typeid"}
 _NO_VALUE = {"operator", "auto", "const", "delete", "new", "void", "float", "double", "int", "char"}
 _NO_VALUE |= {"short", "long", "unsigned", "bool", "case", *_BEFORE_A_VALUE}
 
@@ -19,6 +21,8 @@ _NO_VALUE |= {"short", "long", "unsigned", "bool", "case", *_BEFORE_A_VALUE}
 def check_indices(code: Code, first: int) -> None:
     """For an expression such as `a.b[i][j]`, if one starts at `first`."""
     if not is_name(code[first]) or code[first] in _NO_VALUE or code[first - 1] in (".", "->", "::"):
+        return
+    if code.is_removed(first):
         return
     subscripts, end = [], first + 1
     while (code[end] == "[" and code[end + 1] not in ("[", "]", "{")) or (
@@ -43,18 +47,27 @@ def _is_a_value(code: Code, first: int, end: int) -> bool:
     before = code[first - 1]
     if is_name(before) or before == "<" and code[end] in (">", ","):
         return before in _BEFORE_A_VALUE
-    if before == "(" and (code[first - 2] in NO_FUNCTION or code.reads(end, ")", "{")):
+    if before == "(" and (code[first - 2] in _TAKE_A_TYPE or code.reads(end, ")", "{")):
         return code[first - 2] in _BEFORE_A_CONDITION
     k, is_in_a_list = first - 1, False
     while code[k] not in ("", ";", ":", "(", "[", "{") and (code[k] != "}" or code[k + 1] == ","):
+        if code[k] == "<" and before == "," and code[end] in (">", ","):
+            return False
         if code[k] == "return" or (code[k] == "=" and not is_in_a_list):
-            return code[end] != ">" or before != ","
+            return code[k - 2] != "using"
         is_in_a_list |= code[k] == ","
         k = code.partner(k) - 1 if code[k] in (")", "]", "}") else k - 1
     if code[k] == "(":  # unless these are parameters, or the start of a `for` loop
-        is_head = code[code.partner(k) + 1] in ("{", "->", "mutable", "const", "noexcept")
+        is_head = code[code.partner(k) + 1] in (
+            "{",
+            "->",
+            "mutable",
+            "const",
+            "noexcept",
+            "__attribute__",
+        )
         is_parameter = is_head and code[k - 1] not in _BEFORE_A_CONDITION
-        return k + 1 == first or not (is_parameter or code[k - 1] == "for")
+        return k + 1 == first or not (is_parameter or code[k - 1] in ("for", *_TAKE_A_TYPE))
     if code[k] == "}" and not holds_statements(code, code.partner(k)):
         return False
     start, second = code[k + 1], code[k + 2]
@@ -68,7 +81,7 @@ def _is_only_prepared(code: Code, first: int, end: int) -> bool:
     while code[at] == "(" and code[end] == ")" and not is_name(code[at - 1]):
         at, end = at - 1, end + 1
     is_binary = code[at - 1] in ("&", "]") or code[at - 1][-1:].isalnum()
-    is_binary |= code[at - 1] == ")" and code[at - 2] != "*"
+    is_binary |= code[at - 1] == ")" and not re.fullmatch(r"\*|const|long|\w+_t", code[at - 2])
     if code[at] != "&" or (is_binary and code[at - 1] != "return"):
         return False
     while code[at - 1] in ("(", ")") and code[end] not in ("[", "->"):  # walk back over casts

@@ -105,6 +105,9 @@ class Code:
         self._edits.update(dict.fromkeys(range(first, stop), ""))
         self._removed.update(range(first, stop))
 
+    def is_removed(self, i: int) -> bool:
+        return i in self._removed
+
     def append(self, i: int, text: str) -> None:
         if i not in self._removed:
             self._edits[i] = self._edits.get(i, self[i]) + text

@@ -64,7 +64,7 @@ setp             3   : ORDER|equ|neu|ltu|leu|gtu|geu|num|nan ftz?       : FLOAT
 cvt              2   : sat?                                             : ANYINT ANYINT
 cvt              2   : WHOLE ftz? sat?                                  : ANYINT FLOAT
 cvt              2   : ROUND ftz? sat?                                  : FLOAT ANYINT
-cvt              2   : ROUND|WHOLE? ftz? sat? relu?                     : FLOAT FLOAT
+cvt              2   : ROUND|WHOLE? ftz? sat|satfinite? relu?           : FLOAT FLOAT
 cvt              2   : rna                                              : tf32 f32
 cvt              3   : rn|rz relu? satfinite?                           : f16x2|bf16x2 f32
 cvt              3   : rn satfinite relu?                               : e4m3x2|e5m2x2 f32

@@ -108,7 +108,8 @@ def _mma(op: Opcode, operands: list[str], scope: Scope) -> str:
     sizes = zip([m * n, m * k, k * n, m * n], bits, strict=True)
     counts = [size // 32 * min(width, 32) // 32 for size, width in sizes]  # of registers
     elements = (f"{OURS}Element::{kind}" for kind in op.types)
-    sources = map(scope.vector, operands[1:], counts[1:], op.types[1:])
+    kinds = [kind if kind in ("f32", "f64") else "b32" for kind in op.types[1:]]
+    sources = map(scope.vector, operands[1:], counts[1:], kinds)
     call = f"{_function(op._replace(types=[]), m, k, *elements)}({', '.join(sources)})"
     return scope.assign(parts(operands[0], counts[0]), call)
 

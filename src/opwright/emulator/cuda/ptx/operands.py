@@ -15,13 +15,15 @@ _SPECIAL = {
     "%lanemask_le": f"((2u << {_LANE}) - 1)",
     "%lanemask_gt": f"(~1u << {_LANE})",
     "%lanemask_ge": f"(~0u << {_LANE})",
+    "%smid": "(::blockIdx.x % ::cudaDeviceProp{}.multiProcessorCount)",
+    "%nsmid": "::cudaDeviceProp{}.multiProcessorCount",
     "WARP_SZ": "32",
     **dict.fromkeys(["%clock", "%clock64", "%globaltimer"], "::clock64()"),
 }
 _AXES = {"tid": "threadIdx", "ntid": "blockDim", "ctaid": "blockIdx", "nctaid": "gridDim"}
 _SPECIAL |= {f"%{ptx}.{axis}": f"::{cuda}.{axis}" for ptx, cuda in _AXES.items() for axis in "xyz"}
 _INTEGER = r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,21}|[1-9]\d{0,18})U?"
-_TERM = rf"[-~(]*(?:{_INTEGER})\)*"
+_TERM = rf"[-~(]*(?:{_INTEGER}|%\d+)\)*"
 _CONSTANT = re.compile(rf"{_TERM}(?:(?:[-+*&|^]|<<|>>){_TERM})*")
 _DECIMAL = re.compile(r"-?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
@@ -71,8 +73,9 @@ class Scope:
             return _real(number, kind)
         if _DECIMAL.fullmatch(text) and kind in ("f32", "f64"):
             return _real(float(text), kind)
-        if _CONSTANT.fullmatch(text) and not re.fullmatch(r"b?f\d.*", kind):
-            return f"({re.sub(_INTEGER, lambda number: f'{number[1]}ull', text)})"
+        is_other = re.fullmatch(r"b?f\d.*", kind) or re.fullmatch(r"%\d+", text)
+        if _CONSTANT.fullmatch(text) and not is_other:
+            return "(" + re.sub(rf"%\d+|{_INTEGER}", self._term, text) + ")"
         if not re.fullmatch(rf"{NAME}(\.\w+)?|%\d+", text):
             raise Refused(f"the operand `{text}`")
         return self.register(text)
@@ -90,6 +93,9 @@ class Scope:
         """For a call that returns `Registers`. The target `_` takes nothing."""
         stores = (f"{self.register(t)} = __v.at[{i}];" for i, t in enumerate(targets) if t != "_")
         return f"{{ const auto __v = {call}; {' '.join(stores)} }}"
+
+    def _term(self, term: re.Match[str]) -> str:
+        return f"{term[1]}ull" if term[1] else self.register(term[0])
 
     def _find(self, name: str) -> tuple[str, str]:
         return next((level[name] for level in self._levels[::-1] if name in level), ("", ""))

@@ -76,10 +76,13 @@ const char* remedy_for(const Access& a, const Access& b) {
   if (a.block != b.block) {
     return "Blocks run in any order. Use an atomic operation, or a second launch.";
   }
+  if (a.kind == Kind::InFlight && a.thread != b.thread) {
+    return "That cp.async has not been waited for. If the other thread wants the new data, wait "
+           "for the copy, and put __syncthreads() after that wait. If it wants the old, put "
+           "__syncthreads() before the refill.";
+  }
   if (a.kind == Kind::InFlight) {
-    return "That cp.async has not been waited for. Its thread must commit it, and then wait for "
-           "its "
-           "group. Other threads also need a __syncthreads() after that wait.";
+    return "That cp.async has not been waited for. Commit it, and then wait for its group.";
   }
   if (a.kind == Kind::Landed) {
     return "A thread waits only for its own cp.async. Put __syncthreads() after the wait.";
@@ -303,7 +306,7 @@ void check_owner(const Region& region, uintptr_t address, const Access& access) 
   const uintptr_t number = address / kPageBytes;
   const auto [entry, is_new] = pages.try_emplace(number);
   Page& page = entry->second;
-  if (is_new) idle = 0;
+  if (is_new) idle = vain_polls = 0;
   recent_pages[number % std::size(recent_pages)] = {number, &page};
   if (page.region.holds(address, bytes)) return &page;
 

@@ -5,7 +5,7 @@ namespace opwright {
 namespace {
 
 constexpr size_t kMostBlocksAtOnce = 256, kMostThreadsAtOnce = 16384;
-constexpr uint64_t kIdleForEver = 1 << 24, kIdleWhileSetAside = 1 << 10;
+constexpr uint64_t kIdleWhileSetAside = 1 << 10;
 
 // All that another block would overwrite.
 struct WaitingBlock {
@@ -15,13 +15,15 @@ struct WaitingBlock {
   decltype(warp_knows) knows = warp_knows;
   decltype(named_barriers) named = std::exchange(named_barriers, {});
   std::vector<std::pair<Variable*, std::string>> shared;
+  decltype(warp_rooms) rooms = std::exchange(warp_rooms, {});
   std::map<uintptr_t, Page> history;
   Outcome outcome;
 
   explicit WaitingBlock(Outcome outcome) : outcome(outcome) {
     for (auto& [begin, variable] : variables) {
       const bool is_own = variable.launch == launch_number && variable.block == block_number;
-      if (!is_own && begin != uintptr_t(dynamic_shared)) continue;
+      const bool is_everyones = !variable.launch;  // dynamic, or declared outside the kernel
+      if (variable.space != Space::Shared || !(is_own || is_everyones)) continue;
       shared.push_back({&variable, {reinterpret_cast<char*>(begin), variable.end - begin}});
       for (uintptr_t number = begin / kPageBytes; number * kPageBytes < variable.end; ++number) {
         const auto page = pages.find(number);
@@ -34,7 +36,7 @@ struct WaitingBlock {
   void resume() {
     block_number = number, last_barrier = barrier, threads = own_threads;
     warp_met = met, warp_knows = knows, named_barriers = std::move(named);
-    blockIdx = block_index(number);
+    blockIdx = block_index(number), warp_rooms = std::move(rooms);
     for (const auto& [variable, bytes] : shared) {
       bytes.copy(reinterpret_cast<char*>(variable->begin), bytes.size());
       variable->block = number;

@@ -42,7 +42,8 @@ namespace {
   same_reads =
       std::exchange(last_read, uintptr_t(address)) == uintptr_t(address) ? same_reads + 1 : 0;
   if (same_reads == kMostSameReads && kind == Kind::Read) {
-    idle += kMostSameReads, self().spins = kSpinsInATurn, self().path = caller();
+    idle += kMostSameReads, vain_polls += kMostSameReads, self().spins = kSpinsInATurn,
+                                                          self().path = caller();
     wait(State::Yielded);
   }
   check(uintptr_t(address), bytes, kind, caller());
@@ -58,7 +59,8 @@ namespace {
   if (page == pages.end() || !page->second.region.holds(address, bytes)) return;
   std::memcpy(&value, reinterpret_cast<void*>(address), std::min(bytes, sizeof value));
   const auto [known, is_new] = polled.try_emplace(address, value);
-  idle = is_new || std::exchange(known->second, value) != value ? 0 : idle + 1;
+  const bool is_vain = !is_new && std::exchange(known->second, value) == value;
+  idle = is_vain ? idle + 1 : 0, vain_polls += is_vain;
 }
 
 [[gnu::always_inline]] inline void atomic(const volatile void* address, size_t bytes, Kind kind,

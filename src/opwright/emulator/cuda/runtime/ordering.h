@@ -42,6 +42,8 @@ std::array<Clock, kMaxThreads / kWarpSize> warp_knows;  // what named barriers h
 std::unordered_map<uint32_t, std::vector<Release>> releases;  // by block
 std::unordered_map<uintptr_t, Received> handed_on;            // at each 4-byte word
 
+std::unordered_map<uintptr_t, size_t> flag_numbers;  // of the words that have been released
+
 bool same_warp(unsigned a, unsigned b) {
   return a / kWarpSize == b / kWarpSize;
 }
@@ -113,7 +115,8 @@ void note_atomic(uintptr_t address, size_t bytes, bool writes) {
         thread.released = now, thread.release = own.size();
         own.push_back({current, now, seen, thread.known});
       }
-      const uint64_t bit = uint64_t{1} << word % 64;
+      const uint64_t bit =
+          uint64_t{1} << flag_numbers.try_emplace(word, flag_numbers.size()).first->second % 64;
       own[thread.release].addresses |= bit;
       thread.known.received.add({now, bit});
     }
@@ -162,7 +165,7 @@ void note_meeting(unsigned first, unsigned count, unsigned lanes, bool flushes) 
 void forget_order() {
   now = last_barrier = last_grid_barrier = 0, warp_met = {}, warp_knows = {};
   for (unsigned i = 0; i < thread_count; ++i) std::ranges::fill(threads[i].met, 0);
-  releases.clear(), handed_on.clear();
+  releases.clear(), handed_on.clear(), flag_numbers.clear();
 }
 
 }  // namespace

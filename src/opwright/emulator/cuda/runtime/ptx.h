@@ -76,7 +76,8 @@ void write_tile(void* to, const void* from, size_t bytes) {
 }
 
 void copy_async(void* to, const void* from, size_t bytes, size_t source_bytes) {
-  char data[kWidestAccess] = {};
+  Copy copy{uintptr_t(to), bytes, self().groups, from, source_bytes, {}, caller()};
+  char* const data = copy.data.data();
   if ((bytes != 4 && bytes != 8 && bytes != 16) || source_bytes > bytes || !is_shared(to)) {
     stop();
     fail_at(caller(), "out_of_bounds",
@@ -91,19 +92,25 @@ void copy_async(void* to, const void* from, size_t bytes, size_t source_bytes) {
   if (source_bytes) plain(from, source_bytes, Kind::Read), std::memcpy(data, from, source_bytes);
   plain(to, bytes, Kind::InFlight), std::memcpy(to, data, bytes);
   const Busy busy;
-  self().copies.push_back({uintptr_t(to), bytes, self().groups});
+  self().copies.push_back(copy);
 }
 
 void commit_copies() {
   ++self().groups;
 }
 
-// A copy counts as a write from when it was issued until now.
+// A copy may read and write at any time from when it was issued until now.
 void wait_for_copies(size_t groups_left) {
   check_stored_values();
   const Busy busy;
   std::erase_if(self().copies, [&](const Copy& copy) {
     if (copy.group + groups_left >= self().groups) return false;
+    if (copy.source_bytes && std::memcmp(copy.source, copy.data.data(), copy.source_bytes)) {
+      found({"race", copy.trace, {}}, [&] {
+        return text("the source of a cp.async of ", who(), " is overwritten before the wait",
+                    where(copy.trace), "\nThe copy may read it at any time until then.");
+      });
+    }
     Page& page = pages[copy.address / kPageBytes];
     for (size_t i = 0; i < copy.bytes && page.block == block_number; i += size_t{1} << page.shift) {
       Access& write = page.cells[(copy.address + i) % kPageBytes >> page.shift].write;
@@ -115,8 +122,10 @@ void wait_for_copies(size_t groups_left) {
 }
 
 void* warp_room() {
-  alignas(16) static char rooms[kMaxThreads / kWarpSize][2][kWarpRoomBytes];
-  return rooms[current / kWarpSize][self().room ^= 1];
+  const Busy busy;
+  std::vector<double>& room = warp_rooms[current / kWarpSize][self().room ^= 1];
+  room.resize(kWarpRoomBytes / sizeof(double));
+  return room.data();
 }
 
 const Exchange& warp_instruction(const char* name, uint64_t value, bool orders_memory) {
@@ -142,6 +151,7 @@ void named_barrier(unsigned number, unsigned count, bool waits) {
     fail_at(trace, "barrier", text("uses the barrier ", number, " for ", count, " threads"),
             "The barriers are 0 to 15, and each is for some whole warps of the block.");
   }
+  if (number == 0 && waits && count >= thread_count) count = 0;  // as __syncthreads() is
   self().named = {number, count, waits}, self().site = kAnywhere, self().value = 0;
   wait(count ? State::AtNamedBarrier : State::AtBarrier);
 }

@@ -6,9 +6,10 @@ namespace {
 
 Votes votes;
 bool is_at_grid_barrier;
+std::array<std::array<std::vector<double>, 2>, kMaxThreads / kWarpSize> warp_rooms;
 
 // See note_poll().
-constexpr unsigned kSpinsInATurn = 256, kMostSameReads = 1 << 20;
+constexpr unsigned kSpinsInATurn = 256, kMostSameReads = 1 << 20, kIdleForEver = 1 << 24;
 std::unordered_map<uintptr_t, uint64_t> polled;  // the last value at each address
 uintptr_t last_read;
 unsigned same_reads;
@@ -25,7 +26,7 @@ void wait(State state) {
   if (!_setjmp(self().start)) _longjmp(scheduler, 1);
   running->run(running->arguments);  // every later thread with this number starts here too
   check_stored_values();
-  self().state = State::Done;
+  self().state = State::Done, idle = 0;
   _longjmp(scheduler, 1);
 }
 
@@ -266,15 +267,16 @@ Outcome run_block() {
       } while (!stopped() && meet(first, count));
       if (stopped()) return Outcome::Ended;
     }
+    // After a long time only one thread goes on, to see whether its loop ends by itself.
     bool yielded = false;
     for (Thread& thread : std::span(threads, thread_count)) {
-      if (thread.state == State::Yielded) thread.state = State::Ready, yielded = true;
+      if (thread.state != State::Yielded || (yielded && idle > kIdleForEver / 2)) continue;
+      thread.state = State::Ready, yielded = true;
     }
-    if (std::exchange(has_woken, false)) {
-      idle = 0;
-    } else if (!yielded || idle >= kSpinsInATurn) {
+    const bool has_work = std::exchange(has_woken, false) || yielded;
+    if (!has_work || (yielded && vain_polls >= kSpinsInATurn)) {
       if (unwritten_read) fault = unwritten_read;
-      if (!fault && yielded) return Outcome::Polls;
+      if (!fault && yielded) return vain_polls = 0, Outcome::Polls;
       if (fault || !pass_barrier()) return Outcome::Ended;
       if (is_at_grid_barrier) return Outcome::AtGridBarrier;
     }

@@ -75,7 +75,7 @@ inline uint32_t funnelled(uint32_t low, uint32_t high, uint32_t shift) {
 OPWRIGHT_PTX(add, Integer, narrowed<kWith, T>(__int128(T(a)) + T(b)))
 OPWRIGHT_PTX(sub, Integer, narrowed<kWith, T>(__int128(T(a)) - T(b)))
 OPWRIGHT_PTX(mul, Integer, product<kWith, T>(a, b))
-OPWRIGHT_PTX(mad, Integer, product<kWith, T>(a, b) + c)
+OPWRIGHT_PTX(mad, Integer, kWith & wide_ ? product<kWith, T>(a, b) + c : T(product<kWith, T>(a, b) + c))
 OPWRIGHT_PTX(div, Integer, T(T(a) / T(b)))
 OPWRIGHT_PTX(rem, Integer, T(T(a) % T(b)))
 OPWRIGHT_PTX(neg, Integer, T(-a))

@@ -149,7 +149,8 @@ OPWRIGHT_INLINE Registers<kCount> ldmatrix_(Register address) {
   u64* const rows = static_cast<u64*>(warp_room());
   u64 hash = 0;
   if (lane() < 8 * kCount) {
-    const char* row = from_shared(address);
+    const char* row = pointer<kWith>(address);
+    if (!(kWith & shared_) && !is_shared(row)) from_shared(0);  // which is a fault
     expect_alignment(row, 16, "a row for ldmatrix");
     read_tile(rows + 2 * lane(), row, 16);
     hash = peek(rows + 2 * lane()) * 31 + peek(rows + 2 * lane() + 1);
