@@ -31,7 +31,8 @@ FAULTS = {
         past_a_constant_array past_an_array_through_a_call before_a_local_array
         past_one_of_two_arrays past_a_constant_array_step_by_step into_the_next_member
         into_the_next_row atomic_into_the_next_row into_the_next_struct
-        wide_store_into_the_next_row past_a_std_array
+        wide_store_into_the_next_row past_a_std_array past_a_struct_through_a_call
+        past_a_vector_step_by_step
         past_an_array_with_constructors past_an_array_before_a_label""",
     "misaligned": "misaligned_load misaligned_store",
     "uninitialized": """half_written_shared written_by_the_first_block_only histogram_not_zeroed

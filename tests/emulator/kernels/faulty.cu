@@ -455,6 +455,21 @@ KERNEL(wide_store_into_the_next_row) {
   if (TID == 0) (reinterpret_cast<float4*>(&(tile[n / 256][n / 32]))[0]) = {};  // !
 }
 
+struct Fragment {
+  float values[4];
+};
+KERNEL(past_a_struct_through_a_call) {
+  Fragment own = {};
+  fill(own.values, x, n / 32 + 1);  // !
+  out[GID] = own.values[TID % 4];
+}
+
+KERNEL(past_a_vector_step_by_step) {
+  float4 own = {};
+  for (float *at = &own.x, *end = at + n / 32; at <= end; ++at) *at = x[0];  // !
+  out[GID] = own.y;
+}
+
 KERNEL(past_a_std_array) {
   std::array<float, 4> own{};
   own[n / 32] = x[GID];  // !

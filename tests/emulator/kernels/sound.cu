@@ -283,6 +283,8 @@ KERNEL(sum_through_flat_rows_and_unused_addresses) {
   const std::array<std::array<int, 2>, 1> ones = {{1, 1}};
   if (n < 0) *out = *below + *before + *beside + *(&tagged.values[1]);
   float last[1] = {room[TID + 1] * ones[0][1] * tables::signs[0][2 + n / 512] * tables::signs[1][0]};
+  last[0] -= 1;
+  if constexpr (std::size(last) == 1) *last += 1;
   if (n > 0) goto add;
   last[0] = 0;
 add:

@@ -105,10 +105,16 @@ def add_checks(code: Code, is_relocatable: bool) -> list[int]:
         elif owner := _class_built_by(function, found):
             _mark_members(code, function, owner, found)
         on_the_device += bodies
+    fields = (
+        declarators(code, each.first, each.end)
+        for each in found
+        if each.owner and not each.is_function
+    )
+    member_arrays = {code[at] for parts in fields for at, *_ in parts if code[at + 1] == "["}
     for body in on_the_device:
         for i in range(body, code.partner(body)):
             _silence_repetitions(code, i)
-            _mark_variables(code, i)
+            _mark_variables(code, i, member_arrays)
             casts.saturate(code, i)
             subscripts.check_indices(code, i)
             _mark_turns(code, i)
@@ -128,13 +134,13 @@ def _keep_to_its_file(code: Code, variable: Declaration, found: list[Declaration
         code.replace(marker, "static")
 
 
-def _mark_variables(code: Code, i: int) -> None:
+def _mark_variables(code: Code, i: int, member_arrays: set[str]) -> None:
     """If a `for` loop, a block or a class starts at `i`, mark the variables that it declares."""
     if code.reads(i, "for", "("):
         unset.mark_loop_variable(code, i)
     elif code[i] == "{" and holds_statements(code, i):
         for first, end in statements(code, i):
-            arrays.guard_locals(code, first, end)
+            arrays.guard_locals(code, first, end, member_arrays)
             unset.mark_variables(code, first, end)
     elif code[i] in ("struct", "class") and code[i + 2] in ("{", ":") and code[i - 1] != "enum":
         owner = Class(code[i + 1], range(i, next(k for k in code.outermost(i) if code[k] == "{")))

@@ -13,6 +13,7 @@ from opwright.emulator.cuda.tokens import CLASSES, NO_FUNCTION, Code, is_name
 
 _BEFORE_A_VALUE = {"return", "else", "do"}
 _BEFORE_A_CONDITION = {"if", "for", "while", "switch", "constexpr"}
+_AFTER_PARAMETERS = {"{", "->", "mutable", "const", "noexcept", "__attribute__"}
 _TAKE_A_TYPE = {*NO_FUNCTION, "alignof", "__alignof__", "__builtin_offsetof", "typeid"}
 _NO_VALUE = {"operator", "auto", "const", "delete", "new", "void", "float", "double", "int", "char"}
 _NO_VALUE |= {"short", "long", "unsigned", "bool", "case", *_BEFORE_A_VALUE}
@@ -30,7 +31,7 @@ def check_indices(code: Code, first: int) -> None:
     ):
         subscripts += [end] * (code[end] == "[")
         end = code.partner(end) + 1 if code[end] == "[" else end + 2
-    if not subscripts or not _is_a_value(code, first, end) or _is_only_prepared(code, first, end):
+    if not subscripts or not is_a_value(code, first, end) or _is_only_prepared(code, first, end):
         return
     for k in subscripts:
         words = [code[i] for i in range(first, k)]
@@ -42,7 +43,7 @@ def check_indices(code: Code, first: int) -> None:
             code.replace(close, f")){code.spelled(close, close + 1)}")
 
 
-def _is_a_value(code: Code, first: int, end: int) -> bool:
+def is_a_value(code: Code, first: int, end: int) -> bool:
     """False for what a declaration declares, and for a type such as `T[4]`."""
     before = code[first - 1]
     if is_name(before) or before == "<" and code[end] in (">", ","):
@@ -58,14 +59,7 @@ def _is_a_value(code: Code, first: int, end: int) -> bool:
         is_in_a_list |= code[k] == ","
         k = code.partner(k) - 1 if code[k] in (")", "]", "}") else k - 1
     if code[k] == "(":  # unless these are parameters, or the start of a `for` loop
-        is_head = code[code.partner(k) + 1] in (
-            "{",
-            "->",
-            "mutable",
-            "const",
-            "noexcept",
-            "__attribute__",
-        )
+        is_head = code[code.partner(k) + 1] in _AFTER_PARAMETERS
         is_parameter = is_head and code[k - 1] not in _BEFORE_A_CONDITION
         return k + 1 == first or not (is_parameter or code[k - 1] in ("for", *_TAKE_A_TYPE))
     if code[k] == "}" and not holds_statements(code, code.partner(k)):

@@ -15,11 +15,10 @@ namespace {
 [[gnu::cold]] void found_overrun(const ArrayOnStack& array, uintptr_t address, size_t bytes,
                                  Kind kind, const Trace& trace) {
   const auto describe = [&] {
-    const Region region{array.begin, array.end, {}, text("the array `", array.name, "`")};
+    const Region region{array.begin, array.end, {}, text("`", array.name, "`")};
     return text(drawn(region, address, bytes, block_number, current, verb(kind)), who(), " ",
-                verb(kind), " ", bytes, " bytes at byte ", intptr_t(address - array.begin),
-                " of the array `", array.name, "`, which has ", array.end - array.begin, " bytes",
-                where(trace));
+                verb(kind), " ", bytes, " bytes at byte ", intptr_t(address - array.begin), " of `",
+                array.name, "`, which has ", array.end - array.begin, " bytes", where(trace));
   };
   if (address + bytes > array.end + kLocalMargin) stop(), fail({"out_of_bounds", describe()});
   found({"out_of_bounds", trace, {}}, describe);

@@ -107,13 +107,13 @@ struct OpwrightBase {
 };
 }  // namespace first
 
-// Holds a local array between two margins, unless its elements point at one another.
+// Holds a local array or struct between two margins, unless its elements point at one another.
 template <typename T>
 struct LocalArray {
   alignas(kLocalMargin) char room[sizeof(T) + 2 * kLocalMargin];
   T *declared, *value;
   [[gnu::always_inline]] constexpr LocalArray(T& array, const char* name)
-      : declared(&array), value(&array) {
+      : declared(__builtin_addressof(array)), value(declared) {
     if (std::is_constant_evaluated()) return;
     if (!std::is_trivial_v<T> && points_into_itself((const void*)declared, sizeof(T))) return;
     __builtin_memcpy(room + kLocalMargin, (const void*)declared, sizeof(T));
@@ -128,12 +128,13 @@ struct LocalArray {
   }
 };
 
-// A declaration that only looks like an array's.
+// For what is neither an array nor a plain struct.
 template <typename T>
-  requires(!std::is_array_v<T>)
+  requires(!std::is_array_v<T> && !(std::is_class_v<T> && std::is_trivially_copyable_v<T>))
 struct LocalArray<T> {
-  T* value;
-  [[gnu::always_inline]] constexpr LocalArray(T& declared, const char*) : value(&declared) {}
+  std::remove_reference_t<T>* value;
+  [[gnu::always_inline]] constexpr LocalArray(T& declared, const char*)
+      : value(__builtin_addressof(declared)) {}
 };
 
 template <typename T>
