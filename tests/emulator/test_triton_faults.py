@@ -135,8 +135,9 @@ def test_pointers_from_a_table():
         tl.store(out + i, tl.load(tl.load(table + i).to(tl.pointer_type(tl.float32)) + 1))
 
     a, b, out = torch.arange(2.0), torch.arange(2.0**16) + 5, torch.zeros(2)
+    with_no_address = torch._to_functional_tensor(a)
     gather[(1,)](torch.tensor([a.data_ptr(), b.data_ptr()]), out)
-    assert out.tolist() == [1, 6]
+    assert out.tolist() == [1, 6] and with_no_address.shape == (2,)
     with fault("address 0x4, made from an integer"):
         gather[(1,)](torch.tensor([a.data_ptr(), 0]), out)
     with fault("where no tensor is"):  # just past the end of `a`

@@ -95,7 +95,7 @@ def test_images_load_and_have_alt_text(pages):
         for source, alt, width in page["images"]:
             assert width, source
             # A gallery card's picture stands beside its title, and is rightly silent.
-            assert len(alt) > 20 or source.endswith("_thumb.png"), (name, source)
+            assert len(alt) > 20 or source.endswith(("_thumb.png", "_thumb.svg")), (name, source)
 
 
 def test_a_wide_table_says_that_it_scrolls(pages):

@@ -393,8 +393,10 @@ static Tensor whole_tiles(Tensor a, Tensor b) {
 STABLE_TORCH_LIBRARY(my_kernels, m) { m.def("whole_tiles(Tensor a, Tensor b) -> Tensor"); }
 STABLE_TORCH_LIBRARY_IMPL(my_kernels, CUDA, m) { m.impl("whole_tiles", TORCH_BOX(&whole_tiles)); }
 """
-has_gpu = torch.cuda.is_available() and cpp_extension.CUDA_HOME is not None
-loader, device = (cpp_extension, "cuda") if has_gpu else (emulator, "cpu")
+has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)  # T4 or later
+loader, device = (
+    (cpp_extension, "cuda") if has_gpu and cpp_extension.CUDA_HOME else (emulator, "cpu")
+)
 options = {"is_python_module": False, "no_implicit_headers": True}
 loader.load_inline("my_kernels", [], SOURCE, extra_cuda_cflags=["-DUSE_CUDA"], **options)
 

@@ -58,7 +58,7 @@ using opwright::kWarpSize, opwright::Lanes, opwright::Site;
 template <class TempStorage>
 TempStorage& private_storage() {
   static opwright::Shared<TempStorage> room = {};  // __shared__ is rewritten only in users' files
-  opwright::declare_shared(&room.in.value, sizeof(TempStorage), "TempStorage");
+  opwright::declare_shared(&room.in.value, sizeof(TempStorage), 0, "TempStorage");
   return room.in.value;
 }
 
