@@ -9,6 +9,13 @@ namespace extension_cpp {
 
 using torch::stable::Tensor;
 
+// The number of elements in `t[i]`. `t.numel() / t.size(0)` would divide by zero if `t` has no row.
+inline int64_t row_width(const Tensor& t) {
+  int64_t width = 1;
+  for (int64_t d = 1; d < t.dim(); ++d) width *= t.size(d);
+  return width;
+}
+
 // How many consecutive elements of memory `t` covers without a gap, starting at its first element.
 inline int64_t gapless_run(const Tensor& t) {
   const auto sizes = t.sizes(), strides = t.strides();

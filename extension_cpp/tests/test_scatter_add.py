@@ -33,7 +33,7 @@ def test_result(device, dtype, index_dtype, rows):
 def test_deterministic_mode(device):
     src, index, size = sample(rows=200)
     src, index = src.to(device), index.to(device)
-    results = [op(src, index, size, deterministic=True) for _ in range(2)]
+    results = [ops.scatter_add(src, index, size, deterministic=True) for _ in range(2)]
     assert_close(results[0], reference(src, index, size))
     assert torch.equal(*results)
 

@@ -41,6 +41,23 @@ def test_result(device, dtype, width):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("width", [1, 19])
+def test_long_segments(device, width):
+    # They are longer than a block has threads. A softmax of so many rows is small everywhere, and
+    # an absolute tolerance would let it be wrong.
+    x = torch.rand(5200, width, device=device)
+    offsets = torch.tensor([0, 1025, 1025, 1028, 5200], device=device)
+    expected = reference(x.double(), offsets).float()
+    assert_close(ops.segment_softmax(x, offsets), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.kernel
+def test_segments_without_any_row(device):
+    x, offsets = torch.ones(0, 3, device=device), torch.tensor([0, 0, 0], device=device)
+    assert_close(ops.segment_softmax(x, offsets), reference(x, offsets))
+
+
+@pytest.mark.kernel
 def test_large_values_and_minus_infinity(device):
     x = torch.tensor([1000, 999, -torch.inf, -1000, -1001], device=device)
     offsets = torch.tensor([0, 3, 5], dtype=torch.int32, device=device)

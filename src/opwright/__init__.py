@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from opwright.auditing.pytest_helper import audit_tests
     from opwright.auditing.runner import audit
 
-__version__ = "0.2.5"
+__version__ = "0.2.6"
 __all__ = ["AuditWarning", "Finding", "Report", "audit", "audit_tests", "template_path"]
 
 # These need torch, which takes seconds to import, so they load on first use.

@@ -128,7 +128,7 @@ def test_an_older_opwright_changes_nothing(
 
 
 # `add` and `update` tell from the version alone whose support files are newer.
-SUPPORT_FILES = {"0.2.5": "4e2fc21cf3d48ddf"}
+SUPPORT_FILES = {"0.2.6": "bc977dd3f025b65c"}
 
 
 def test_the_version_changes_whenever_a_support_file_does():

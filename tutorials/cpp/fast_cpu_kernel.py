@@ -73,12 +73,16 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 #
 # The second is a loop. You give ``for_each`` a lambda, whose argument ``lanes`` is a ``Simd`` while
 # whole vectors last, and then a ``Scalar`` for the tail. So there is no second loop to get wrong.
+# The newest x86 vector instructions, AVX-512, can leave out some *lanes*, as the elements of a
+# vector are called. With those the tail is one more vector, whose type is ``FirstLanes``.
 #
 # .. native:: extension_cpp/csrc/cpu/simd.h for_each
 #
 # The third chooses the width of a vector. ``-march=native`` would make a wheel that dies with
 # "Illegal instruction" on an older CPU. So ``vectorized`` compiles a kernel twice, and at run time
 # calls it with the widest ``Simd`` that the CPU has. Kernels name that argument ``simd``.
+# ``vectorized_widest`` adds AVX-512. That matters most in bfloat16, where rounding each result is
+# more work than computing it.
 #
 # .. native:: extension_cpp/csrc/cpu/simd.h vectorized
 #
@@ -262,13 +266,10 @@ for megabytes in (8, 40):
     print(f"faults in a call at {megabytes} MB:", {name: round(n) for name, n in faults.items()})
 
 # %% finished
-# Below that size, glibc can use the memory of an earlier result again. Whether it does depends on
-# the small allocations round the large one, and a call through the :term:`stable ABI` makes many.
-# That is why the adapter gets its result from ``new_contiguous``, and
-# :source:`allocate.h <extension_cpp/csrc/cpu/allocate.h>` explains what it does about them.
-#
-# glibc also hands freed memory back to the system, which no kernel can prevent. To stop both that
-# and the rule for large results, start Python with the environment variables
+# Below that size, glibc can use the memory of an earlier result again. But it also hands freed
+# memory back to the system, at times that depend on everything else that the process allocates, so
+# the same call can have no faults in one program and thousands in another. To stop both that and
+# the rule for large results, start Python with the environment variables
 # ``MALLOC_TRIM_THRESHOLD_`` and ``MALLOC_MMAP_THRESHOLD_`` set to a number of bytes such as
 # 1000000000. The price is that the process keeps the memory that it has freed.
 #
@@ -304,7 +305,7 @@ assert_close(grad_weight, exact_grad_weight, rtol=1e-5, atol=1e-4)
 # - An input that is neither :term:`contiguous` nor transposed is copied first, which can cost more
 #   than the kernel.
 # - A row is never split between threads, so a single long row runs on one.
-# - There are two instruction sets: AVX2 and the baseline. The vector types need GCC or Clang.
+# - On Arm there is one instruction set, NEON. The vector types need GCC or Clang.
 #
 # What to read next
 # -----------------

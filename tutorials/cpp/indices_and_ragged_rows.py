@@ -75,8 +75,8 @@ assert_close(ours, expected)
 # The CPU kernel
 # --------------
 # The loop knows only pointers and sizes. ``parallel_for`` cuts a range into parts, and calls the
-# lambda for each on one of PyTorch's threads. Its third argument is the smallest part, so ``size``
-# there means one thread. Skipping a narrow row takes as long as adding it, so those get only one.
+# lambda for each on one of PyTorch's threads. Its third argument, the *grain size*, is the
+# smallest part that is worth a thread.
 #
 # .. native:: extension_cpp/csrc/cpu/scatter_add.cpp loop
 #
@@ -92,9 +92,9 @@ assert_close(ours, expected)
 #    * - ``check_floating``, ``check_indices``, ``check_shape``, ``fail``
 #      - :source:`checks.h <extension_cpp/csrc/checks.h>`
 #      - Raises an error that names the operator, the argument, and what was expected
-#    * - ``contiguous_as(t, dtype)``
+#    * - ``contiguous_as(t, dtype)``, ``row_width(t)``
 #      - :source:`layout.h <extension_cpp/csrc/layout.h>`
-#      - Returns ``t``, or a :term:`contiguous` copy in that dtype
+#      - Returns ``t``, or a :term:`contiguous` copy in that dtype; counts the elements of ``t[i]``
 #    * - ``EXTENSION_CPP_DISPATCH``, ``Acc<T>``
 #      - :source:`dtypes.h <extension_cpp/csrc/dtypes.h>`
 #      - Runs a lambda for the tensor's dtype; names the type to compute in
@@ -217,10 +217,22 @@ plt.show()
 #
 # .. native:: extension_cpp/csrc/cpu/segment_softmax.cpp offsets
 #
-# Segments differ in length, so threads that each took as many segments would not finish together.
-# The CPU kernel shares out rows instead, and cuts a long segment into pieces for several threads.
-# That is in :source:`segment_softmax_strips.h <extension_cpp/csrc/cpu/segment_softmax_strips.h>`,
-# which uses the vector instructions of :doc:`/course/cpp/fast_cpu_kernel`.
+# The loop visits each column of each segment. It knows nothing of softmax, so a copy can keep it as
+# it is. A CPU computes on a *vector* of up to 16 numbers as quickly as on one, so the loop hands
+# out several neighbouring columns at once. :doc:`/course/cpp/fast_cpu_kernel` explains how.
+#
+# .. native:: extension_cpp/csrc/cpu/segment_softmax.cpp loop
+#
+# Write the arithmetic as if for one column. ``lanes.load`` reads that column's element together
+# with its neighbours, and ``lanes.store`` writes them. The softmax goes down the column three
+# times: to find its largest value, to add up the exponentials, and to divide each by that sum.
+#
+# .. native:: extension_cpp/csrc/cpu/segment_softmax.cpp forward
+#
+# Add with ``sum_each_lane``, and not with ``+=`` in a loop of your own, whose rounding error would
+# grow with the segment's length. The backward has the same shape.
+#
+# .. native:: extension_cpp/csrc/cpu/segment_softmax.cpp backward
 #
 # In CUDA, each :term:`block` takes one segment at a time, and up to 32 of its columns. No two
 # blocks write to one element, so there are no atomics and the result is always repeatable. If your
@@ -298,8 +310,8 @@ assert calls["segment_softmax"] == calls["scatter_add"] == 1
 #
 # Limits
 # ------
-# - On a GPU, one very long segment keeps one block busy while the others wait.
-# - The CPU loop of ``scatter_add`` is kept plain, and :doc:`/docs/benchmarks` says what that costs.
+# - One very long segment keeps one CPU thread, or one block of a GPU, busy while the others wait.
+# - Both CPU loops are kept plain, and :doc:`/docs/benchmarks` says what that costs.
 # - If the size of your result does depend on values, as that of ``nonzero`` does, see
 #   :doc:`/course/python/data_dependent_shapes`.
 #

@@ -38,15 +38,18 @@ void narrow(const V& v, T* p) {
 // Sums the lanes (the elements) of a vector pairwise.
 template <typename V>
 double add_lanes(const V& v) {
-  constexpr int width = sizeof v / sizeof v[0];
-  if constexpr (width == 2) return v[0] + v[1];
-  if constexpr (width == 4) return double(v[0] + v[2]) + (v[1] + v[3]);
-  if constexpr (width == 8)
-    return double((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+  if constexpr (sizeof v == 2 * sizeof v[0]) {
+    return double(v[0]) + v[1];
+  } else {
+    typename Vector<std::decay_t<decltype(v[0])>, sizeof v / 2>::Type halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return add_lanes(halves[0] + halves[1]);
+  }
 }
 
 #if defined(__x86_64__)
 #define EXTENSION_CPP_AVX2 __attribute__((target("avx2,f16c")))
+#define EXTENSION_CPP_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c")))
 
 // The code below uses inline assembly, because <immintrin.h> adds 20% to each file's compile time.
 using Float8 = Vector<float, 32>::Type;
@@ -87,6 +90,68 @@ EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, BFloat16* p) {
   asm("vpshufb %1, %0, %0; vpermq $8, %0, %0" : "+x"(rounded) : "x"(upper_bytes));
   const Vector<uint32_t, 16>::Type packed = {rounded[0], rounded[1], rounded[2], rounded[3]};
   std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
+}
+
+// The same for AVX-512. Its instructions take a mask, which has one bit for each lane.
+using Float16 = Vector<float, 64>::Type;  // sixteen floats
+using Bits16 = Vector<uint32_t, 64>::Type;
+using Packed16 = Vector<uint16_t, 32>::Type;
+
+EXTENSION_CPP_AVX512 inline void widen(const Half* p, Float16& v) {
+  Packed16 packed;
+  std::memcpy(&packed, p, sizeof packed);
+  asm("vcvtph2ps %1, %0" : "=v"(v) : "v"(packed));
+}
+
+EXTENSION_CPP_AVX512 inline void narrow(const Float16& v, Half* p) {
+  Packed16 packed;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(v));
+  std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
+}
+
+EXTENSION_CPP_AVX512 inline void widen(const BFloat16* p, Float16& v) {
+  Packed16 packed;
+  std::memcpy(&packed, p, sizeof packed);
+  // Move value i to the upper half of lane i. The mask sets the lower halves to zero.
+  const Bits16 to_top = Bits16{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(v) : "v"(packed), "v"(to_top), "Yk"(0xaaaaaaaau));
+}
+
+EXTENSION_CPP_AVX512 inline void narrow(const Float16& v, BFloat16* p) {
+  // Rounding could turn a NaN into infinity, so replace each NaN by one with no low bit set.
+  Float16 rounded = v;
+  asm("vfixupimmps $0, %1, %0, %0" : "+v"(rounded) : "v"(Bits16{} + 0x33));
+  // Round to nearest by adding half of the last place. Ties go to even: leave out the lanes that
+  // are even and have nothing below that half.
+  uint16_t adds;
+  asm("vptestmd %2, %1, %0" : "=Yk"(adds) : "v"(rounded), "v"(Bits16{} + 0x17fff));
+  asm("vpaddd %1, %0, %0%{%2%}" : "+v"(rounded) : "v"(Bits16{} + 0x8000), "Yk"(adds));
+  const Bits16 upper_halves = Bits16{0, 1, 2, 3, 4, 5, 6, 7} * 0x00040004 + 0x00030001;
+  Packed16 packed;
+  asm("vpermw %1, %2, %g0" : "=v"(packed) : "v"(rounded), "v"(upper_halves));
+  std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
+}
+
+// Sets all but the first `bytes` bytes of `v` to zero.
+template <typename V>
+EXTENSION_CPP_AVX512 void keep_first(int bytes, V& v) {
+  asm("vmovdqu8 %0, %0%{%1%}%{z%}" : "+v"(v) : "Yk"((1ull << bytes) - 1));
+}
+
+// Loads the first `bytes` bytes of `v`, and sets the rest to zero. It reads no other memory.
+template <typename V>
+EXTENSION_CPP_AVX512 void load_first(const void* p, int bytes, V& v) {
+  asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+      : "=v"(v)
+      : "m"(*static_cast<const char (*)[sizeof v]>(p)), "Yk"((1ull << bytes) - 1));
+}
+
+// Stores the first `bytes` bytes of `v`. It writes no other memory.
+template <typename V>
+EXTENSION_CPP_AVX512 void store_first(const V& v, int bytes, void* p) {
+  asm("vmovdqu8 %1, %0%{%2%}"
+      : "+m"(*static_cast<char (*)[sizeof v]>(p))
+      : "v"(v), "Yk"((1ull << bytes) - 1));
 }
 #endif
 

@@ -4,10 +4,23 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <type_traits>
+
 #include "cpu/simd.h"
 #include "layout.h"
 
 namespace extension_cpp {
+
+// f(x, y) of two vectors or two numbers. An `f` that takes only numbers is called for each lane.
+template <typename F, typename V>
+V apply_to_lanes(F f, V x, V y) {
+  if constexpr (std::is_invocable_v<F, V, V>) {
+    return f(x, y);
+  } else {
+    for (size_t i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = f(x[i], y[i]);
+    return x;
+  }
+}
 
 // [loop]
 // out = f(a, b), element by element. All three have the same shape and dtype, and `out` is dense.
@@ -23,11 +36,11 @@ void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
   torch::stable::parallel_for(0, out.numel(), grain, [&](int64_t begin, int64_t end) {
     const T *x = a_data + begin, *y = b_data + begin;
     T* z = out_data + begin;
-    vectorized([=](auto simd) {
-      // `lanes` is a whole vector for most of the range, and one element for its tail.
+    vectorized_widest([=](auto simd) {
+      // `lanes` is a whole vector for most of the range, and something narrower for its tail.
       for_each<T>(simd, end - begin, [=](auto lanes, int64_t i) {
         prefetch(z, i + 1024 / sizeof(T));  // a store must first fetch its cache line
-        lanes.store(z + i, f(lanes.load(x + i), lanes.load(y + i)));
+        lanes.store(z + i, apply_to_lanes(f, lanes.load(x + i), lanes.load(y + i)));
       });
     });
   });

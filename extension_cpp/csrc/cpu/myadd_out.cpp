@@ -9,6 +9,7 @@ namespace {
 
 void add(const Tensor& a, const Tensor& b, const Tensor& out) {
   EXTENSION_CPP_DISPATCH(a.scalar_type(), kMyaddOut, [&] {
+    // `x` and `y` are vectors. To call std::exp or the like, declare them as Acc<scalar_t>.
     elementwise<scalar_t>(a, b, out, [](auto x, auto y) { return x + y; });
   });
 }

@@ -12,6 +12,7 @@ Tensor mymul_cpu(const Tensor& a, const Tensor& b) {
   check_like(op, "b", b, a);
   Tensor out = torch::stable::empty_like(a);
   EXTENSION_CPP_DISPATCH(a.scalar_type(), op, [&] {
+    // `x` and `y` are vectors. To call std::exp or the like, declare them as Acc<scalar_t>.
     elementwise<scalar_t>(a, b, out, [](auto x, auto y) { return x * y; });
   });
   return out;

@@ -19,6 +19,7 @@ Tensor mymuladd_cpu(const Tensor& a, const Tensor& b, double c) {
   // The lambda is compiled once for each dtype, with scalar_t set to its C++ type.
   EXTENSION_CPP_DISPATCH(a.scalar_type(), op, [&] {
     const auto offset = static_cast<Acc<scalar_t>>(c);
+    // `x` and `y` are vectors. To call std::exp or the like, declare them as Acc<scalar_t>.
     elementwise<scalar_t>(a, b, out, [=](auto x, auto y) { return x * y + offset; });
   });
   return out;

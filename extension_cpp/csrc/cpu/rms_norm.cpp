@@ -7,7 +7,6 @@
 #include <tuple>
 #include <utility>
 
-#include "cpu/allocate.h"
 #include "cpu/simd.h"
 #include "cpu/transpose.h"
 #include "layout.h"
@@ -25,7 +24,7 @@ double inverse_rms(S simd, const T* x, int64_t n, double eps) {
     const auto value = lanes.load(x + i);
     return value * value;
   });
-  return 1 / std::sqrt(squares * (1.0 / n) + eps);
+  return std::sqrt(n / (squares + n * eps));  // 1 / sqrt(squares / n + eps), with one division
 }
 
 // The second pass over the row finds it in the cache, so there is one trip to memory.
@@ -43,7 +42,7 @@ void scale_row(S simd, const T* x, Acc<T> r, const Acc<T>* weight, T* y, int64_t
 template <typename T>
 void forward(const T* x, const Acc<T>* weight, T* y, int64_t rows, int64_t n, double eps) {
   torch::stable::parallel_for(0, rows, 1 + kGrain / n, [&](int64_t begin, int64_t end) {
-    vectorized([=](auto simd) {
+    vectorized_widest([=](auto simd) {
       // The sums run one row ahead, so that scaling never waits for a square root.
       double r = 0;
       for (int64_t row = begin; row <= end; ++row) {
@@ -102,7 +101,7 @@ void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>
   torch::stable::parallel_for(0, chunks, 1, [&](int64_t begin, int64_t end) {
     Acc<T>* recent = recents + begin * n;
     std::fill_n(recent, n, 0);
-    vectorized([=](auto simd) {
+    vectorized_widest([=](auto simd) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {
         double* partial = partials + chunk * n;
         std::fill_n(partial, n, 0.0);
@@ -127,7 +126,7 @@ void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>
 // [adapter]
 Tensor rms_norm_cpu(const Tensor& x, const Tensor& weight, double eps) {
   check_rms_norm(kRmsNorm, x, weight);
-  Tensor y = new_contiguous(x);
+  Tensor y = torch::stable::new_empty(x, x.sizes());
   if (y.numel() == 0) return y;
 
   // The weight is widened once, not once a row. That also serves a weight of any dtype.
@@ -153,7 +152,7 @@ std::tuple<Tensor, Tensor> rms_norm_backward_cpu(const Tensor& grad, const Tenso
                                                  const Tensor& weight, double eps) {
   check_rms_norm(kRmsNormBackward, x, weight);
   check_like(kRmsNormBackward, "grad", grad, x);
-  Tensor grad_x = new_contiguous(x);
+  Tensor grad_x = torch::stable::new_empty(x, x.sizes());
   if (x.numel() == 0) return {grad_x, torch::stable::new_zeros(weight, weight.sizes())};
 
   const Tensor wide = contiguous_as(weight, acc_dtype(x.scalar_type()));

@@ -16,29 +16,35 @@ void add_rows(const T* src, const int64_t* index, Acc<T>* sums, int64_t rows, in
               int64_t size) {
   // Threads that shared out `src` could add to one element at once, and lose an addition. So they
   // share out the result: each gets its rows from `begin` to `end`, and skips all others.
-  const int64_t least_for_a_thread = width < 64 || rows * width < 65536 ? size : 1;
-  torch::stable::parallel_for(0, size, least_for_a_thread, [=](int64_t begin, int64_t end) {
+  const auto add_to_rows = [=](int64_t begin, int64_t end) {
     for (int64_t row = 0; row < rows; ++row) {
       if (index[row] < begin || index[row] >= end) continue;
       const T* from = src + row * width;
       Acc<T>* to = sums + index[row] * width;
       for (int64_t column = 0; column < width; ++column) to[column] += Acc<T>(from[column]);
     }
-  });
+  };
+  // Skipping a narrow row takes as long as adding it, so more threads would not help with those.
+  const bool is_worth_threads = width >= 64 && rows * width >= 65536;
+  if (is_worth_threads) {
+    torch::stable::parallel_for(0, size, /*grain_size=*/1, add_to_rows);
+  } else {
+    add_to_rows(0, size);
+  }
 }
 // [/loop]
 
 // [kernel]
-// Each sum is made by one thread, in order, so this kernel is deterministic, asked or not.
+// Each sum is made by one thread, in order. So only the CUDA kernel has a use for `deterministic`.
 Tensor scatter_add_cpu(const Tensor& src, const Tensor& index, int64_t size,
-                       bool /*deterministic*/) {
+                       [[maybe_unused]] bool deterministic) {
   check_scatter_add(src, index, size);
 
   // The loop knows no strides and no int32, so an input that has those is copied.
   const Tensor dense_src = contiguous_as(src, src.scalar_type());
   const Tensor dense_index = contiguous_as(index, ScalarType::Long);
   const int64_t* targets = dense_index.const_data_ptr<int64_t>();
-  const int64_t rows = src.size(0), width = rows == 0 ? 0 : src.numel() / rows;
+  const int64_t rows = src.size(0), width = row_width(src);
 
   // A bad index would write to memory that is not ours.
   for (int64_t row = 0; row < rows; ++row) {

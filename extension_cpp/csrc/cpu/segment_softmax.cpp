@@ -5,81 +5,80 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <cmath>
-#include <limits>
-#include <utility>
-
-#include "cpu/allocate.h"
-#include "cpu/segment_softmax_strips.h"
+#include "cpu/simd.h"
+#include "cpu/vector_math.h"
 #include "layout.h"
 
 namespace extension_cpp {
 namespace {
 
-// [forward]
-template <typename T>
-struct Forward {
-  const T* x;
-  T* y;
+// [loop]
+// Column number `index` of segment number `segment`. It has `rows` elements, which may be none.
+struct Column {
+  int64_t segment, index, first_row, rows, width;
 
-  template <typename S, typename V>
-  Summary<V> summarise(Strip<T, S> strip, V* kept) const {
-    // Subtracting the largest value changes no result, and keeps exp from overflowing. It starts
-    // finite, or a piece that is all -inf would get NaN from -inf - -inf.
-    V largest = V{} + std::numeric_limits<Acc<T>>::lowest(), other = largest;
-    strip.each([&](auto step) {
-      const V value = kept[step.number] = step.load(x, -INFINITY);
-      // Two maxima take turns, so that a step does not wait for the one before it.
-      largest = std::exchange(other, larger(value, largest));
-    });
-    largest = strip.fold(larger(largest, other), [](V a, V b) { return larger(a, b); });
-    return {largest, strip.sum([=, *this](auto step) {
-              strip.prefetch_next(x, step);
-              strip.prefetch_next(y, step);
-              return kept[step.number] = exp_nonpositive(kept[step.number] - largest);
-            })};
-  }
+  int64_t at(int64_t row) const { return (first_row + row) * width + index; }
+};
 
-  template <typename S, typename V, typename Kept>
-  void write(Strip<T, S> strip, Summary<V> summary, Kept kept) const {
-    const V scale = 1 / summary.total;
-    strip.each([=, *this](auto step) {
-      if constexpr (std::is_null_pointer_v<Kept>) {
-        strip.prefetch_next(x, step);
-        strip.prefetch_next(y, step);
-        step.store(y, exp_nonpositive(step.load(x, -INFINITY) - summary.largest) * scale);
-      } else {
-        step.store(y, kept[step.number] * scale);
+// Calls `body(lanes, column)` for the columns of every segment, empty ones too. `lanes` loads and
+// stores `column` together with as many of the next columns as fit in a vector.
+template <typename T, typename Body>
+void for_each_column(const Tensor& x, const Tensor& offsets, Body body) {
+  const int64_t* starts = offsets.const_data_ptr<int64_t>();
+  const int64_t segments = offsets.numel() - 1, width = row_width(x);
+  // A thread takes whole segments. Less work than about 8,192 elements is not worth waking one.
+  const int64_t grain = 1 + 8192 * segments / (x.numel() + 1);
+  torch::stable::parallel_for(0, segments, grain, [&](int64_t begin, int64_t end) {
+    vectorized_widest([=](auto simd) {
+      for (int64_t segment = begin; segment < end; ++segment) {
+        const int64_t first_row = starts[segment], rows = starts[segment + 1] - first_row;
+        for_each<T>(simd, width, [=](auto lanes, int64_t index) {
+          body(lanes, Column{segment, index, first_row, rows, width});
+        });
       }
     });
-  }
-};
+  });
+}
+// [/loop]
+
+// [forward]
+template <typename T>
+void forward(const Tensor& input, const Tensor& offsets, const Tensor& output) {
+  const T* x = input.const_data_ptr<T>();
+  T* y = output.mutable_data_ptr<T>();
+  for_each_column<T>(input, offsets, [=](auto lanes, Column column) {
+    const auto load = [=](int64_t row) { return lanes.load(x + column.at(row)); };
+
+    // Subtracting the largest value changes no result, and keeps exp from overflowing.
+    auto largest = decltype(load(0)){} - INFINITY;
+    for (int64_t row = 0; row < column.rows; ++row) largest = larger(load(row), largest);
+
+    const auto term = [=](int64_t row) { return exp_nonpositive(load(row) - largest); };
+    const auto scale = 1 / sum_each_lane(column.rows, term);
+    for (int64_t row = 0; row < column.rows; ++row) {
+      lanes.store(y + column.at(row), term(row) * scale);
+    }
+  });
+}
 // [/forward]
 
 // [backward]
 // grad_x = y * (grad - sum(grad * y)). It needs the forward's result y, and not its input.
 template <typename T>
-struct Backward {
-  const T *grad, *y;
-  T* grad_x;
-
-  template <typename S, typename V>
-  Summary<V> summarise(Strip<T, S> strip, V* /*kept*/) const {
-    return {V{}, strip.sum([=, *this](auto step) {
-              strip.prefetch_next(grad, step);
-              strip.prefetch_next(y, step);
-              return step.load(grad, 0) * step.load(y, 0);
-            })};
-  }
-
-  template <typename S, typename V, typename Kept>
-  void write(Strip<T, S> strip, Summary<V> dot, Kept /*kept*/) const {
-    strip.each([=, *this](auto step) {
-      strip.prefetch_next(grad_x, step);
-      step.store(grad_x, step.load(y, 0) * (step.load(grad, 0) - dot.total));
+void backward(const Tensor& grad_output, const Tensor& output, const Tensor& offsets,
+              const Tensor& grad_input) {
+  const T *grad = grad_output.const_data_ptr<T>(), *y = output.const_data_ptr<T>();
+  T* grad_x = grad_input.mutable_data_ptr<T>();
+  for_each_column<T>(grad_input, offsets, [=](auto lanes, Column column) {
+    const auto dot = sum_each_lane(column.rows, [=](int64_t row) {
+      return lanes.load(grad + column.at(row)) * lanes.load(y + column.at(row));
     });
-  }
-};
+    for (int64_t row = 0; row < column.rows; ++row) {
+      const int64_t i = column.at(row);
+      lanes.store(grad_x + i, lanes.load(y + i) * (lanes.load(grad + i) - dot));
+    }
+  });
+}
 // [/backward]
 
 // [offsets]
@@ -103,13 +102,9 @@ Tensor segment_softmax_cpu(const Tensor& x, const Tensor& offsets) {
   check_segment_softmax(kSegmentSoftmax, "x", x, offsets);
   const Tensor dense_offsets = checked_offsets(kSegmentSoftmax, offsets, x.size(0));
   const Tensor dense_x = contiguous_as(x, x.scalar_type());
-  Tensor y = new_contiguous(x);
-  if (x.numel() == 0) return y;
-  EXTENSION_CPP_DISPATCH(x.scalar_type(), kSegmentSoftmax, [&] {
-    for_each_strip<scalar_t>(
-        dense_offsets.const_data_ptr<int64_t>(), offsets.numel() - 1, x.numel() / x.size(0),
-        Forward<scalar_t>{dense_x.const_data_ptr<scalar_t>(), y.mutable_data_ptr<scalar_t>()});
-  });
+  Tensor y = torch::stable::new_empty(x, x.sizes());
+  EXTENSION_CPP_DISPATCH(x.scalar_type(), kSegmentSoftmax,
+                         [&] { forward<scalar_t>(dense_x, dense_offsets, y); });
   return y;
 }
 
@@ -120,15 +115,9 @@ Tensor segment_softmax_backward_cpu(const Tensor& grad, const Tensor& y, const T
   // Autograd hands over any strides: the gradient of sum() is one element, expanded.
   const Tensor dense_grad = contiguous_as(grad, y.scalar_type());
   const Tensor dense_y = contiguous_as(y, y.scalar_type());
-  Tensor grad_x = new_contiguous(y);
-  if (y.numel() == 0) return grad_x;
-  EXTENSION_CPP_DISPATCH(y.scalar_type(), kSegmentSoftmaxBackward, [&] {
-    for_each_strip<scalar_t>(dense_offsets.const_data_ptr<int64_t>(), offsets.numel() - 1,
-                             y.numel() / y.size(0),
-                             Backward<scalar_t>{dense_grad.const_data_ptr<scalar_t>(),
-                                                dense_y.const_data_ptr<scalar_t>(),
-                                                grad_x.mutable_data_ptr<scalar_t>()});
-  });
+  Tensor grad_x = torch::stable::new_empty(y, y.sizes());
+  EXTENSION_CPP_DISPATCH(y.scalar_type(), kSegmentSoftmaxBackward,
+                         [&] { backward<scalar_t>(dense_grad, dense_y, dense_offsets, grad_x); });
   return grad_x;
 }
 

@@ -2,6 +2,7 @@
 // Operations that the compilers' vector types lack: maximum, shuffles, and exp.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -69,9 +70,13 @@ EXTENSION_CPP_AVX2 void multiply_add_in_place(Float8& a, const B& b, const C& c)
   // where AVX2 is not yet enabled, g++ would broadcast one lane at a time.
   asm("vfmadd213ps %2, %1, %0" : "+x"(a) : "x"(b - Float8{}), "x"(c - Float8{}));
 }
+template <typename B, typename C>
+EXTENSION_CPP_AVX512 void multiply_add_in_place(Float16& a, const B& b, const C& c) {
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b - Float16{}), "v"(c - Float16{}));
+}
 #endif
 
-// a * b + c, where b and c may be numbers. With AVX2 it is one instruction, which rounds once.
+// a * b + c, where b and c may be numbers. With AVX it is one instruction, which rounds once.
 template <typename V, typename B, typename C>
 V multiply_add(V a, B b, C c) {
   multiply_add_in_place(a, b, c);
@@ -107,6 +112,14 @@ V exp_nonpositive(V x) {
   const V exp_r = multiply_add(exp_series<2, sizeof(A) == 4 ? 7 : 13>(r, 2), r * r, r) + 1;
   const V two_to_n = (V)((Mask<V>)rounded << fraction_bits);
   return (V)((Mask<V>)(exp_r * two_to_n) & ~(x < A((1 - bias) * ln2)));
+}
+
+// For the single elements that are left after the last whole vector.
+inline float exp_nonpositive(float x) {
+  return std::exp(x);
+}
+inline double exp_nonpositive(double x) {
+  return std::exp(x);
 }
 
 }  // namespace extension_cpp

@@ -39,7 +39,7 @@ Tensor scatter_add_cuda(const Tensor& src, const Tensor& index, int64_t size, bo
 
   // With a thread for each element, the order of the additions, and so their rounding, changes
   // from run to run. With a thread for each column the order is fixed, but little runs in parallel.
-  const int64_t width = n / src.size(0), threads = deterministic ? width : n;
+  const int64_t width = row_width(src), threads = deterministic ? width : n;
   const unsigned blocks = (threads + 255) / 256;
   EXTENSION_CPP_DISPATCH(src.scalar_type(), kScatterAdd, [&] {
     scatter_add_kernel<<<blocks, 256, 0, stream>>>(

@@ -19,22 +19,24 @@ struct Segments {
   int64_t count, rows, width, tiles_across;
 };
 
-// One thread's share of a tile: the elements first, first + step and so on, below end.
-struct Share {
-  int64_t first, end, step;
+// Column number `index` of segment number `segment`. It has `rows` elements, which may be none.
+struct Column {
+  int64_t segment, index, first_row, rows, width;
+
+  __device__ int64_t at(int64_t row) const { return (first_row + row) * width + index; }
 };
 
-__device__ Share share_of(const Segments& s, int64_t tile) {
+// This thread's column of a tile. In a segment's last tile, `index` can be `width` or more.
+__device__ Column column_of(const Segments& s, int64_t tile) {
   const int64_t segment = tile / s.tiles_across;
-  const int64_t column = tile % s.tiles_across * blockDim.x + threadIdx.x;
+  const int64_t index = tile % s.tiles_across * blockDim.x + threadIdx.x;
   const int64_t begin = s.offsets[segment], end = s.offsets[segment + 1];
   const bool starts_well = segment == 0 ? begin == 0 : begin >= 0;
   const bool ends_well = segment == s.count - 1 ? end == s.rows : end <= s.rows;
   CUDA_KERNEL_ASSERT(starts_well && ends_well && begin <= end &&
                      "extension_cpp::segment_softmax: bad offsets");
   // A thread beyond the last column gets no element. It must still come to every barrier.
-  if (column >= s.width) return {0, 0, 1};
-  return {(begin + threadIdx.y) * s.width + column, end * s.width, blockDim.y * s.width};
+  return {segment, index, begin, index < s.width ? end - begin : 0, s.width};
 }
 // [/tiles]
 
@@ -67,18 +69,24 @@ __global__ void forward_kernel(Segments segments, const T* x, T* y) {
   using A = Acc<T>;
   for (int64_t tile = blockIdx.x; tile < segments.count * segments.tiles_across;
        tile += gridDim.x) {
-    const auto [first, end, step] = share_of(segments, tile);
+    const Column column = column_of(segments, tile);
 
     // Subtracting the largest value changes no result, and keeps exp from overflowing.
     A largest = -INFINITY;
-    for (int64_t i = first; i < end; i += step) largest = fmax(largest, A(x[i]));
+    for (int64_t row = threadIdx.y; row < column.rows; row += blockDim.y) {
+      largest = fmax(largest, A(x[column.at(row)]));
+    }
     largest = A(across_rows(largest, Combine::kMax));
 
     double part = 0;  // in float, the error would grow with the segment's length
-    for (int64_t i = first; i < end; i += step) part += exp(A(x[i]) - largest);
+    for (int64_t row = threadIdx.y; row < column.rows; row += blockDim.y) {
+      part += exp(A(x[column.at(row)]) - largest);
+    }
     const A sum = A(across_rows(part, Combine::kSum));
 
-    for (int64_t i = first; i < end; i += step) y[i] = T(exp(A(x[i]) - largest) / sum);
+    for (int64_t row = threadIdx.y; row < column.rows; row += blockDim.y) {
+      y[column.at(row)] = T(exp(A(x[column.at(row)]) - largest) / sum);
+    }
   }
 }
 // [/forward]
@@ -90,22 +98,26 @@ __global__ void backward_kernel(Segments segments, const T* grad, const T* y, T*
   using A = Acc<T>;
   for (int64_t tile = blockIdx.x; tile < segments.count * segments.tiles_across;
        tile += gridDim.x) {
-    const auto [first, end, step] = share_of(segments, tile);
+    const Column column = column_of(segments, tile);
     double part = 0;
-    for (int64_t i = first; i < end; i += step) part += A(grad[i]) * A(y[i]);
+    for (int64_t row = threadIdx.y; row < column.rows; row += blockDim.y) {
+      part += A(grad[column.at(row)]) * A(y[column.at(row)]);
+    }
     const A dot = A(across_rows(part, Combine::kSum));
-    for (int64_t i = first; i < end; i += step) grad_x[i] = T(A(y[i]) * (A(grad[i]) - dot));
+    for (int64_t row = threadIdx.y; row < column.rows; row += blockDim.y) {
+      const int64_t i = column.at(row);
+      grad_x[i] = T(A(y[i]) * (A(grad[i]) - dot));
+    }
   }
 }
 // [/backward]
 
 // [launcher]
-// Launches either kernel on tensors in the shape of `x`.
+// Launches either kernel on the segments of `x`.
 template <typename Kernel, typename... Pointers>
 void launch_on_tiles(Kernel kernel, const Tensor& x, const Tensor& offsets, Pointers... pointers) {
-  const int64_t count = offsets.size(0) - 1, rows = x.size(0);
+  const int64_t count = offsets.size(0) - 1, rows = x.size(0), width = row_width(x);
   if (count == 0) return;
-  const int64_t width = rows == 0 ? 0 : x.numel() / rows;
   const DeviceGuard guard(x.get_device_index());
   const Tensor dense = contiguous_as(offsets, ScalarType::Long);
 
@@ -116,7 +128,7 @@ void launch_on_tiles(Kernel kernel, const Tensor& x, const Tensor& offsets, Poin
   while (block.x * block.y < (block.y * count < rows / 4 ? 256 : 32)) block.y *= 2;
   const size_t shared_bytes = block.x * block.y * sizeof(double);
 
-  // Without any element there is still a tile for each segment, which checks its offsets.
+  // Without any column there is still a tile for each segment, which checks its offsets.
   const int64_t across = std::max<int64_t>((width + block.x - 1) / block.x, 1);
   const Segments segments{dense.const_data_ptr<int64_t>(), count, rows, width, across};
   launch(kernel, std::min(count * across, kMaxBlocks), block, shared_bytes, current_stream(x),

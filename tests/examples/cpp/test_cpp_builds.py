@@ -24,16 +24,20 @@ bits = hashlib.sha256(extension_cpp.ops.rms_norm(x, torch.ones(1000)).numpy()).h
 
 
 @pytest.mark.slow
-def test_baseline_instruction_set():
-    program = LAST_BITS + "import pytest; print(bits); raise SystemExit(pytest.main())"
-    command = [sys.executable, "-c", program, "-qxs", "-m", "kernel and not (emulated or gpu)"]
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
-    result = subprocess.run([*command, TESTS], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-
+def test_each_narrower_instruction_set():
     exec(LAST_BITS, here := {})
-    has_a_wider_set = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    assert (result.stdout.split()[0] != here["bits"]) == has_a_wider_set
+    seen = {here["bits"]}
+    narrower = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}
+    for capability in narrower.get(torch.backends.cpu.get_cpu_capability(), []):
+        program = LAST_BITS + "import pytest; print(bits); raise SystemExit(pytest.main())"
+        command = [sys.executable, "-c", program, "-qxs", "-m", "kernel and not (emulated or gpu)"]
+        environment = os.environ | {"ATEN_CPU_CAPABILITY": capability}
+        result = subprocess.run([*command, TESTS], env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+        assert (bits := result.stdout.split()[0]) not in seen, f"{capability} took a wider path"
+        seen.add(bits)
+    if len(seen) == 1:
+        pytest.skip("this CPU has only the instruction set that the other tests use")
 
 
 def test_cuda_kernels_are_registered_if_they_were_built():

@@ -1,5 +1,7 @@
 """The paths that the CPU kernels take only for some sizes, layouts and numbers of threads."""
 
+import ctypes
+import mmap
 import subprocess
 from itertools import pairwise
 from pathlib import Path
@@ -43,7 +45,7 @@ def check_softmax(x, lengths):
 
 
 @all_dtypes
-@pytest.mark.parametrize("width", [*range(1, 10), 12, 16, 100])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 100])
 def test_softmax_of_each_narrow_width_with_long_segments(dtype, width):
     lengths = [*range(10), 1024, 1025, 0, 2500, 33, 1100, 1]
     check_softmax(3 * torch.randn(sum(lengths), width, dtype=dtype), lengths)
@@ -54,11 +56,18 @@ def test_softmax_of_a_wide_matrix(width):
     check_softmax(torch.randn(133, width), [3, 129, 1])
 
 
-def test_softmax_merges_pieces_that_are_not_finite():
+def test_softmax_of_long_columns_that_are_not_finite():
     x = torch.randn(3000, 5)
     x[:2048, 0], x[:, 1], x[2999, 2], x[1500, 3] = -torch.inf, -torch.inf, torch.inf, torch.nan
     x[:1024, 4] += 500
     assert_close(ops.segment_softmax(x, torch.tensor([0, 3000])), x.softmax(0), equal_nan=True)
+
+
+def test_softmax_of_millions_of_rows_keeps_its_precision():
+    x = torch.full((1 << 22,), -2.3)
+    x[0] = 0  # each of the other terms is then rounded in the same direction when it is added
+    y = ops.segment_softmax(x, torch.tensor([0, len(x)]))
+    assert_close(y, x.double().softmax(0).float(), rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -99,14 +108,34 @@ def test_a_transposed_rms_norm_has_the_bits_of_a_contiguous_one(dtype, layout):
     assert_close(native.rms_norm_backward(grad, x, weight, 1e-6), expected, rtol=0, atol=0)
 
 
-def test_a_large_result_is_an_ordinary_tensor():
-    x, weight = torch.randn(3, 1, 700, 1024, dtype=torch.bfloat16), torch.ones(1024).bfloat16()
-    y = ops.rms_norm(x, weight)
-    assert (y.stride(), y.untyped_storage().nbytes()) == (x.stride(), x.nbytes)
-    assert_close(y, F.rms_norm(x, [1024], eps=1e-6))
-    assert not y.is_inference()
-    with torch.inference_mode():
-        assert ops.rms_norm(x, weight).is_inference()
+@all_dtypes
+def test_a_tail_of_any_length_touches_nothing_beyond_it(dtype):
+    page = mmap.PAGESIZE
+    memory = mmap.mmap(-1, 2 * page)
+    x = torch.frombuffer(memory, dtype=dtype, count=page // dtype.itemsize).normal_()
+    # Reading or writing the page after `x` now ends the process.
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.data_ptr() + page), page, 0) == 0
+    for n in range(1, 40):
+        last, expected = x.normal_()[-n:], x.clone()
+        assert_rounded(
+            ops.rms_norm(last, last), F.rms_norm(last.double(), [n], last.double(), 1e-6), dtype
+        )
+        y = ops.segment_softmax(last[None], torch.tensor([0, 1]))
+        assert torch.equal(y, torch.ones_like(y))
+        ops.myadd_out(last, last, last)
+        expected[-n:] *= 2
+        assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_float_is_rounded_as_pytorch_rounds_it(dtype):
+    # Each upper half of a float, with the lower halves at and beside a tie in either dtype.
+    lower = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    floats = (
+        (torch.arange(-(2**15), 2**15)[:, None] * 2**16 + lower).int().view(torch.float32).flatten()
+    )
+    rounded = ops.rms_norm(torch.ones_like(floats, dtype=dtype), floats, eps=0.0)
+    assert_close(rounded, floats.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn], ids=str)
@@ -151,7 +180,7 @@ def test_no_conversion_of_a_vector_is_left_as_a_call():
     library = Path(extension_cpp.__file__).with_name("_cpu.abi3.so")
     symbols = subprocess.check_output(["nm", "-C", library], text=True)
     assert "extension_cpp::" in symbols
-    for name in ("widen", "narrow", "multiply_add_in_place"):
+    for name in ("widen", "narrow", "multiply_add_in_place", "load_first", "store_first"):
         assert f"extension_cpp::{name}" not in symbols
 
 

@@ -12,12 +12,13 @@ _NAME = "extension_cpp::scatter_add"
 _op = torch.ops.extension_cpp.scatter_add.default  # csrc/cpu/scatter_add.cpp has defined it
 
 
-def scatter_add(src: Tensor, index: Tensor, size: int) -> Tensor:
+def scatter_add(src: Tensor, index: Tensor, size: int, *, deterministic: bool = False) -> Tensor:
     """Return `src.new_zeros(size, *src.shape[1:]).index_add(0, index, src)`.
 
     `index` is int32 or int64, and has one value from 0 to `size - 1` for each row of `src`.
+    `deterministic` makes a GPU add in a fixed order, as `torch.use_deterministic_algorithms` does.
     """
-    return _op(src, index, size)
+    return _op(src, index, size, deterministic=deterministic)
     # [/wrapper]
 
 
@@ -72,5 +73,5 @@ def _vmap(
     # [/vmap]
 
 
-obey_determinism(_op)
+obey_determinism(_op)  # sets `deterministic` under torch.use_deterministic_algorithms(True)
 explain_missing_kernels(_op)
