@@ -92,7 +92,8 @@ EXTENSION_CPP_AVX2 inline void narrow(const Float8& v, BFloat16* p) {
   std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
 }
 
-// The same for AVX-512. Its instructions take a mask, which has one bit for each lane.
+// The same for AVX-512. Its instructions take a mask, which has one bit for each lane. `%g` names
+// the whole of a register. Clang gets that wrong for the upper sixteen, which "x" leaves out.
 using Float16 = Vector<float, 64>::Type;  // sixteen floats
 using Bits16 = Vector<uint32_t, 64>::Type;
 using Packed16 = Vector<uint16_t, 32>::Type;
@@ -114,7 +115,7 @@ EXTENSION_CPP_AVX512 inline void widen(const BFloat16* p, Float16& v) {
   std::memcpy(&packed, p, sizeof packed);
   // Move value i to the upper half of lane i. The mask sets the lower halves to zero.
   const Bits16 to_top = Bits16{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
-  asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(v) : "v"(packed), "v"(to_top), "Yk"(0xaaaaaaaau));
+  asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(v) : "x"(packed), "v"(to_top), "Yk"(0xaaaaaaaau));
 }
 
 EXTENSION_CPP_AVX512 inline void narrow(const Float16& v, BFloat16* p) {
@@ -128,7 +129,7 @@ EXTENSION_CPP_AVX512 inline void narrow(const Float16& v, BFloat16* p) {
   asm("vpaddd %1, %0, %0%{%2%}" : "+v"(rounded) : "v"(Bits16{} + 0x8000), "Yk"(adds));
   const Bits16 upper_halves = Bits16{0, 1, 2, 3, 4, 5, 6, 7} * 0x00040004 + 0x00030001;
   Packed16 packed;
-  asm("vpermw %1, %2, %g0" : "=v"(packed) : "v"(rounded), "v"(upper_halves));
+  asm("vpermw %1, %2, %g0" : "=x"(packed) : "v"(rounded), "v"(upper_halves));
   std::memcpy(static_cast<void*>(p), &packed, sizeof packed);
 }
 

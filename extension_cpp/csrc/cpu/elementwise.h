@@ -13,9 +13,9 @@ namespace extension_cpp {
 
 // f(x, y) of two vectors or two numbers. An `f` that takes only numbers is called for each lane.
 template <typename F, typename V>
-V apply_to_lanes(F f, V x, V y) {
+[[gnu::always_inline]] inline V apply_to_lanes(F f, V x, V y) {
   if constexpr (std::is_invocable_v<F, V, V>) {
-    return f(x, y);
+    EXTENSION_CPP_INLINE return f(x, y);
   } else {
     for (size_t i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = f(x[i], y[i]);
     return x;

@@ -33,7 +33,7 @@ void for_each_column(const Tensor& x, const Tensor& offsets, Body body) {
       for (int64_t segment = begin; segment < end; ++segment) {
         const int64_t first_row = starts[segment], rows = starts[segment + 1] - first_row;
         for_each<T>(simd, width, [=](auto lanes, int64_t index) {
-          body(lanes, Column{segment, index, first_row, rows, width});
+          EXTENSION_CPP_INLINE body(lanes, Column{segment, index, first_row, rows, width});
         });
       }
     });

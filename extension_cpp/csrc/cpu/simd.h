@@ -21,6 +21,14 @@
 #include "cpu/convert.h"
 #include "dtypes.h"
 
+// A lambda gets vector instructions only where it is inlined. Clang would not inline a large one
+// that is called from two places, so this marks the calls of a statement as ones that it must.
+#ifdef __clang__
+#define EXTENSION_CPP_INLINE [[clang::always_inline]]
+#else
+#define EXTENSION_CPP_INLINE
+#endif
+
 namespace extension_cpp {
 
 // [lanes]
@@ -48,7 +56,7 @@ struct Simd {
   Vec<T> load(const T* p) const {
     Vec<T> v;
     widen(p, v);
-    return v;
+    return Vec<T>(v);  // a copy, or a debug build by g++ puts `v` where it is not aligned for AVX
   }
   template <typename T>
   void store(T* p, Vec<T> v) const {
@@ -70,13 +78,13 @@ struct FirstLanes {
   using Stored = typename Vector<uint8_t, Simd<64>::kWidth<T> * sizeof(T)>::Type;
 
   template <typename T>
-  Simd<64>::Vec<T> load(const T* p) const {
+  [[gnu::always_inline]] Simd<64>::Vec<T> load(const T* p) const {
     Stored<T> stored;
     load_first(p, count * sizeof(T), stored);
     return Simd<64>{}.load(reinterpret_cast<const T*>(&stored));
   }
   template <typename T>
-  void store(T* p, Simd<64>::Vec<T> v) const {
+  [[gnu::always_inline]] void store(T* p, Simd<64>::Vec<T> v) const {
     Stored<T> stored;
     Simd<64>{}.store(reinterpret_cast<T*>(&stored), v);
     store_first(stored, count * sizeof(T), p);
@@ -90,11 +98,11 @@ void for_each(S simd, int64_t n, Body body) {
   constexpr int width = S::template kWidth<T>;
   int64_t i = 0;
 #pragma GCC unroll 2
-  for (; i + width <= n; i += width) body(simd, i);
+  for (; i + width <= n; i += width) EXTENSION_CPP_INLINE body(simd, i);
   if constexpr (!kHasMasks<S>) {
     for (; i < n; ++i) body(Scalar{}, i);
   } else if (i < n) {
-    body(FirstLanes{n - i}, i);
+    EXTENSION_CPP_INLINE body(FirstLanes{n - i}, i);
   }
 }
 // [/for_each]
