@@ -1,4 +1,4 @@
-"""A project that the first release made still builds and passes its own tests after `opwright add`
+"""A project that an earlier release made still builds and passes its own tests after `opwright add`
 and `opwright update`. Each keeps one example, and leaves out the tests that take longest.
 
 `make test` builds one template's project. test_update.py compares the files of all three.
@@ -26,6 +26,16 @@ def test_cpp(old_project, env, home):
     plugin = "-p", "opwright.kernels.plugin", "--check-kernels=old_cpp", "--collect-only", "-q"
     listed = env.module("pytest", *plugin, cwd=project, PYTHONPATH=ROOT / "src")
     assert "old_cpp::mymuladd (CUDA): not built" in listed
+
+
+@pytest.mark.exhaustive
+def test_the_second_releases_cpu_kernels_on_todays_headers(second_release, env, home):
+    project = home / "second-cpp"
+    examples = "--examples", "segment_softmax,rms_norm"  # the first has room for 8 lanes only
+    second_release("new", project.name, *examples, "--dir", project).check_returncode()
+    update(project)
+    env.install("-e", project, DEBUG="1")
+    assert env.pytest(project, "-m", "kernel and not emulated") > 20
 
 
 @pytest.mark.exhaustive
