@@ -37,12 +37,14 @@ def libraries(with_cuda: bool, debug: bool) -> list[Extension]:
     ]
     if not debug:  # keep this machine's paths out of error messages, and so out of the wheel
         host += [f"-ffile-prefix-map={path}/=" for path in (ROOT, toolchain.torch_folder())]
+    # g++ must inline a whole kernel (see csrc/cpu/simd.h), but skips functions that it has cloned.
+    no_clones = [] if "clang" in toolchain.find_compiler() else ["-fno-ipa-cp", "-fno-ipa-sra"]
 
     cpu = CppExtension(
         "extension_cpp._cpu",
         sources("cpu/*.cpp") or [empty_source()],
         include_dirs=[str(ROOT / "csrc")],
-        extra_compile_args={"cxx": stable + host},
+        extra_compile_args={"cxx": stable + host + no_clones},
         py_limited_api=True,
     )
     if not with_cuda:

@@ -38,13 +38,13 @@ void myadd_out_with(const Tensor& a, const Tensor& b, Tensor out, Add add) {
   check_floating(kMyaddOut, "a", a);
   check_like(kMyaddOut, "b", b, a);
   check_like(kMyaddOut, "out", out, a);
+  if (out.numel() == 0) return;
   for (int64_t d = 0; d < out.dim(); ++d) {
     if (out.size(d) > 1 && out.stride(d) == 0) {
       fail(kMyaddOut, "out", "a memory location for each element",
            "an expanded tensor, whose elements overlap");
     }
   }
-  if (out.numel() == 0) return;
   check_no_partial_overlap("a", a, out);
   check_no_partial_overlap("b", b, out);
 

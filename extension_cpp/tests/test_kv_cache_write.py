@@ -48,6 +48,18 @@ def test_it_writes_through_a_view(device, dtype, quantised):
     assert_close(ours.double(), expected.double(), rtol=0, atol=0)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_many_rows_with_one_slot(device, dtype):
+    # The reference works in float64, so that it cannot share a rounding error with the kernel.
+    cache = torch.zeros(2, 4, 3, dtype=dtype, device=device)
+    values = torch.randint(1, 100, (600, 3), device=device).to(dtype)
+    slots, expected = torch.full((600,), 5, device=device), cache.to(torch.float64, copy=True)
+    ops.kv_cache_write(cache, values, slots)
+    reference(expected, values.double(), slots)
+    assert_close(cache, expected.to(dtype))
+
+
 def test_values_that_need_a_gradient_are_refused(device):
     cache, values, slots = (t.to(device) for t in sample())
     with pytest.raises(RuntimeError, match="requires grad"):

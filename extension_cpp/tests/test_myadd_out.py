@@ -27,6 +27,14 @@ def test_result(device, dtype, shape):
     assert_close(out, expected)
 
 
+def test_broadcasting_into_another_dtype(device):
+    a, b = torch.randn(5, 3, device=device), torch.randn(3, device=device)
+    out, expected = torch.zeros(2, 5, 3, dtype=torch.float64, device=device)
+    ops.myadd_out(a, b, out)
+    reference(a, b, expected)
+    assert_close(out.float(), expected.float())
+
+
 def test_a_view_is_written_and_its_neighbours_are_not(device):
     ones, buffer = torch.ones(2, device=device), torch.zeros(4, device=device)
     ops.myadd_out(ones, ones, buffer[::2])

@@ -41,6 +41,17 @@ def test_result_and_gradients(device, dtype, shape):
         assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (result, expected)))
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("width", [1027, 33_000])  # the CUDA kernels cut the second into pieces
+def test_values_far_from_zero(device, width):
+    # Here a variance that is computed as mean(x * x) - mean(x) ** 2 would lose most of its digits.
+    x, grad = torch.randn(2, 2, width, device=device)
+    x, weight = (x + 1000).requires_grad_(), torch.rand(width, device=device)
+    results = ops.rms_norm(x, weight, 1e-6), reference(x.double(), weight.double(), 1e-6).float()
+    for ours, expected in (results, [torch.autograd.grad(y, x, grad)[0] for y in results]):
+        assert (ours - expected).norm() < 1e-3 * expected.norm()
+
+
 def test_a_weight_of_another_length_is_refused(device):
     with pytest.raises(RuntimeError, match=r"expected weight to have shape \[3\], but got \[4\]"):
         op(torch.ones(2, 3, device=device), torch.ones(4, device=device))

@@ -30,6 +30,17 @@ def test_result(device, dtype, index_dtype, rows):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_many_rows_with_one_index(device, dtype):
+    # A sum or a count of ones stops growing at 256 in bfloat16, and at 2,048 in float16.
+    src = torch.ones(5000, 2, dtype=dtype, device=device, requires_grad=True)
+    index = torch.ones(5000, dtype=torch.int64, device=device)
+    results = ops.scatter_add(src, index, 3), reference(src, index, 3)
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y, src, torch.full_like(y, 5000)) for y in results))
+
+
+@pytest.mark.kernel
 def test_deterministic_mode(device):
     src, index, size = sample(rows=200)
     src, index = src.to(device), index.to(device)

@@ -58,10 +58,10 @@ def test_segments_without_any_row(device):
 
 
 @pytest.mark.kernel
-def test_large_values_and_minus_infinity(device):
-    x = torch.tensor([1000, 999, -torch.inf, -1000, -1001], device=device)
-    offsets = torch.tensor([0, 3, 5], dtype=torch.int32, device=device)
-    assert_close(ops.segment_softmax(x, offsets), reference(x, offsets))
+def test_large_values_minus_infinity_and_nan(device):
+    x = torch.tensor([1000, 999, -torch.inf, -1000, -1001, 1, torch.nan, 2], device=device)
+    offsets = torch.tensor([0, 3, 5, 8], dtype=torch.int32, device=device)
+    assert_close(ops.segment_softmax(x, offsets), reference(x, offsets), equal_nan=True)
 
 
 @pytest.mark.kernel

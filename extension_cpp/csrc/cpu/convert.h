@@ -10,6 +10,14 @@
 
 #include "dtypes.h"
 
+// Code gets AVX instructions only where it is inlined: see `run_avx2` in simd.h. Clang would not
+// inline a large function that has two callers, so this marks a function or a call that it must.
+#ifdef __clang__
+#define EXTENSION_CPP_INLINE [[clang::always_inline]]
+#else
+#define EXTENSION_CPP_INLINE
+#endif
+
 namespace extension_cpp {
 
 template <typename A, int Bytes>

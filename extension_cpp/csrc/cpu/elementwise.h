@@ -13,7 +13,7 @@ namespace extension_cpp {
 
 // f(x, y) of two vectors or two numbers. An `f` that takes only numbers is called for each lane.
 template <typename F, typename V>
-[[gnu::always_inline]] inline V apply_to_lanes(F f, V x, V y) {
+EXTENSION_CPP_INLINE V apply_to_lanes(F f, V x, V y) {
   if constexpr (std::is_invocable_v<F, V, V>) {
     EXTENSION_CPP_INLINE return f(x, y);
   } else {

@@ -21,7 +21,8 @@ struct Column {
 };
 
 // Calls `body(lanes, column)` for the columns of every segment, empty ones too. `lanes` loads and
-// stores `column` together with as many of the next columns as fit in a vector.
+// stores `column` together with as many of the next columns as fit in a vector. To divide such
+// a vector by an integer, convert that first, as in `Acc<T>(column.rows)`.
 template <typename T, typename Body>
 void for_each_column(const Tensor& x, const Tensor& offsets, Body body) {
   const int64_t* starts = offsets.const_data_ptr<int64_t>();
@@ -50,6 +51,7 @@ void forward(const Tensor& input, const Tensor& offsets, const Tensor& output) {
     const auto load = [=](int64_t row) { return lanes.load(x + column.at(row)); };
 
     // Subtracting the largest value changes no result, and keeps exp from overflowing.
+    // `larger` skips a NaN, which reaches this result through the sum.
     auto largest = decltype(load(0)){} - INFINITY;
     for (int64_t row = 0; row < column.rows; ++row) largest = larger(load(row), largest);
 

@@ -21,14 +21,6 @@
 #include "cpu/convert.h"
 #include "dtypes.h"
 
-// A lambda gets vector instructions only where it is inlined. Clang would not inline a large one
-// that is called from two places, so this marks the calls of a statement as ones that it must.
-#ifdef __clang__
-#define EXTENSION_CPP_INLINE [[clang::always_inline]]
-#else
-#define EXTENSION_CPP_INLINE
-#endif
-
 namespace extension_cpp {
 
 // [lanes]
@@ -78,13 +70,13 @@ struct FirstLanes {
   using Stored = typename Vector<uint8_t, Simd<64>::kWidth<T> * sizeof(T)>::Type;
 
   template <typename T>
-  [[gnu::always_inline]] Simd<64>::Vec<T> load(const T* p) const {
+  EXTENSION_CPP_INLINE Simd<64>::Vec<T> load(const T* p) const {
     Stored<T> stored;
     load_first(p, count * sizeof(T), stored);
     return Simd<64>{}.load(reinterpret_cast<const T*>(&stored));
   }
   template <typename T>
-  [[gnu::always_inline]] void store(T* p, Simd<64>::Vec<T> v) const {
+  EXTENSION_CPP_INLINE void store(T* p, Simd<64>::Vec<T> v) const {
     Stored<T> stored;
     Simd<64>{}.store(reinterpret_cast<T*>(&stored), v);
     store_first(stored, count * sizeof(T), p);
@@ -163,6 +155,7 @@ auto sum_each_lane(int64_t n, Term term) {
 // The kernel and all that it calls must be inlined here, where AVX2 is allowed. `flatten` makes g++
 // do that. Clang already inlines functions that are small or have one caller. Its `flatten` inlines
 // only one level, which gives the deeper functions a second caller and stops their inlining.
+// Never pass a vector to a `noinline` function: g++ would put it where that function does not look.
 template <typename Kernel>
 #ifndef __clang__
 [[gnu::flatten]]

@@ -97,9 +97,8 @@ V exp_series(V r, double factorial) {
 
 // exp(x) for x <= 0, which is what a softmax needs. NaN stays NaN, and a result that is too small
 // for a normal float is 0. It splits x into n ln 2 + r, so that exp(x) = 2^n exp(r).
-// Clang would leave a function of this size as a call, and so compile it without AVX.
 template <typename V>
-[[gnu::always_inline]] inline V exp_nonpositive(V x) {
+EXTENSION_CPP_INLINE V exp_nonpositive(V x) {
   using A = Lane<V>;
   constexpr int fraction_bits = std::numeric_limits<A>::digits - 1;
   constexpr int bias = std::numeric_limits<A>::max_exponent - 1;

@@ -27,6 +27,7 @@ struct Column {
 };
 
 // This thread's column of a tile. In a segment's last tile, `index` can be `width` or more.
+// Such a column has no rows, and nothing may be stored for it.
 __device__ Column column_of(const Segments& s, int64_t tile) {
   const int64_t segment = tile / s.tiles_across;
   const int64_t index = tile % s.tiles_across * blockDim.x + threadIdx.x;
@@ -72,6 +73,7 @@ __global__ void forward_kernel(Segments segments, const T* x, T* y) {
     const Column column = column_of(segments, tile);
 
     // Subtracting the largest value changes no result, and keeps exp from overflowing.
+    // `fmax` skips a NaN, which reaches this result through the sum.
     A largest = -INFINITY;
     for (int64_t row = threadIdx.y; row < column.rows; row += blockDim.y) {
       largest = fmax(largest, A(x[column.at(row)]));

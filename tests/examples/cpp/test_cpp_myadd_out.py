@@ -66,6 +66,12 @@ def test_broadcasting_promotion_and_casting(device):
         assert torch.equal(out, (a + b).to(out_dtype))
 
 
+def test_an_empty_out_may_have_a_stride_of_zero(device):
+    for where in (device, "meta"):
+        a, out = torch.ones(0, 7, device=where), torch.empty_strided((0, 7), (0, 0), device=where)
+        assert ops.myadd_out(a, a, out) is None
+
+
 BAD_CALLS = {
     "partial overlap": lambda t: (t[0, :-1], t[1, :-1], t[0, 1:]),
     "a partial overlap": lambda t: (t.t(), t, t),

@@ -27,12 +27,12 @@ def _broadcast_and_add(a: Tensor, b: Tensor, out: Tensor) -> None:
     if out.dtype == dtype == a.dtype:
         _op(a, b, out)
         return
-    # Another dtype: add into a temporary, and cast. The second call is the write to `out`, with
-    # all of the operator's checks; x + -0.0 is x for every x.
+    # Another dtype: compute into a temporary, and cast.
     result = torch.empty_like(a)
     _op(a, b, result)
     result = result.to(dtype).to(out.dtype)
-    _op(result, torch.full_like(result, -0.0), out)
+    _op(result, result, out)  # only for its checks of `out`, since `copy_` would broadcast
+    out.copy_(result)
 
 
 @torch.library.register_fake(_op)
@@ -40,7 +40,8 @@ def _fake(a: Tensor, b: Tensor, out: Tensor) -> None:
     check_floating(_NAME, "a", a)
     check_like(_NAME, "b", b, a)
     check_like(_NAME, "out", out, a)
-    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+    dimensions = zip(out.shape, out.stride(), strict=True)
+    if any(stride == 0 and size > 1 for size, stride in dimensions) and out.numel() > 0:
         fail(
             _NAME,
             "out",

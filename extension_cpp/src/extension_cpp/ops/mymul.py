@@ -28,6 +28,7 @@ def _fake(a: Tensor, b: Tensor) -> Tensor:
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     (a, b), (need_a, need_b) = inputs, ctx.needs_input_grad[:2]
+    # The gradient for each input needs only the other one. Most formulas need both to be saved.
     ctx.save_for_backward(a if need_b else None, b if need_a else None)
 
 
