@@ -128,7 +128,7 @@ def test_an_older_opwright_changes_nothing(
 
 
 # `add` and `update` tell from the version alone whose support files are newer.
-SUPPORT_FILES = {"0.2.6": "b79dcf21a7f93119"}
+SUPPORT_FILES = {"0.2.6": "1a906b79aef40938"}
 
 
 def test_the_version_changes_whenever_a_support_file_does():

@@ -81,8 +81,9 @@ def reference(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 # The third chooses the width of a vector. ``-march=native`` would make a wheel that dies with
 # "Illegal instruction" on an older CPU. So ``vectorized`` compiles a kernel twice, and at run time
 # calls it with the widest ``Simd`` that the CPU has. Kernels name that argument ``simd``.
-# ``vectorized_widest`` adds AVX-512. That matters most in bfloat16, where rounding each result is
-# more work than computing it.
+# ``vectorized_widest`` adds AVX-512. Wider is not always faster, so RMSNorm calls
+# ``vectorized_for``, which uses AVX-512 only for the 16-bit dtypes. In bfloat16, rounding each
+# result is more work than computing it.
 #
 # .. native:: extension_cpp/csrc/cpu/simd.h vectorized
 #

@@ -36,7 +36,7 @@ void elementwise(const Tensor& a, const Tensor& b, const Tensor& out, F f) {
   torch::stable::parallel_for(0, out.numel(), grain, [&](int64_t begin, int64_t end) {
     const T *x = a_data + begin, *y = b_data + begin;
     T* z = out_data + begin;
-    vectorized_widest([=](auto simd) {
+    vectorized_for<T>(end - begin, [=](auto simd) {
       // `lanes` is a whole vector for most of the range, and something narrower for its tail.
       for_each<T>(simd, end - begin, [=](auto lanes, int64_t i) {
         prefetch(z, i + 1024 / sizeof(T));  // a store must first fetch its cache line

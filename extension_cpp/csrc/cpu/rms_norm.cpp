@@ -42,7 +42,7 @@ void scale_row(S simd, const T* x, Acc<T> r, const Acc<T>* weight, T* y, int64_t
 template <typename T>
 void forward(const T* x, const Acc<T>* weight, T* y, int64_t rows, int64_t n, double eps) {
   torch::stable::parallel_for(0, rows, 1 + kGrain / n, [&](int64_t begin, int64_t end) {
-    vectorized_widest([=](auto simd) {
+    vectorized_for<T>(n, [=](auto simd) {
       // The sums run one row ahead, so that scaling never waits for a square root.
       double r = 0;
       for (int64_t row = begin; row <= end; ++row) {
@@ -101,7 +101,7 @@ void backward(const T* grad, const T* x, const Acc<T>* weight, T* grad_x, Acc<T>
   torch::stable::parallel_for(0, chunks, 1, [&](int64_t begin, int64_t end) {
     Acc<T>* recent = recents + begin * n;
     std::fill_n(recent, n, 0);
-    vectorized_widest([=](auto simd) {
+    vectorized_for<T>(n, [=](auto simd) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {
         double* partial = partials + chunk * n;
         std::fill_n(partial, n, 0.0);

@@ -214,6 +214,16 @@ void vectorized_widest(Kernel kernel) {
 #endif
   vectorized(kernel);
 }
+
+// For a kernel that does little arithmetic, on runs of `n` elements. AVX-512 speeds up converting a
+// 16-bit dtype. With a wider dtype or on short runs it gains little, and can be slower than AVX2.
+template <typename T, typename Kernel>
+void vectorized_for(int64_t n, Kernel kernel) {
+  if constexpr (sizeof(T) == 2) {
+    if (n >= 48) return vectorized_widest(kernel);
+  }
+  vectorized(kernel);
+}
 // [/vectorized]
 
 }  // namespace extension_cpp

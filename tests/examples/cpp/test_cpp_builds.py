@@ -19,7 +19,8 @@ TESTS = Path(__file__).parent
 LAST_BITS = """
 import hashlib, torch, extension_cpp
 x = (torch.arange(64 * 1000) * 7919 % 10007).view(64, 1000) / 1024
-bits = hashlib.sha256(extension_cpp.ops.rms_norm(x, torch.ones(1000)).numpy()).hexdigest()
+x, backward = x.half(), torch.ops.extension_cpp.rms_norm_backward
+bits = hashlib.sha256(backward(x, x, torch.ones(1000), 1e-6)[1].numpy()).hexdigest()
 """
 
 

@@ -115,7 +115,7 @@ def test_a_tail_of_any_length_touches_nothing_beyond_it(dtype):
     x = torch.frombuffer(memory, dtype=dtype, count=page // dtype.itemsize).normal_()
     # Reading or writing the page after `x` now ends the process.
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.data_ptr() + page), page, 0) == 0
-    for n in range(1, 40):
+    for n in range(1, 100):
         last, expected = x.normal_()[-n:], x.clone()
         assert_rounded(
             ops.rms_norm(last, last), F.rms_norm(last.double(), [n], last.double(), 1e-6), dtype
