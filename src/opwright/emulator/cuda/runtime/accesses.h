@@ -89,8 +89,7 @@ const char* remedy_for(const Access& a, const Access& b) {
   }
   if (b.kind == Kind::InFlight) {
     return "A cp.async can land as soon as it is issued. Put __syncthreads() between the last use "
-           "of "
-           "a stage and its refill, and again between the wait and the next use.";
+           "of a stage and its refill, and again between the wait and the next use.";
   }
   if (a.kind == Kind::Atomic || b.kind == Kind::Atomic) {
     return "An atomic operation is safe only beside other atomic ones. Put __syncthreads() between "

@@ -119,8 +119,8 @@ uint64_t checked_accesses;  // so far, as a measure of work that no clock affect
 uint64_t first_access;      // the count at which the running launch began
 uint64_t last_access;       // and that at which it is cut short
 uint64_t idle;              // polls, since a polled value last changed or new memory was touched
-uint64_t
-    vain_polls;  // that saw no change, since the block last touched new memory or was set aside
+// Polls that saw no change, since the block last touched new memory or was set aside.
+uint64_t vain_polls;
 
 Thread& self() {
   return threads[current];
