@@ -42,7 +42,7 @@ struct MyMulAdd : torch::autograd::Function<MyMulAdd> {
 
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& a, const at::Tensor& b,
                             double c) {
-    // Each input serves only the other's gradient: keep no more than is needed.
+    // Save what the formulas read. In a product, each gradient needs only the other input.
     ctx->save_for_backward(
         {b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
     return below_autograd(a, b, c);

@@ -33,6 +33,15 @@ def test_gradients(device):
     assert torch.autograd.gradcheck(ops.mymuladd, (a, b, 0.75))
 
 
+@pytest.mark.parametrize("size", [1e-3, 300])
+def test_float16_gradients_of_small_and_large_values(device, size):
+    # The backward computes in the inputs' dtype, where a term such as b * b leaves float16's range.
+    inputs = [((1 + torch.rand(9, device=device)) * size).half().requires_grad_() for _ in range(2)]
+    grads = torch.autograd.grad(ops.mymuladd(*inputs, 0.75).sum(), inputs)
+    expected = torch.autograd.grad(reference(*(t.double() for t in inputs), 0.75).sum(), inputs)
+    assert_close(grads, expected, rtol=4e-3, atol=1e-7)
+
+
 def test_shapes_that_do_not_broadcast_are_refused(device):
     with pytest.raises(RuntimeError, match=r"broadcast.*\[3\] and \[4\]"):
         op(torch.ones(3, device=device), torch.ones(4, device=device), 0.75)

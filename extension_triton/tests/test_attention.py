@@ -53,7 +53,7 @@ def backward_sample(queries=5, keys=7, width=3, v_width=4):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 def test_results_and_gradients(device, dtype, causal):
-    shapes = (1, 2, 35, 20), (1, 2, 19, 20), (1, 2, 19, 7)
+    shapes = (1, 2, 150, 20), (1, 2, 139, 20), (1, 2, 139, 7)  # several tiles each way
     inputs = [torch.randn(s, dtype=dtype, device=device, requires_grad=True) for s in shapes]
     results = op(*inputs, causal)
     expected = reference(*(t.double() for t in inputs), causal)

@@ -93,6 +93,30 @@ def test_a_decay_that_only_the_half_precision_path_leaves_out():
     assert found.outcome == "failed" and "float16" in found.input
 
 
+def test_a_flag_is_flipped_at_large_sizes():
+    def total(x, mean=False):
+        return x.mean(-1) if mean else x.sum(-1)
+
+    def one_block(x, mean=False):
+        return x[:, :256].sum(-1) / x.shape[-1] if mean else x.sum(-1)
+
+    def one_block_in_the_backward(x, mean=False):
+        return total(x.detach(), mean) + one_block(x - x.detach(), mean)
+
+    for check, broken in ("other_arguments", one_block), ("backward", one_block_in_the_backward):
+        found = finding(check, broken, [(X,)], total)
+        assert found.outcome == "failed" and "mean=True" in found.input
+        assert finding(check, total, [(X,)], total).outcome == "passed"
+
+
+def test_the_second_derivative_gets_the_other_arguments():
+    def power(x, cube=False):
+        return x * (x * x).detach() * 3 - (x**3).detach() * 2 if cube else x * x
+
+    assert finding("backward", power, [(X,)]).outcome == "passed"
+    assert "cube=True" in finding("double_backward", power, [(X,)]).input
+
+
 def test_each_rule_gets_the_other_arguments():
     class Shift(torch.autograd.Function):
         forward = staticmethod(

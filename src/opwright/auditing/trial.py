@@ -94,6 +94,13 @@ class Trial:
     def small_others(self, calls: list[Call]) -> list[Call]:
         return [call for call in calls if self.inputs.others[call].base in self.samples]
 
+    def large_others(self, calls: list[Call]) -> list[Call]:
+        """Return the same changes at large sizes, where only a reference can judge them."""
+        if self.subject.reference is None:
+            return []
+        changes = {self.inputs.others[call].change for call in calls}
+        return [call for call, other in self.inputs.large_others.items() if other.change in changes]
+
     def need_repeatable(self) -> None:
         if not self.repeatable:
             raise NotRun("the result changes from call to call, whatever the seed")

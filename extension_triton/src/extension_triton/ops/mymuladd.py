@@ -45,7 +45,7 @@ def _launch(a: Tensor, b: Tensor, c: float) -> Tensor:
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, _ = inputs
     need_a, need_b = ctx.needs_input_grad[:2]
-    # Each gradient needs only the other input.
+    # Save what the formulas read. In a product, each gradient needs only the other input.
     ctx.save_for_backward(a if need_b else None, b if need_a else None)
 
 

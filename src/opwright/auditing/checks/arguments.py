@@ -51,7 +51,12 @@ def other_arguments(trial: Trial) -> str:
         except (Refused, NotRun) as verdict:
             uncompared.setdefault(other.names, verdict.message)
 
+    def at_a_large_size(call: Call) -> None:
+        other = trial.inputs.large_others[call]
+        _against_reference(trial, other, _record(trial, other).outputs)
+
     trial.search(others, probe, optional=True)
+    trial.search(trial.large_others(trial.steady_others), at_a_large_size, optional=True)
     gaps = [f"{names}: {reason}" for names, reason in uncompared.items()] + [never] * bool(left)
     if not right:
         raise NotRun("; ".join(gaps) or "what it saw rests on a guess: see the note")

@@ -89,7 +89,8 @@ def backward(trial: Trial) -> str:
         larger = [v.call for v in cheap if max(v.sizes.values()) < 2048 or v is cheap[-1]]
     ones = [v.call for v in inputs.small if 1 in v.sizes.values()]
     trial.search(inputs.bases + ones + larger, as_it_is, shrink=True, optional=True)
-    trial.search(trial.others_for_derivatives, as_it_is, optional=True)
+    others = trial.others_for_derivatives
+    trial.search(others + trial.large_others(others), as_it_is, optional=True)
     if flags := {other.names for other in inputs.others.values() if other.sets_gradients}:
         trial.leave(f"the other value of {', '.join(sorted(flags))}, until a sample has it")
     if not trial.random:

@@ -48,6 +48,7 @@ def double_backward(trial: Trial) -> str:
         require_right(trial, second, theirs, message, closely=True)
 
     trial.search(trial.samples + trial.inputs.tiny, probe, shrink=True)
+    trial.search(trial.small_others(trial.others_for_derivatives), probe, optional=True)
     return "right second derivatives"
 
 

@@ -39,6 +39,8 @@ class Other(NamedTuple):
     call: Call
     base: Call
     names: str
+    change: str
+    """The names with their new values."""
     is_default: bool
     """Whether the operator itself declares this value, which must then be valid."""
     is_flag: bool
@@ -74,7 +76,7 @@ def others(target: Target, base: Call) -> Iterator[Other]:
         note = "with " + ", ".join(f"{name}={show(value)}" for name, value in new.items())
         call = with_arguments(target, base, new).swap({}, note, Change.VALUES, Change.ARGUMENT)
         is_flag = all(type(value) is bool for value in new.values())
-        return Other(call, base, ", ".join(new), is_default, is_flag)
+        return Other(call, base, ", ".join(new), note, is_default, is_flag)
 
     def keeps_order(new: dict[str, Any]) -> bool:
         """A lower bound must stay below an upper one."""

@@ -86,6 +86,14 @@ class Catalogue:
         derived = (other for base in self.bases for other in others(self.subject.target, base))
         return {other.call: other for other in derived if other.is_default or self._may_take(other)}
 
+    @cached_property
+    def large_others(self) -> dict[Call, Other]:
+        """The large sizes with other flags and defaults, which may choose another loop."""
+        bases = (variant.call for variant in self.large if variant.is_cheap)
+        derived = (other for base in bases for other in others(self.subject.target, base))
+        switched = (other for other in derived if other.is_flag or other.is_default)
+        return {other.call: other for other in switched if self.is_valid(other.call)}
+
     def _may_take(self, other: Other) -> bool:
         """Ask the reference, or the fake if the reference lacks the argument."""
         if self.subject.reference is not None:
